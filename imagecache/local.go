@@ -1,0 +1,178 @@
+package imagecache
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"mime/multipart"
+	"os"
+	"slices"
+	"strings"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/layout"
+	"github.com/google/go-containerregistry/pkg/v1/partial"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
+
+	"agentenv/internal/localrpc"
+)
+
+const maxConfigBytes = 8 << 20
+
+// Local is an image in the caller's files. The caller reads them and streams
+// them to the cache, which has no right to open anything outside its folder.
+type Local struct {
+	config *v1.ConfigFile
+	layers []func() (io.ReadCloser, error) // uncompressed tars, lowest first
+}
+
+// OpenLocal opens oci:DIR or docker-archive:FILE. It returns nil for any other reference.
+func OpenLocal(reference string) (*Local, error) {
+	var image v1.Image
+	var err error
+	switch scheme, path, _ := strings.Cut(reference, ":"); scheme {
+	case "oci":
+		image, err = openLayout(path)
+	case "docker-archive":
+		image, err = tarball.ImageFromPath(path, nil)
+	default:
+		return nil, nil
+	}
+	local := new(Local)
+	var layers []v1.Layer
+	if err == nil {
+		local.config, err = image.ConfigFile()
+	}
+	if err == nil {
+		layers, err = image.Layers()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", reference, err)
+	}
+	for _, layer := range layers {
+		local.layers = append(local.layers, layer.Uncompressed)
+	}
+	return local, nil
+}
+
+func openLayout(dir string) (v1.Image, error) {
+	index, err := layout.ImageIndexFromPath(dir)
+	if err != nil {
+		return nil, err
+	}
+	images, err := platformImages(index, 0)
+	if err != nil {
+		return nil, err
+	}
+	if len(images) != 1 {
+		return nil, fmt.Errorf("it must hold exactly one %s image, and holds %d", platform, len(images))
+	}
+	return slices.Collect(maps.Values(images))[0], nil
+}
+
+// platformImages finds the distinct images for our platform in an index and those nested in it.
+func platformImages(index v1.ImageIndex, depth int) (map[v1.Hash]v1.Image, error) {
+	if depth > 8 {
+		return nil, errors.New("its indexes are nested too deeply")
+	}
+	ours := func(d v1.Descriptor) bool { return d.Platform == nil || d.Platform.Satisfies(platform) }
+	images, err := partial.FindImages(index, ours)
+	if err != nil {
+		return nil, err
+	}
+	found := map[v1.Hash]v1.Image{}
+	for _, image := range images {
+		digest, err := image.Digest()
+		if err != nil {
+			return nil, err
+		}
+		found[digest] = image
+	}
+	nested, err := partial.FindIndexes(index, ours)
+	if err != nil {
+		return nil, err
+	}
+	for _, child := range nested {
+		more, err := platformImages(child, depth+1)
+		if err != nil {
+			return nil, err
+		}
+		maps.Copy(found, more)
+	}
+	return found, nil
+}
+
+// RootTar is the image whose only layer is the uncompressed tar at path.
+func RootTar(path string, env ...string) *Local {
+	return &Local{
+		config: &v1.ConfigFile{Config: v1.Config{Env: env}},
+		layers: []func() (io.ReadCloser, error){func() (io.ReadCloser, error) { return os.Open(path) }},
+	}
+}
+
+// Stream returns the image as Import takes it: a multipart body of the configuration, then
+// each layer. The first line names the boundary, so that the stream needs no header.
+func (l *Local) Stream() io.ReadCloser {
+	r, w := io.Pipe()
+	go func() { w.CloseWithError(l.write(w)) }()
+	return r
+}
+
+func (l *Local) write(w io.Writer) error {
+	parts := multipart.NewWriter(w)
+	if _, err := fmt.Fprintln(w, parts.Boundary()); err != nil {
+		return err
+	}
+	part, err := parts.CreateFormField("config")
+	if err != nil {
+		return err
+	}
+	if err := json.NewEncoder(part).Encode(l.config); err != nil {
+		return err
+	}
+	for i, open := range l.layers {
+		if part, err = parts.CreateFormField("layer"); err != nil {
+			return err
+		}
+		layer, err := open()
+		if err == nil {
+			_, err = io.Copy(part, layer)
+			err = errors.Join(err, layer.Close())
+		}
+		if err != nil {
+			return fmt.Errorf("send layer %d: %w", i+1, err)
+		}
+	}
+	return parts.Close()
+}
+
+// Import adds the image that Local.Stream gives.
+func (c *Cache) Import(ctx context.Context, stream io.Reader) (Image, error) {
+	var boundary string
+	if _, err := fmt.Fscanln(io.LimitReader(stream, 100), &boundary); err != nil {
+		return Image{}, localrpc.Invalid("the upload is not an image: %v", err)
+	}
+	parts := multipart.NewReader(stream, boundary)
+	config := new(v1.ConfigFile)
+	part, err := parts.NextRawPart()
+	if err == nil {
+		err = json.NewDecoder(io.LimitReader(part, maxConfigBytes)).Decode(config)
+	}
+	if err != nil {
+		return Image{}, localrpc.Invalid("read the image's configuration: %v", err)
+	}
+	return c.add(ctx, config, func(yield func(layerSource, error) bool) {
+		for {
+			part, err := parts.NextRawPart()
+			if err == io.EOF { //nolint:errorlint // a wrapped EOF is a stream cut short
+				return
+			}
+			if !yield(layerSource{open: func() (io.ReadCloser, error) { return part, nil }}, err) {
+				return
+			}
+		}
+	})
+}

@@ -1,0 +1,180 @@
+// Package localrpc carries JSON calls between agentenv's own processes over Unix sockets.
+// Every path starts with a protocol version, since the store outlives upgrades of its callers.
+package localrpc
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+	"os"
+	"syscall"
+	"time"
+)
+
+// ErrUnavailable means that the peer is not running, or went away during the call.
+var ErrUnavailable = errors.New("service unavailable")
+
+// kinds are the errors that keep their identity across a call.
+var kinds = map[string]error{
+	"not_found": fs.ErrNotExist,
+	"invalid":   fs.ErrInvalid,
+	"no_space":  syscall.ENOSPC,
+}
+
+type remoteError struct {
+	Kind    string `json:"kind,omitempty"`
+	Message string `json:"message"`
+}
+
+func (e *remoteError) Error() string { return e.Message }
+func (e *remoteError) Unwrap() error { return kinds[e.Kind] }
+
+// Invalid makes an error that blames the caller's input and matches fs.ErrInvalid.
+func Invalid(format string, args ...any) error {
+	return &remoteError{Kind: "invalid", Message: fmt.Sprintf(format, args...)}
+}
+
+// NotFound makes an error that matches fs.ErrNotExist.
+func NotFound(format string, args ...any) error {
+	return &remoteError{Kind: "not_found", Message: fmt.Sprintf(format, args...)}
+}
+
+// None is the input or output of a call that has none.
+type None struct{}
+
+// Handle serves fn at path.
+func Handle[In, Out any](mux *http.ServeMux, path string, fn func(context.Context, In) (Out, error)) {
+	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
+		var in In
+		if err := json.NewDecoder(r.Body).Decode(&in); err != nil {
+			Reply(w, nil, Invalid("decode %s: %v", path, err))
+			return
+		}
+		out, err := fn(r.Context(), in)
+		Reply(w, out, err)
+	})
+}
+
+// Reply answers with out, or with err if there is one.
+func Reply(w http.ResponseWriter, out any, err error) {
+	if err != nil {
+		e := &remoteError{Message: err.Error()}
+		for kind, target := range kinds {
+			if errors.Is(err, target) {
+				e.Kind = kind
+			}
+		}
+		w.WriteHeader(http.StatusInternalServerError)
+		out = e
+	}
+	_ = json.NewEncoder(w).Encode(out) // a caller that left needs no answer
+}
+
+// Listen binds a socket that only its owner can use, in place of any that a dead process left.
+func Listen(path string) (net.Listener, error) {
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	l, err := net.Listen("unix", path)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Chmod(path, 0o600); err != nil {
+		return nil, errors.Join(err, l.Close())
+	}
+	return l, nil
+}
+
+// Serve answers calls until ctx ends.
+func Serve(ctx context.Context, l net.Listener, h http.Handler) error {
+	server := &http.Server{Handler: h, ReadHeaderTimeout: time.Minute}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(l); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}
+
+// Transport sends every request to one Unix socket.
+func Transport(socket string) *http.Transport {
+	return &http.Transport{
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", socket)
+		},
+		MaxIdleConnsPerHost: 16,
+		DisableCompression:  true,
+	}
+}
+
+// Client calls one peer.
+type Client struct {
+	peer string
+	http *http.Client
+}
+
+// NewClient returns a client for the service that errors will call peer.
+func NewClient(peer, socket string) *Client {
+	return &Client{peer: peer, http: &http.Client{Transport: Transport(socket)}}
+}
+
+// Send posts body to path and returns the body of a successful answer.
+func (c *Client) Send(ctx context.Context, path string, body io.Reader) (io.ReadCloser, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://local"+path, body)
+	if err != nil {
+		return nil, err
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		if ctx.Err() != nil {
+			return nil, fmt.Errorf("call the %s: %w", c.peer, context.Cause(ctx))
+		}
+		return nil, fmt.Errorf("call the %s: %w: %v", c.peer, ErrUnavailable, err) //nolint:errorlint // a missing socket must not match fs.ErrNotExist
+	}
+	if resp.StatusCode == http.StatusOK {
+		return resp.Body, nil
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode == http.StatusNotFound {
+		return nil, fmt.Errorf("the running %s is of another release and lacks %s: restart it", c.peer, path)
+	}
+	e := new(remoteError)
+	if err := json.NewDecoder(resp.Body).Decode(e); err != nil {
+		return nil, fmt.Errorf("the %s answered %s", c.peer, resp.Status)
+	}
+	return nil, e
+}
+
+// Call invokes the function that Handle serves at path.
+func Call[Out any](ctx context.Context, c *Client, path string, in any) (out Out, err error) {
+	data, err := json.Marshal(in)
+	if err != nil {
+		return out, err
+	}
+	return Upload[Out](ctx, c, path, bytes.NewReader(data))
+}
+
+// Upload is Call with a streamed input.
+func Upload[Out any](ctx context.Context, c *Client, path string, in io.Reader) (out Out, err error) {
+	body, err := c.Send(ctx, path, in)
+	if err != nil {
+		return out, err
+	}
+	defer body.Close()
+	data, err := io.ReadAll(body)
+	if err != nil {
+		return out, fmt.Errorf("call the %s: %w: %w", c.peer, ErrUnavailable, err)
+	}
+	return out, json.Unmarshal(data, &out)
+}
+
+// Do is Call for a function without a result.
+func (c *Client) Do(ctx context.Context, path string, in any) error {
+	_, err := Call[None](ctx, c, path, in)
+	return err
+}

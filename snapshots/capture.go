@@ -1,0 +1,195 @@
+package snapshots
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+
+	"agentenv/internal/ids"
+	"agentenv/internal/localrpc"
+)
+
+// maxState bounds a VMM's device state, which is some tens of KiB.
+const maxState = 16 << 20
+
+// capture gathers what a paused VMM writes to memory.out and state.out.
+type capture struct {
+	memory  *draft
+	written map[uint32]int // dirty pages by chunk
+	state   []byte
+	err     error // the first failed write, in case the VMM carries on regardless
+}
+
+// BeginCapture readies a slot's output files. It reports whether the VMM must write all of
+// memory, because an earlier diff may have been lost.
+func (s *Store) BeginCapture(name string) (full bool, err error) {
+	sl, err := s.lockAttached(name)
+	if err != nil {
+		return false, err
+	}
+	defer sl.mu.Unlock()
+	sl.abortCaptureLocked()
+	sl.capture = &capture{memory: newDraft(sl.memory), written: map[uint32]int{}}
+	full, sl.doubt = sl.doubt, true
+	return full, nil
+}
+
+// AbortCapture drops a capture in progress, and returns the error of any write to it that failed.
+func (s *Store) AbortCapture(name string) error {
+	sl, err := s.lockAttached(name)
+	if err != nil {
+		return err
+	}
+	defer sl.mu.Unlock()
+	if sl.capture != nil {
+		err = sl.capture.err
+	}
+	sl.abortCaptureLocked()
+	return err
+}
+
+func (sl *slot) abortCaptureLocked() {
+	if sl.capture != nil {
+		sl.capture.memory.discard()
+		sl.capture = nil
+	}
+}
+
+// Commit names a finished capture.
+type Commit struct {
+	Slot     string `json:"slot"`
+	Snapshot string `json:"snapshot"`
+	// Baseline makes all that the VM has touched the working set of every descendant.
+	Baseline bool `json:"baseline,omitempty"`
+}
+
+// Captured is the space that a capture added.
+type Captured struct {
+	MemoryBytes int64 `json:"memoryBytes"`
+	DiskBytes   int64 `json:"diskBytes"`
+}
+
+// CommitCapture turns what the paused VM wrote, and the top of its disk, into a snapshot.
+// The snapshot can be restored at once, and survives a crash after Sync.
+func (s *Store) CommitCapture(c Commit) (Captured, error) {
+	if !ids.Valid(c.Snapshot) {
+		return Captured{}, localrpc.Invalid("malformed snapshot ID %q", c.Snapshot)
+	}
+	sl, err := s.lockAttached(c.Slot)
+	if err != nil {
+		return Captured{}, err
+	}
+	defer sl.mu.Unlock()
+	defer sl.abortCaptureLocked()
+	switch {
+	case sl.capture == nil:
+		return Captured{}, localrpc.Invalid("slot %s has no capture in progress", c.Slot)
+	case sl.capture.err != nil:
+		return Captured{}, sl.capture.err
+	case len(sl.capture.state) == 0:
+		return Captured{}, errors.New("the VMM wrote no device state")
+	}
+	s.mu.Lock()
+	taken := s.snapshots[c.Snapshot] != nil
+	s.mu.Unlock()
+	if taken {
+		return Captured{}, localrpc.Invalid("snapshot %s exists", c.Snapshot)
+	}
+
+	added := Captured{MemoryBytes: sl.capture.memory.storedBytes(), DiskBytes: sl.top.storedBytes()}
+	memory, disk := sl.capture.memory.seal(), sl.top.seal()
+	sl.memory.close()
+	sl.disk.close()
+	sl.memory, sl.disk, sl.top, sl.doubt = memory, disk, newDraft(disk), false
+	// What a boot touched says nothing of what a restore needs.
+	if sl.view.state != nil {
+		sl.hot = sl.hot.next(sl.view.misses(), sl.capture.written, c.Baseline)
+	}
+
+	snap := &snapshot{
+		id: c.Snapshot, machine: sl.machine, memory: memory.layers, disk: disk.layers,
+		unsynced: &manifest{Machine: sl.machine, State: sl.capture.state, Hot: sl.hot},
+	}
+	s.layers.hold(slices.Concat(snap.memory, snap.disk)...)
+	s.mu.Lock()
+	s.snapshots[snap.id] = snap
+	s.mu.Unlock()
+	s.captures.Add(1)
+	if tooDeep(memory.layers) || tooDeep(disk.layers) {
+		s.compactor.wake()
+	}
+	return added, nil
+}
+
+// capturing runs fn on the capture in progress and remembers its failure.
+func (sl *slot) capturing(fn func(*capture) error) error {
+	sl.mu.Lock()
+	defer sl.mu.Unlock()
+	c := sl.capture
+	if c == nil {
+		return syscall.EPERM
+	}
+	err := fn(c)
+	if err != nil && c.err == nil {
+		c.err = fmt.Errorf("store the capture: %w", err)
+	}
+	return err
+}
+
+func (sl *slot) writeMemory(p []byte, off int64) error {
+	return sl.capturing(func(c *capture) error {
+		if off > sl.view.size()-int64(len(p)) {
+			return syscall.EFBIG
+		}
+		for at := off; at < off+int64(len(p)); at += BlockSize {
+			c.written[uint32(at/chunkSize)]++
+		}
+		return c.memory.writeAt(p, off)
+	})
+}
+
+// truncateMemory accepts Firecracker's setting of the size that the file already has.
+func (sl *slot) truncateMemory(size int64) error {
+	return sl.capturing(func(*capture) error {
+		if size != sl.view.size() {
+			return syscall.EPERM
+		}
+		return nil
+	})
+}
+
+func (sl *slot) stateSize() int64 {
+	sl.mu.RLock()
+	defer sl.mu.RUnlock()
+	if sl.capture == nil {
+		return 0
+	}
+	return int64(len(sl.capture.state))
+}
+
+func (c *capture) resizeState(size int64) error {
+	if size < 0 || size > maxState {
+		return syscall.EFBIG
+	}
+	kept := min(int(size), len(c.state))
+	c.state = append(c.state[:kept], make([]byte, int(size)-kept)...)
+	return nil
+}
+
+func (sl *slot) truncateState(size int64) error {
+	return sl.capturing(func(c *capture) error { return c.resizeState(size) })
+}
+
+func (sl *slot) writeState(p []byte, off int64) error {
+	return sl.capturing(func(c *capture) error {
+		if off > maxState {
+			return syscall.EFBIG
+		}
+		if err := c.resizeState(max(off+int64(len(p)), int64(len(c.state)))); err != nil {
+			return err
+		}
+		copy(c.state[off:], p)
+		return nil
+	})
+}

@@ -1,0 +1,226 @@
+package snapshots
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+)
+
+// maxDepth is the depth past which the upper layers of a stack are merged.
+const maxDepth = 32
+
+func tooDeep(layers []*layer) bool { return len(layers) > maxDepth }
+
+// compactor merges layers in the background, so that a sandbox paused all week keeps few files and little dead data.
+type compactor struct {
+	signal chan struct{}
+	stop   func()
+}
+
+func (c *compactor) wake() {
+	select {
+	case c.signal <- struct{}{}:
+	default:
+	}
+}
+
+func (s *Store) startCompactor() {
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan struct{})
+	s.compactor = compactor{signal: make(chan struct{}, 1), stop: func() { cancel(); <-done }}
+	go func() {
+		defer close(done)
+		for {
+			s.compact(ctx)
+			select {
+			case <-s.compactor.signal:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+}
+
+// compact goes once over every stack. One that fails stays as it was, and is tried again at the next pass.
+func (s *Store) compact(ctx context.Context) {
+	snapshots, slots := s.contents()
+	try := func(hold func() []*layer) {
+		layers := hold()
+		if layers == nil {
+			return
+		}
+		defer s.layers.release(layers...)
+		if err := s.mergeUpper(ctx, layers); err != nil && ctx.Err() == nil {
+			slog.Warn("cannot compact a stack of layers", "error", err)
+		}
+	}
+	holdIfDeep := func(layers []*layer) []*layer {
+		if !tooDeep(layers) {
+			return nil
+		}
+		s.layers.hold(layers...)
+		return layers
+	}
+	for _, snap := range snapshots {
+		for _, layers := range []*[]*layer{&snap.memory, &snap.disk} {
+			try(func() []*layer {
+				snap.mu.Lock()
+				defer snap.mu.Unlock()
+				if snap.deleted {
+					return nil
+				}
+				return holdIfDeep(*layers)
+			})
+		}
+	}
+	for _, sl := range slots {
+		for _, head := range []**stack{&sl.memory, &sl.disk} {
+			try(func() []*layer {
+				sl.mu.RLock()
+				defer sl.mu.RUnlock()
+				if sl.view == nil {
+					return nil
+				}
+				return holdIfDeep((*head).layers)
+			})
+		}
+	}
+}
+
+// upperRun picks the layers to merge: the upper part of the stack, and below it each layer
+// that is no larger than those taken so far. Big shared layers such as a template's thus stay shared.
+func upperRun(layers []*layer) []*layer {
+	var taken int64
+	start := len(layers)
+	for ; start > 0; start-- {
+		var size int64
+		if info, err := os.Stat(layers[start-1].path); err == nil {
+			size = info.Size()
+		}
+		if start <= maxDepth/2 && size > taken {
+			break
+		}
+		taken += size
+	}
+	return layers[start:]
+}
+
+// mergeUpper replaces a run of layers with one that means the same over any base, wherever that run occurs.
+func (s *Store) mergeUpper(ctx context.Context, layers []*layer) error {
+	old := upperRun(layers)
+	merged, err := s.merge(ctx, old)
+	if err != nil {
+		return err
+	}
+	defer merged.close()
+	if err := s.layers.persist(merged.layers...); err != nil {
+		return err
+	}
+	snapshots, slots := s.contents()
+	for _, sl := range slots {
+		if err := sl.replaceRun(old, merged.layers); err != nil {
+			return err
+		}
+	}
+	for _, snap := range snapshots {
+		if err := s.replaceRun(snap, old, merged.layers); err != nil {
+			return fmt.Errorf("rewrite snapshot %s: %w", snap.id, err)
+		}
+	}
+	return nil
+}
+
+func (s *Store) merge(ctx context.Context, layers []*layer) (*stack, error) {
+	source, err := s.layers.openStack(layers)
+	if err != nil {
+		return nil, err
+	}
+	defer source.close()
+	d := newDraft(&stack{set: s.layers})
+	d.keepAll = true
+	defer d.discard()
+	buf := make([]byte, maxTransfer)
+	for _, r := range source.runs {
+		for block := r.Start; block < r.end(); {
+			if ctx.Err() != nil {
+				return nil, ctx.Err()
+			}
+			n := min(r.end()-block, maxTransfer/BlockSize)
+			if err := source.readBlocks(buf[:n*BlockSize], block); err != nil {
+				return nil, err
+			}
+			if err := d.writeBlocks(buf[:n*BlockSize], block); err != nil {
+				return nil, err
+			}
+			block += n
+		}
+	}
+	return d.seal(), nil
+}
+
+// replaced returns layers with the run old exchanged for merged, or false if it lacks that run.
+func replaced(layers, old, merged []*layer) ([]*layer, bool) {
+	i := slices.Index(layers, old[0])
+	if i < 0 || len(layers) < i+len(old) || !slices.Equal(layers[i:i+len(old)], old) {
+		return layers, false
+	}
+	return slices.Concat(layers[:i], merged, layers[i+len(old):]), true
+}
+
+func (sl *slot) replaceRun(old, merged []*layer) error {
+	sl.mu.Lock()
+	defer sl.mu.Unlock()
+	if sl.view == nil {
+		return nil
+	}
+	for _, head := range []**stack{&sl.memory, &sl.disk} {
+		layers, ok := replaced((*head).layers, old, merged)
+		if !ok {
+			continue
+		}
+		shallow, err := (*head).set.openStack(layers)
+		if err != nil {
+			return err
+		}
+		(*head).close()
+		*head = shallow
+		sl.top.below = sl.disk
+		if sl.capture != nil {
+			sl.capture.memory.below = sl.memory
+		}
+	}
+	return nil
+}
+
+func (s *Store) replaceRun(snap *snapshot, old, merged []*layer) error {
+	snap.mu.Lock()
+	defer snap.mu.Unlock()
+	memory, inMemory := replaced(snap.memory, old, merged)
+	disk, inDisk := replaced(snap.disk, old, merged)
+	if snap.deleted || !inMemory && !inDisk {
+		return nil
+	}
+	// Held before the write and kept if it fails: the new manifest may have reached the disk even so.
+	s.layers.hold(merged...)
+	if snap.unsynced == nil {
+		m, err := s.manifestLocked(snap)
+		if err == nil {
+			m.Memory, m.Disk = layerIDs(memory), layerIDs(disk)
+			err = writeManifest(s.manifestPath(snap.id), m)
+		}
+		if err != nil {
+			if stored, readErr := readManifest(s.manifestPath(snap.id)); readErr == nil &&
+				slices.Equal(stored.Memory, layerIDs(snap.memory)) && slices.Equal(stored.Disk, layerIDs(snap.disk)) {
+				s.layers.release(merged...)
+			}
+			return err
+		}
+	}
+	snap.memory, snap.disk = memory, disk
+	// An open view would hand the deep stack to the next VM.
+	s.dropViewLocked(snap)
+	s.layers.release(old...)
+	return nil
+}

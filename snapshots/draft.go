@@ -1,0 +1,218 @@
+package snapshots
+
+import (
+	"bytes"
+	"maps"
+	"slices"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	tableSize = 512
+	// writeBehind is how many bytes may gather before writeback starts. It bounds what a pause must wait for.
+	writeBehind = 4 << 20
+)
+
+// draft is a layer being written over a stack: the top of a running VM's disk, or a memory
+// capture as it arrives. Writes must not run alongside other calls.
+type draft struct {
+	below *stack // not owned
+	// keepAll stores blocks that equal what lies below too, which a merged layer needs.
+	keepAll bool
+
+	layer    *layer                        // nil until a block is stored
+	tables   map[uint32]*[tableSize]uint32 // block to position+1 or zeroPos; 0 where absent
+	unsynced int
+	flushing atomic.Bool
+}
+
+func newDraft(below *stack) *draft {
+	return &draft{below: below, tables: map[uint32]*[tableSize]uint32{}}
+}
+
+func (d *draft) find(block uint32) (pos uint32, ok bool) {
+	table := d.tables[block/tableSize]
+	if table == nil || table[block%tableSize] == 0 {
+		return 0, false
+	}
+	if pos = table[block%tableSize]; pos != zeroPos {
+		pos--
+	}
+	return pos, true
+}
+
+func (d *draft) place(block, pos uint32) {
+	table := d.tables[block/tableSize]
+	if table == nil {
+		table = new([tableSize]uint32)
+		d.tables[block/tableSize] = table
+	}
+	if pos != zeroPos {
+		pos++
+	}
+	table[block%tableSize] = pos
+}
+
+func (d *draft) readBlocks(p []byte, block uint32) error {
+	for len(p) > 0 {
+		pos, own := d.find(block)
+		n := uint32(1)
+		for ; int(n)*BlockSize < len(p); n++ {
+			next, nextOwn := d.find(block + n)
+			if nextOwn != own || own && (pos == zeroPos || next != pos+n) {
+				break
+			}
+		}
+		var err error
+		if part := p[:n*BlockSize]; own {
+			err = d.layer.read(part, pos)
+		} else {
+			err = d.below.readBlocks(part, block)
+		}
+		if err != nil {
+			return err
+		}
+		p, block = p[n*BlockSize:], block+n
+	}
+	return nil
+}
+
+func (d *draft) writeAt(p []byte, off int64) error {
+	block, lead := uint32(off/BlockSize), int(off%BlockSize)
+	if lead == 0 && len(p)%BlockSize == 0 {
+		return d.writeBlocks(p, block)
+	}
+	whole := make([]byte, roundUp(lead+len(p)))
+	if err := d.readBlocks(whole, block); err != nil {
+		return err
+	}
+	copy(whole[lead:], p)
+	return d.writeBlocks(whole, block)
+}
+
+// writeBlocks stores the blocks of p that differ from what lies below, in as few writes as it can.
+func (d *draft) writeBlocks(p []byte, first uint32) error {
+	var batch struct {
+		block, pos uint32
+		sums       []uint32
+	}
+	flush := func() error {
+		if len(batch.sums) == 0 {
+			return nil
+		}
+		data := p[(batch.block-first)*BlockSize:][:len(batch.sums)*BlockSize]
+		err := d.store(data, batch.block, batch.pos, batch.sums)
+		batch.sums = batch.sums[:0]
+		return err
+	}
+	for i := range uint32(len(p) / BlockSize) {
+		block, data := first+i, p[i*BlockSize:][:BlockSize]
+		sum, zero := checksum(data), bytes.Equal(data, zeroBlock[:])
+		pos, own := d.find(block)
+		if !own && !d.keepAll && d.below.holds(block, data, sum, zero) {
+			continue
+		}
+		if err := d.start(); err != nil {
+			return err
+		}
+		appending := !own || pos == zeroPos
+		if appending && zero {
+			d.place(block, zeroPos)
+			continue
+		}
+		batchEnd := batch.pos + uint32(len(batch.sums))
+		if appending {
+			pos = max(uint32(len(d.layer.sums)), batchEnd)
+		}
+		if len(batch.sums) == 0 || pos != batchEnd || block != batch.block+uint32(len(batch.sums)) {
+			if err := flush(); err != nil {
+				return err
+			}
+			batch.block, batch.pos = block, pos
+		}
+		batch.sums = append(batch.sums, sum)
+	}
+	return flush()
+}
+
+func (d *draft) start() (err error) {
+	if d.layer == nil {
+		d.layer, err = d.below.set.create()
+	}
+	return err
+}
+
+// store writes consecutive blocks at consecutive positions. After a short write,
+// the blocks that did reach the file are recorded, so that the rest keep their old content.
+func (d *draft) store(data []byte, block, pos uint32, sums []uint32) error {
+	l := d.layer
+	n, err := l.file.WriteAt(data, blockOffset(pos))
+	for i, sum := range sums[:n/BlockSize] {
+		if at := int(pos) + i; at < len(l.sums) {
+			l.sums[at] = sum
+		} else {
+			l.sums = append(l.sums, sum)
+		}
+		d.place(block+uint32(i), pos+uint32(i))
+	}
+	if d.unsynced += n; d.unsynced >= writeBehind && d.flushing.CompareAndSwap(false, true) {
+		d.unsynced = 0
+		// Control keeps the descriptor valid even if the layer is dropped meanwhile.
+		if conn, err := l.file.SyscallConn(); err == nil {
+			go func() {
+				defer d.flushing.Store(false)
+				_ = conn.Control(func(fd uintptr) { _ = unix.SyncFileRange(int(fd), 0, 0, unix.SYNC_FILE_RANGE_WRITE) })
+			}()
+		}
+	}
+	return err
+}
+
+// storedBytes is the space that the draft's blocks take.
+func (d *draft) storedBytes() int64 {
+	if d.layer == nil {
+		return 0
+	}
+	return int64(len(d.layer.sums)) * BlockSize
+}
+
+// seal ends the draft and returns the stack that includes it. It does no I/O, so it cannot half succeed.
+func (d *draft) seal() *stack {
+	if d.layer == nil {
+		return d.below.clone()
+	}
+	defer d.discard()
+	d.layer.extents = d.extents()
+	return d.below.plus(d.layer)
+}
+
+func (d *draft) extents() []extent {
+	var out []extent
+	for _, key := range slices.Sorted(maps.Keys(d.tables)) {
+		for i, pos := range d.tables[key] {
+			if pos == 0 {
+				continue
+			}
+			if pos != zeroPos {
+				pos--
+			}
+			block := key*tableSize + uint32(i)
+			if n := len(out) - 1; n >= 0 && out[n].end() == block && out[n].from(block).Pos == pos {
+				out[n].Count++
+			} else {
+				out = append(out, extent{Start: block, Count: 1, Pos: pos})
+			}
+		}
+	}
+	return out
+}
+
+func (d *draft) discard() {
+	if d.layer != nil {
+		d.below.set.release(d.layer)
+		d.layer = nil
+	}
+	clear(d.tables)
+}

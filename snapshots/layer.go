@@ -1,0 +1,229 @@
+package snapshots
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"math"
+	"os"
+	"sync"
+
+	"agentenv/internal/durable"
+)
+
+// BlockSize is the unit in which memory and disks are stored.
+const BlockSize = 4096
+
+const (
+	layerVersion = 1
+	// zeroPos stands for the position of blocks that hold only zeros, which take no space.
+	zeroPos = math.MaxUint32
+)
+
+var (
+	layerMagic = [8]byte{'A', 'E', 'N', 'V', 'L', 'A', 'Y', 'R'}
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+	zeroBlock  [BlockSize]byte
+)
+
+// layerHeader starts a layer file and is padded to one block. The data blocks follow,
+// then the index: the extents, then a CRC-32C for each data block. All is little-endian.
+type layerHeader struct {
+	Magic    [8]byte
+	Version  uint32
+	Extents  uint32
+	Blocks   uint32
+	IndexSum [sha256.Size]byte // over the layer's ID and its index, so that a swapped file is noticed
+}
+
+// extent places Count blocks of the device, from Start on, at consecutive positions of a layer.
+type extent struct {
+	Start, Count, Pos uint32
+}
+
+func (e extent) end() uint32 { return e.Start + e.Count }
+
+// from returns the part of e that begins at block.
+func (e extent) from(block uint32) extent {
+	skip := block - e.Start
+	if e.Pos != zeroPos {
+		e.Pos += skip
+	}
+	return extent{Start: block, Count: e.Count - skip, Pos: e.Pos}
+}
+
+// layer is a set of changed blocks. It never changes once its draft is sealed.
+type layer struct {
+	id, path string
+	refs     int // holders that need the file to exist; guarded by layerSet.mu
+
+	mu      sync.Mutex
+	opens   int  // stacks that read it
+	durable bool // until then the index exists only in memory, so the layer stays loaded
+	syncErr error
+	// These are set while the layer is loaded. A holder of an open reads them without the lock.
+	file    *os.File
+	extents []extent // sorted, disjoint
+	sums    []uint32 // by position
+
+	persistMu sync.Mutex
+}
+
+func blockOffset(pos uint32) int64 { return (int64(pos) + 1) * BlockSize }
+
+func checksum(block []byte) uint32 { return crc32.Checksum(block, castagnoli) }
+
+func (l *layer) damaged(format string, args ...any) error {
+	return fmt.Errorf("layer %s is damaged: %s", l.id, fmt.Sprintf(format, args...))
+}
+
+func (l *layer) indexSum(index []byte) [sha256.Size]byte {
+	h := sha256.New()
+	h.Write([]byte(l.id))
+	h.Write(index)
+	return [sha256.Size]byte(h.Sum(nil))
+}
+
+// read fills p, a whole number of blocks, from pos on and checks each block.
+func (l *layer) read(p []byte, pos uint32) error {
+	if pos == zeroPos {
+		clear(p)
+		return nil
+	}
+	if _, err := l.file.ReadAt(p, blockOffset(pos)); err != nil {
+		return fmt.Errorf("read layer %s: %w", l.id, err)
+	}
+	for ; len(p) > 0; p, pos = p[BlockSize:], pos+1 {
+		if checksum(p[:BlockSize]) != l.sums[pos] {
+			return l.damaged("block %d does not match its checksum", pos)
+		}
+	}
+	return nil
+}
+
+func (l *layer) open() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.file == nil {
+		f, err := os.Open(l.path)
+		if err != nil {
+			return l.damaged("%v", err)
+		}
+		if err := l.loadIndex(f); err != nil {
+			return errors.Join(err, f.Close())
+		}
+		l.file = f
+	}
+	l.opens++
+	return nil
+}
+
+func (l *layer) close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.opens--
+	if l.opens == 0 && l.durable {
+		l.unloadLocked()
+	}
+}
+
+func (l *layer) unloadLocked() {
+	if l.file != nil {
+		_ = l.file.Close() // either synced already or about to be removed
+	}
+	l.file, l.extents, l.sums = nil, nil, nil
+}
+
+func (l *layer) loadIndex(f *os.File) error {
+	var h layerHeader
+	if err := binary.Read(f, binary.LittleEndian, &h); err != nil || h.Magic != layerMagic {
+		return l.damaged("its header is missing")
+	}
+	if err := durable.CheckVersion("layer "+l.id, int(h.Version), layerVersion); err != nil {
+		return err
+	}
+	info, err := f.Stat()
+	if err != nil {
+		return err
+	}
+	size := int64(h.Extents)*12 + int64(h.Blocks)*4
+	if want := blockOffset(h.Blocks) + size; info.Size() != want {
+		return l.damaged("it has %d bytes instead of %d", info.Size(), want)
+	}
+	index := make([]byte, size)
+	if _, err := f.ReadAt(index, blockOffset(h.Blocks)); err != nil {
+		return fmt.Errorf("read layer %s: %w", l.id, err)
+	}
+	if l.indexSum(index) != h.IndexSum {
+		return l.damaged("its index does not match its checksum")
+	}
+	next := func() uint32 {
+		v := binary.LittleEndian.Uint32(index)
+		index = index[4:]
+		return v
+	}
+	l.extents, l.sums = make([]extent, h.Extents), make([]uint32, h.Blocks)
+	for i := range l.extents {
+		l.extents[i] = extent{Start: next(), Count: next(), Pos: next()}
+	}
+	for i := range l.sums {
+		l.sums[i] = next()
+	}
+	return nil
+}
+
+// persist writes the index and syncs the file. It may be tried again after a full disk.
+func (l *layer) persist() error {
+	l.persistMu.Lock()
+	defer l.persistMu.Unlock()
+	l.mu.Lock()
+	done, failed := l.durable, l.syncErr
+	l.mu.Unlock()
+	if done || failed != nil {
+		return failed
+	}
+	if err := l.writeIndex(); err != nil {
+		return fmt.Errorf("write layer %s: %w", l.id, err)
+	}
+	err := l.file.Sync()
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err != nil {
+		// Linux drops the dirty pages of a failed fsync, so a second one would succeed and lie.
+		l.syncErr = fmt.Errorf("sync layer %s: %w", l.id, err)
+		return l.syncErr
+	}
+	l.durable = true
+	if l.opens == 0 {
+		l.unloadLocked()
+	}
+	return nil
+}
+
+func (l *layer) writeIndex() error {
+	le := binary.LittleEndian
+	index := make([]byte, 0, len(l.extents)*12+len(l.sums)*4)
+	for _, e := range l.extents {
+		index = le.AppendUint32(le.AppendUint32(le.AppendUint32(index, e.Start), e.Count), e.Pos)
+	}
+	for _, sum := range l.sums {
+		index = le.AppendUint32(index, sum)
+	}
+	h := layerHeader{layerMagic, layerVersion, uint32(len(l.extents)), uint32(len(l.sums)), l.indexSum(index)}
+	var header bytes.Buffer
+	if err := binary.Write(&header, le, h); err != nil {
+		return err
+	}
+	if _, err := l.file.WriteAt(header.Bytes(), 0); err != nil {
+		return err
+	}
+	if _, err := l.file.WriteAt(index, blockOffset(h.Blocks)); err != nil {
+		return err
+	}
+	// A failed append may have left bytes past the last block.
+	return l.file.Truncate(blockOffset(h.Blocks) + int64(len(index)))
+}

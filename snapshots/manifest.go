@@ -1,0 +1,89 @@
+package snapshots
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"agentenv/internal/durable"
+	"agentenv/internal/ids"
+)
+
+const manifestVersion = 1
+
+// Machine says what a snapshot was taken of, and so what can run it.
+type Machine struct {
+	VMM        string `json:"vmm"`
+	VMMVersion string `json:"vmmVersion"`
+	CPU        string `json:"cpu"`
+	VCPUs      int    `json:"vcpus"`
+	MemoryMiB  int    `json:"memoryMiB"`
+	// DiskMiB is how much of the writable drive takes writes. Every drive shows DriveSize.
+	DiskMiB int    `json:"diskMiB"`
+	Kernel  string `json:"kernel"`
+	// Image and Modules are the images behind the read-only drives. A blank has no Image.
+	Image   string `json:"image,omitempty"`
+	Modules string `json:"modules"`
+}
+
+// manifest is a snapshot as stored.
+type manifest struct {
+	Machine Machine    `json:"machine"`
+	Memory  []string   `json:"memory"` // layer IDs, lowest first
+	Disk    []string   `json:"disk"`
+	State   []byte     `json:"state"` // the VMM's devices and CPUs
+	Hot     workingSet `json:"hot"`
+}
+
+// manifestFile wraps a manifest with what is needed to trust it.
+type manifestFile struct {
+	Version  int             `json:"version"`
+	SHA256   string          `json:"sha256"`
+	Manifest json.RawMessage `json:"manifest"`
+}
+
+func hexSum(data []byte) string {
+	sum := sha256.Sum256(data)
+	return hex.EncodeToString(sum[:])
+}
+
+func writeManifest(path string, m manifest) error {
+	body, err := json.Marshal(m)
+	if err != nil {
+		return err
+	}
+	data, err := json.Marshal(manifestFile{Version: manifestVersion, SHA256: hexSum(body), Manifest: body})
+	if err != nil {
+		return err
+	}
+	return durable.WriteFile(path, data, 0o600)
+}
+
+func readManifest(path string) (m manifest, err error) {
+	what := "snapshot " + filepath.Base(path)
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return m, fmt.Errorf("read %s: %w", what, err)
+	}
+	var file manifestFile
+	if err := json.Unmarshal(data, &file); err != nil {
+		return m, fmt.Errorf("%s is damaged: %w", what, err)
+	}
+	if err := durable.CheckVersion(what, file.Version, manifestVersion); err != nil {
+		return m, err
+	}
+	if hexSum(file.Manifest) != file.SHA256 {
+		return m, fmt.Errorf("%s is damaged: its manifest does not match its checksum", what)
+	}
+	if err := json.Unmarshal(file.Manifest, &m); err != nil {
+		return m, fmt.Errorf("%s is damaged: %w", what, err)
+	}
+	if slices.ContainsFunc(slices.Concat(m.Memory, m.Disk), func(id string) bool { return !ids.Valid(id) }) {
+		return m, fmt.Errorf("%s is damaged: it has a malformed layer ID", what)
+	}
+	return m, nil
+}

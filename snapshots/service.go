@@ -1,0 +1,143 @@
+package snapshots
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"os"
+	"path/filepath"
+
+	"agentenv/internal/localrpc"
+)
+
+// Version 1 of the store's protocol.
+const (
+	callOpenSlot  = "/v1/slots/open"
+	callCloseSlot = "/v1/slots/close"
+	callAttach    = "/v1/slots/attach"
+	callWarm      = "/v1/slots/warm"
+	callConsole   = "/v1/slots/console"
+	callBegin     = "/v1/captures/begin"
+	callAbort     = "/v1/captures/abort"
+	callCommit    = "/v1/captures/commit"
+	callSync      = "/v1/snapshots/sync"
+	callDescribe  = "/v1/snapshots/describe"
+	callDelete    = "/v1/snapshots/delete"
+	callInventory = "/v1/inventory"
+	callStats     = "/v1/stats"
+)
+
+func query[In, Out any](mux *http.ServeMux, path string, fn func(In) (Out, error)) {
+	localrpc.Handle(mux, path, func(_ context.Context, in In) (Out, error) { return fn(in) })
+}
+
+func command[In any](mux *http.ServeMux, path string, fn func(In) error) {
+	query(mux, path, func(in In) (localrpc.None, error) { return localrpc.None{}, fn(in) })
+}
+
+// Handler serves the store to Client.
+func (s *Store) Handler() http.Handler {
+	mux := http.NewServeMux()
+	command(mux, callOpenSlot, s.OpenSlot)
+	command(mux, callCloseSlot, func(name string) error { s.CloseSlot(name); return nil })
+	command(mux, callAttach, s.Attach)
+	command(mux, callWarm, s.Warm)
+	query(mux, callConsole, s.Console)
+	query(mux, callBegin, s.BeginCapture)
+	command(mux, callAbort, s.AbortCapture)
+	query(mux, callCommit, s.CommitCapture)
+	command(mux, callSync, s.Sync)
+	query(mux, callDescribe, s.Describe)
+	command(mux, callDelete, s.Delete)
+	query(mux, callInventory, func(localrpc.None) (Inventory, error) { return s.Inventory(), nil })
+	query(mux, callStats, func(localrpc.None) (Stats, error) { return s.Stats(), nil })
+	return mux
+}
+
+// Client calls a Store in another process. Its methods mean what the Store's do.
+type Client struct {
+	rpc      *localrpc.Client
+	mountDir string
+}
+
+// NewClient returns a client of the store that listens at socket and is mounted below mountDir.
+func NewClient(socket, mountDir string) *Client {
+	return &Client{rpc: localrpc.NewClient("store", socket), mountDir: mountDir}
+}
+
+// SlotDirs returns the folder with a slot's memory, disk and console, and the one with its images.
+func (c *Client) SlotDirs(name string) (vm, images string) {
+	return filepath.Join(c.mountDir, vmsMount, name), filepath.Join(c.mountDir, imagesMount, name)
+}
+
+// DiskPath is a slot's writable drive.
+func (c *Client) DiskPath(name string) string {
+	return filepath.Join(c.mountDir, vmsMount, name, diskFile)
+}
+
+// OpenSlot calls Store.OpenSlot.
+func (c *Client) OpenSlot(ctx context.Context, name string) error {
+	return c.rpc.Do(ctx, callOpenSlot, name)
+}
+
+// CloseSlot calls Store.CloseSlot.
+func (c *Client) CloseSlot(ctx context.Context, name string) error {
+	return c.rpc.Do(ctx, callCloseSlot, name)
+}
+
+// Attach calls Store.Attach, then warms the cache.
+func (c *Client) Attach(ctx context.Context, a Attachment) error {
+	if err := c.rpc.Do(ctx, callAttach, a); err != nil || a.Snapshot == "" {
+		return err
+	}
+	// The lookup is made from here: a store that waited on its own mount could not be killed.
+	_, err := os.Stat(filepath.Join(c.mountDir, vmsMount, viewsDir, a.Snapshot))
+	if errors.Is(err, os.ErrNotExist) {
+		_, err = os.Stat(filepath.Join(c.mountDir, vmsMount, a.Slot, memoryFile))
+	}
+	if err != nil {
+		return err
+	}
+	return c.rpc.Do(ctx, callWarm, a.Slot)
+}
+
+// Console calls Store.Console.
+func (c *Client) Console(ctx context.Context, name string) (string, error) {
+	return localrpc.Call[string](ctx, c.rpc, callConsole, name)
+}
+
+// BeginCapture calls Store.BeginCapture.
+func (c *Client) BeginCapture(ctx context.Context, name string) (full bool, err error) {
+	return localrpc.Call[bool](ctx, c.rpc, callBegin, name)
+}
+
+// AbortCapture calls Store.AbortCapture.
+func (c *Client) AbortCapture(ctx context.Context, name string) error {
+	return c.rpc.Do(ctx, callAbort, name)
+}
+
+// CommitCapture calls Store.CommitCapture.
+func (c *Client) CommitCapture(ctx context.Context, commit Commit) (Captured, error) {
+	return localrpc.Call[Captured](ctx, c.rpc, callCommit, commit)
+}
+
+// Sync calls Store.Sync.
+func (c *Client) Sync(ctx context.Context, id string) error { return c.rpc.Do(ctx, callSync, id) }
+
+// Describe calls Store.Describe.
+func (c *Client) Describe(ctx context.Context, id string) (Machine, error) {
+	return localrpc.Call[Machine](ctx, c.rpc, callDescribe, id)
+}
+
+// Delete calls Store.Delete.
+func (c *Client) Delete(ctx context.Context, id string) error { return c.rpc.Do(ctx, callDelete, id) }
+
+// Inventory calls Store.Inventory.
+func (c *Client) Inventory(ctx context.Context) (Inventory, error) {
+	return localrpc.Call[Inventory](ctx, c.rpc, callInventory, localrpc.None{})
+}
+
+// Stats calls Store.Stats.
+func (c *Client) Stats(ctx context.Context) (Stats, error) {
+	return localrpc.Call[Stats](ctx, c.rpc, callStats, localrpc.None{})
+}
