@@ -1,0 +1,63 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"agentenv/settings"
+	"agentenv/setup"
+	"agentenv/vmunit"
+	"agentenv/vmunit/firecracker"
+	"agentenv/vmunit/network"
+	"agentenv/vmunit/qemu"
+)
+
+// choices is what the settings and the host together decide.
+type choices struct {
+	self, agent string // our two programs
+	driver      vmunit.Driver
+	// firecracker is its path, or empty if QEMU is chosen. noKVM then says why, unless the settings ask for QEMU.
+	firecracker string
+	noKVM       error
+	systemd     bool
+	resolvers   []netip.Addr
+}
+
+func choose(s *settings.Settings) (c choices, err error) {
+	if c.self, err = os.Executable(); err != nil {
+		return c, err
+	}
+	c.agent = filepath.Join(filepath.Dir(c.self), "agentenv-guest")
+	if s.VMM != "qemu" {
+		c.noKVM = firecracker.CheckKVM()
+	}
+	switch {
+	case s.VMM == "firecracker" && c.noKVM != nil:
+		return c, fmt.Errorf("the settings ask for Firecracker, which needs KVM: %w", c.noKVM)
+	case s.VMM == "qemu" || c.noKVM != nil:
+		c.driver = qemu.NewDriver(c.self, qemuName)
+	default:
+		c.firecracker = cmp.Or(s.Firecracker.Binary, setup.Firecracker.Binary(s.DataDir))
+		c.driver = firecracker.NewDriver(c.firecracker)
+	}
+	c.systemd = s.Supervisor == "systemd" || s.Supervisor == "auto" && vmunit.SystemdRunning()
+	if c.resolvers = s.Network.DNS; c.resolvers == nil {
+		c.resolvers = network.HostResolvers()
+	}
+	return c, nil
+}
+
+func (c choices) supervisor(s *settings.Settings) (vmunit.Supervisor, error) {
+	if c.systemd {
+		return vmunit.NewSystemd(s.ServiceName(storeRole))
+	}
+	return vmunit.NewPlain(c.self, jailName), nil
+}
+
+const (
+	emulationWarning = "guests run in software emulation, which is slow and is not a security boundary"
+	noDNSWarning     = "the host has no name server that guests can reach, so they cannot resolve names; set network.dns"
+)

@@ -1,0 +1,113 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+	"syscall"
+
+	"agentenv/httpapi"
+	"agentenv/internal/localrpc"
+)
+
+// client calls a server.
+type client struct {
+	http      *http.Client
+	base, key string
+}
+
+// admin returns a client of this host's server.
+func (a *app) admin() *client {
+	return &client{http: &http.Client{Transport: localrpc.Transport(a.settings.Socket(adminRole))}, base: "http://localhost"}
+}
+
+// api returns a client of the server that the SDKs' variables name, or else of this host's.
+func (a *app) api() *client {
+	if base := os.Getenv("E2B_API_URL"); base != "" {
+		return &client{http: http.DefaultClient, base: strings.TrimSuffix(base, "/"), key: os.Getenv("E2B_API_KEY")}
+	}
+	return a.admin()
+}
+
+// call sends in, as it is if it is a reader and else as JSON, and decodes the answer into out. Either may be nil.
+func (c *client) call(ctx context.Context, method, path string, in, out any) (http.Header, error) {
+	body, isStream := in.(io.Reader)
+	if !isStream && in != nil {
+		data, err := json.Marshal(in)
+		if err != nil {
+			return nil, err
+		}
+		body = bytes.NewReader(data)
+	}
+	req, err := http.NewRequestWithContext(ctx, method, c.base+path, body)
+	if err != nil {
+		return nil, err
+	}
+	if c.key != "" {
+		req.Header.Set("X-API-Key", c.key)
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		return nil, explainConnection(err)
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode >= http.StatusMultipleChoices {
+		refusal := &httpapi.Error{Code: resp.StatusCode}
+		_ = json.NewDecoder(resp.Body).Decode(refusal) // something else may have answered
+		refusal.Message = cmp.Or(refusal.Message, c.base+" answered "+resp.Status)
+		return nil, refusal
+	}
+	if out != nil {
+		err = json.NewDecoder(resp.Body).Decode(out)
+	}
+	return resp.Header, err
+}
+
+var errNoServer = errors.New("no server is running; start one with agentenv serve")
+
+func explainConnection(err error) error {
+	if failure, ok := errors.AsType[*url.Error](err); ok {
+		err = failure.Err
+	}
+	if _, ofFile := errors.AsType[*fs.PathError](err); ofFile { // from reading what was being sent
+		return err
+	}
+	switch {
+	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ECONNREFUSED):
+		return fmt.Errorf("%w (%w)", errNoServer, err)
+	case errors.Is(err, syscall.EACCES):
+		return fmt.Errorf("%w; run this with sudo", err)
+	}
+	return err
+}
+
+func post[Out any](ctx context.Context, c *client, path string, in any) (out Out, err error) {
+	_, err = c.call(ctx, http.MethodPost, path, in, &out)
+	return out, err
+}
+
+func get[Out any](ctx context.Context, c *client, path string) (out Out, err error) {
+	_, err = c.call(ctx, http.MethodGet, path, nil, &out)
+	return out, err
+}
+
+// do is for calls without an answer.
+func (c *client) do(ctx context.Context, method, path string, in any) error {
+	_, err := c.call(ctx, method, path, in, nil)
+	return err
+}
+
+func printJSON(value any) error {
+	out := json.NewEncoder(os.Stdout)
+	out.SetIndent("", "  ")
+	return out.Encode(value)
+}

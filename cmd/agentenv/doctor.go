@@ -1,0 +1,94 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"agentenv/httpapi"
+	"agentenv/setup"
+	"agentenv/vmunit"
+)
+
+func describeVMM(v vmunit.Identity) string {
+	if v.Emulated {
+		return fmt.Sprintf("QEMU %s (%s)", v.Version, emulationWarning)
+	}
+	return fmt.Sprintf("Firecracker %s with KVM", v.Version)
+}
+
+// report prints findings and remembers whether any was a failure.
+type report struct{ failed bool }
+
+func (r *report) check(fine string, err error) {
+	if err != nil {
+		r.failed = true
+		fmt.Println("FAIL ", err)
+	} else {
+		fmt.Println("ok   ", fine)
+	}
+}
+
+func (*report) note(text string) { fmt.Println("note ", text) }
+
+func (a *app) doctorCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "doctor", Short: "Check this host and show which VMM and supervisor it gets", Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			r := new(report)
+			for _, requirement := range slices.Concat(setup.ServerRequirements, setup.SetupRequirements) {
+				r.check(requirement.Name, requirement.Check())
+			}
+			a.checkChoices(cmd.Context(), r)
+			a.checkServer(cmd.Context(), r)
+			if r.failed {
+				return exitCode(1)
+			}
+			return nil
+		},
+	}
+}
+
+func (a *app) checkChoices(ctx context.Context, r *report) {
+	c, err := choose(&a.settings)
+	if err != nil {
+		r.check("", err)
+		return
+	}
+	_, err = os.Stat(c.agent)
+	if err != nil {
+		err = fmt.Errorf("guest agent: %w; install it beside agentenv", err)
+	}
+	r.check("guest agent", err)
+	identity, _, err := c.driver.Probe(ctx)
+	r.check("VMM: "+describeVMM(identity), err)
+	if c.noKVM != nil {
+		r.note("no usable KVM: " + c.noKVM.Error())
+	}
+	supervisor, err := c.supervisor(&a.settings)
+	if err == nil {
+		defer supervisor.Close()
+	}
+	r.check("supervisor: "+supervisor.Name(), err)
+	if len(c.resolvers) == 0 {
+		r.note(noDNSWarning)
+	} else {
+		r.check(fmt.Sprint("DNS for guests: ", c.resolvers), nil)
+	}
+}
+
+func (a *app) checkServer(ctx context.Context, r *report) {
+	status, err := get[httpapi.Status](ctx, a.admin(), httpapi.AdminStatus)
+	switch {
+	case errors.Is(err, errNoServer):
+		r.note(errNoServer.Error())
+	case err == nil && !status.SetUp:
+		r.check("", errors.New("server: it has no guest kernel; run agentenv setup"))
+	default:
+		r.check(fmt.Sprintf("server: on %s, with %d running and %d paused sandboxes", status.Listen, status.Running, status.Paused), err)
+	}
+}

@@ -1,0 +1,141 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"os"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"agentenv/httpapi"
+)
+
+func sandboxPath(id, rest string) string { return "/sandboxes/" + url.PathEscape(id) + rest }
+
+func seconds(d time.Duration) int64 { return int64((d + time.Second - 1) / time.Second) }
+
+func timeoutFlag(cmd *cobra.Command) *time.Duration {
+	return cmd.Flags().Duration("timeout", time.Hour, "how long a sandbox runs before it is killed")
+}
+
+func (c *client) create(ctx context.Context, template string, timeout time.Duration, env map[string]string) (httpapi.Connection, error) {
+	return post[httpapi.Connection](ctx, c, "/v2/sandboxes", map[string]any{"templateID": template, "timeout": seconds(timeout), "envVars": env})
+}
+
+func (c *client) pause(ctx context.Context, id string) error {
+	return c.do(ctx, http.MethodPost, sandboxPath(id, "/pause"), nil)
+}
+
+func (c *client) resume(ctx context.Context, id string, timeout time.Duration) error {
+	return c.do(ctx, http.MethodPost, "/v2"+sandboxPath(id, "/connect"), map[string]any{"timeout": seconds(timeout)})
+}
+
+// kill goes ahead even when ctx has ended, since it is how commands clean up.
+func (c *client) kill(ctx context.Context, id string) error {
+	return c.do(context.WithoutCancel(ctx), http.MethodDelete, sandboxPath(id, ""), nil)
+}
+
+// fork returns the children that started, with the errors of those that did not.
+func (c *client) fork(ctx context.Context, id string, count int, timeout time.Duration) ([]httpapi.Connection, error) {
+	results, err := post[[]httpapi.Forked](ctx, c, sandboxPath(id, "/fork"), map[string]any{"count": count, "timeout": seconds(timeout)})
+	var children []httpapi.Connection
+	for _, result := range results {
+		if result.Error != nil {
+			err = errors.Join(err, result.Error)
+		} else {
+			children = append(children, *result.Sandbox)
+		}
+	}
+	return children, err
+}
+
+// eachCommand is a command that does one thing to each of several sandboxes, and goes on past a failure.
+func (a *app) eachCommand(name, short string, act func(*client, context.Context, string) error) *cobra.Command {
+	return &cobra.Command{Use: name + " ID...", Short: short, Args: cobra.MinimumNArgs(1), RunE: func(cmd *cobra.Command, ids []string) (err error) {
+		for _, id := range ids {
+			err = errors.Join(err, act(a.api(), cmd.Context(), id))
+		}
+		return err
+	}}
+}
+
+func (a *app) pauseCommand() *cobra.Command {
+	return a.eachCommand("pause", "Store sandboxes and stop their VMs", (*client).pause)
+}
+
+func (a *app) rmCommand() *cobra.Command {
+	return a.eachCommand("rm", "Kill sandboxes and delete what they have stored", (*client).kill)
+}
+
+func (a *app) resumeCommand() *cobra.Command {
+	var timeout *time.Duration
+	cmd := a.eachCommand("resume", "Continue paused sandboxes", func(c *client, ctx context.Context, id string) error {
+		return c.resume(ctx, id, *timeout)
+	})
+	timeout = timeoutFlag(cmd)
+	return cmd
+}
+
+func (a *app) forkCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "fork ID", Short: "Start copies of a running sandbox and print their IDs", Args: cobra.ExactArgs(1)}
+	count, timeout := cmd.Flags().IntP("count", "n", 1, fmt.Sprintf("number of copies, up to %d", httpapi.MaxFork)), timeoutFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		children, err := a.api().fork(cmd.Context(), args[0], *count, *timeout)
+		for _, child := range children {
+			fmt.Println(child.SandboxID)
+		}
+		return err
+	}
+	return cmd
+}
+
+func (c *client) list(ctx context.Context) ([]httpapi.Listed, error) {
+	all := []httpapi.Listed{}
+	for token := ""; ; {
+		var page []httpapi.Listed
+		header, err := c.call(ctx, http.MethodGet, "/v2/sandboxes?nextToken="+url.QueryEscape(token), nil, &page)
+		all = append(all, page...)
+		if token = header.Get("X-Next-Token"); token == "" || err != nil {
+			return all, err
+		}
+	}
+}
+
+func (a *app) lsCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "ls", Short: "List running and paused sandboxes, newest first", Args: cobra.NoArgs}
+	asJSON, quiet := cmd.Flags().Bool("json", false, "print JSON"), cmd.Flags().BoolP("quiet", "q", false, "print only IDs")
+	cmd.MarkFlagsMutuallyExclusive("json", "quiet")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		all, err := a.api().list(cmd.Context())
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return printJSON(all)
+		}
+		table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+		if !*quiet {
+			fmt.Fprintln(table, "ID\tSTATE\tTEMPLATE\tCPUS\tMEMORY\tSTARTED\tENDS")
+		}
+		for _, s := range all {
+			if *quiet {
+				fmt.Fprintln(table, s.SandboxID)
+				continue
+			}
+			ends := "-"
+			if s.State == "running" {
+				ends = s.EndAt.Local().Format(time.DateTime)
+			}
+			fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%d MiB\t%s\t%s\n",
+				s.SandboxID, s.State, cmp.Or(s.Alias, s.TemplateID), s.CPUCount, s.MemoryMB, s.StartedAt.Local().Format(time.DateTime), ends)
+		}
+		return table.Flush()
+	}
+	return cmd
+}

@@ -1,0 +1,53 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"agentenv/guest/envd"
+	"agentenv/httpapi"
+	"agentenv/internal/ids"
+	"agentenv/templates"
+)
+
+// selfTest takes a sandbox through a pause and a fork. It is the only test that the user's own Firecracker binary and CPU get.
+func selfTest(ctx context.Context, c *client) (err error) {
+	const timeout = 30 * time.Minute
+	shell := func(s httpapi.Connection, script string) (string, error) {
+		var out strings.Builder
+		err := c.exec(ctx, s.SandboxID, s.EnvdAccessToken, "", envd.Command{Cmd: "sh", Args: []string{"-c", script}}, &out, &out)
+		if err != nil {
+			// Not wrapped: the command's exit code is not ours.
+			return "", fmt.Errorf("the self-test's command failed: %v: %s", err, out.String()) //nolint:errorlint // see above
+		}
+		return out.String(), nil
+	}
+	mark := ids.New()
+	source, err := c.create(ctx, templates.Base, timeout, map[string]string{"MARK": mark})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, c.kill(ctx, source.SandboxID)) }()
+	if _, err := shell(source, `echo "$MARK" >/dev/shm/mark && echo "$MARK" | dd of=mark conv=sync oflag=direct bs=4096 status=none`); err != nil {
+		return err
+	}
+	if err := c.pause(ctx, source.SandboxID); err != nil {
+		return err
+	}
+	if err := c.resume(ctx, source.SandboxID, timeout); err != nil {
+		return err
+	}
+	children, err := c.fork(ctx, source.SandboxID, 1, timeout)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, c.kill(ctx, children[0].SandboxID)) }()
+	out, err := shell(children[0], "cat /dev/shm/mark && dd if=mark iflag=direct bs=4096 status=none")
+	if err == nil && strings.TrimRight(out, "\x00") != mark+"\n"+mark+"\n" {
+		err = fmt.Errorf("the fork does not have its parent's memory and disk: it read %.80q", out)
+	}
+	return err
+}

@@ -1,0 +1,153 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"agentenv/guest/kernel"
+	"agentenv/httpapi"
+	"agentenv/imagecache"
+	"agentenv/setup"
+	"agentenv/templates"
+)
+
+func (a *app) setupCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "setup", Short: "Install the guest kernel, Firecracker and the base template", Args: cobra.NoArgs,
+		Long: "Install the guest kernel, Firecracker (on a host with KVM) and the base template, then test them by forking a VM.\n" +
+			"It uses the running server, or starts one for the purpose. Running it again updates the kernel and base; sandboxes keep theirs.",
+	}
+	from := cmd.Flags().String("from", "", "take the files from this `folder` and use no network")
+	download := cmd.Flags().String("download", "", "only fetch the files that are missing from this `folder`, for --from")
+	cmd.MarkFlagsMutuallyExclusive("from", "download")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		c, err := choose(&a.settings)
+		if err != nil {
+			return err
+		}
+		pinned := c.firecracker != "" && a.settings.Firecracker.Binary == ""
+		if *download != "" {
+			return a.download(cmd.Context(), *download, pinned)
+		}
+		return a.setUp(cmd.Context(), cmp.Or(*from, a.settings.Setup.Files), c, pinned)
+	}
+	return cmd
+}
+
+func (a *app) download(ctx context.Context, dir string, firecracker bool) error {
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return err
+	}
+	debian := setup.Debian{Mirror: a.settings.Setup.DebianMirror, SecurityMirror: a.settings.Setup.DebianSecurityMirror}
+	if firecracker {
+		if err := step("Fetching Firecracker "+setup.Firecracker.Version, func() error { return setup.Firecracker.Fetch(ctx, dir) }); err != nil {
+			return err
+		}
+	}
+	if err := step("Fetching the guest kernel from Debian", func() error { return debian.FetchKernel(ctx, dir) }); err != nil {
+		return err
+	}
+	return step("Fetching the base system from Debian", func() error { return debian.FetchBase(ctx, dir) })
+}
+
+func (a *app) setUp(ctx context.Context, files string, c choices, pinned bool) (err error) {
+	if err := setup.FirstUnmet(slices.Concat(setup.ServerRequirements, setup.SetupRequirements)); err != nil {
+		return err
+	}
+	if !pinned { // before minutes of downloading
+		if _, _, err := c.driver.Probe(ctx); err != nil {
+			return err
+		}
+	}
+	stop, err := a.ensureServer(ctx)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, stop()) }()
+	if files == "" {
+		// A failed run leaves these for the next to go on from.
+		files = a.settings.Data("downloads")
+		if err := a.download(ctx, files, pinned); err != nil {
+			return err
+		}
+		defer func() {
+			if err == nil {
+				err = os.RemoveAll(files)
+			}
+		}()
+	}
+	if err := a.install(ctx, files, pinned); err != nil {
+		return err
+	}
+	status, err := get[httpapi.Status](ctx, a.admin(), httpapi.AdminStatus)
+	if err != nil {
+		return err
+	}
+	fmt.Printf("agentenv is set up, on %s.\n", describeVMM(status.VMM))
+	return nil
+}
+
+func (a *app) install(ctx context.Context, files string, pinned bool) error {
+	for _, name := range []string{setup.KernelFile, setup.BaseFile} {
+		if _, err := os.Stat(filepath.Join(files, name)); err != nil {
+			return fmt.Errorf("%w; agentenv setup --download makes such a folder", err)
+		}
+	}
+	if pinned {
+		if err := step("Installing Firecracker", func() error { return setup.Firecracker.Install(files, a.settings.DataDir) }); err != nil {
+			return err
+		}
+	}
+	if err := step("Preparing the guest kernel", func() error { return a.installKernel(ctx, filepath.Join(files, setup.KernelFile)) }); err != nil {
+		return err
+	}
+	if err := step("Making the template "+templates.Base, func() error {
+		return a.admin().importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.BaseFile), "LANG=C.UTF-8"), templates.Base, templates.Size{})
+	}); err != nil {
+		return err
+	}
+	return step("Testing: pause, resume and fork", func() error { return selfTest(ctx, a.admin()) })
+}
+
+func (a *app) installKernel(ctx context.Context, deb string) error {
+	modules, err := os.CreateTemp("", "agentenv-modules-")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(modules.Name())
+	id, err := kernel.Prepare(ctx, deb, a.settings.Data("kernels"), modules)
+	if err = errors.Join(err, modules.Close()); err != nil {
+		return err
+	}
+	return a.admin().do(ctx, http.MethodPost, httpapi.AdminKernel+"?id="+id, imagecache.RootTar(modules.Name()).Stream())
+}
+
+// ensureServer starts a server with only the admin socket, unless one is running, and returns how to stop what it started.
+func (a *app) ensureServer(ctx context.Context) (stop func() error, err error) {
+	if err := a.admin().do(ctx, http.MethodGet, "/health", nil); !errors.Is(err, errNoServer) {
+		return func() error { return nil }, err
+	}
+	s, err := openServer(ctx, &a.settings)
+	if err != nil {
+		return nil, err
+	}
+	serving, cancel := context.WithCancel(context.Background())
+	ready, ended := make(chan struct{}), make(chan error, 1)
+	go func() { ended <- s.serve(serving, nil, func() { close(ready) }) }()
+	select {
+	case <-ready:
+		return func() error { cancel(); return <-ended }, nil
+	case err := <-ended:
+		cancel()
+		return nil, err
+	}
+}

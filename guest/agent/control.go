@@ -1,0 +1,74 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"agentenv/guest"
+)
+
+func control[In any](mux *http.ServeMux, path string, fn func(context.Context, In) error) {
+	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
+		var in In
+		err := json.NewDecoder(r.Body).Decode(&in)
+		if err == nil {
+			err = fn(r.Context(), in)
+		}
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusInternalServerError)
+			return
+		}
+		w.WriteHeader(http.StatusNoContent)
+	})
+}
+
+func (a *agent) controlHandler() http.Handler {
+	mux := http.NewServeMux()
+	control(mux, guest.CallWake, a.wake)
+	control(mux, guest.CallMount, func(_ context.Context, root guest.Root) error { return a.mountRoot(root) })
+	control(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) error { return a.freezer.freeze(ctx, f.Token) })
+	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error { return a.freezer.thaw(f.Token) })
+	control(mux, guest.CallClock, func(_ context.Context, unixNano int64) error { return setClock(unixNano) })
+	return mux
+}
+
+func (a *agent) wake(ctx context.Context, w guest.Wake) error {
+	if err := errors.Join(setClock(w.UnixNano), a.reseed(w.Entropy)); err != nil {
+		return err
+	}
+	a.peers.dropOthers(ctx)
+	a.mu.Lock()
+	maps.Copy(a.env, w.Env)
+	a.mu.Unlock()
+	return a.freezer.thaw("")
+}
+
+func setClock(unixNano int64) error {
+	now := unix.NsecToTimespec(unixNano)
+	return unix.ClockSettime(unix.CLOCK_REALTIME, &now)
+}
+
+// reseed makes the kernel's generator start afresh at once. Only adding entropy would leave
+// the copies of a VM with the same random bytes for up to a minute.
+func (a *agent) reseed(entropy []byte) error {
+	info := struct {
+		bits, size int32
+		data       [64]byte
+	}{}
+	info.size = int32(copy(info.data[:], entropy))
+	info.bits = info.size * 8
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(a.random), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info))); errno != 0 {
+		return fmt.Errorf("add entropy: %w", errno)
+	}
+	if err := unix.IoctlSetInt(a.random, unix.RNDRESEEDCRNG, 0); err != nil {
+		return fmt.Errorf("reseed: %w", err)
+	}
+	return nil
+}

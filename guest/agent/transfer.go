@@ -1,0 +1,163 @@
+package agent
+
+import (
+	"cmp"
+	"compress/gzip"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"mime"
+	"net/http"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"connectrpc.com/connect"
+)
+
+// download serves GET /files.
+func (a *agent) download(w http.ResponseWriter, r *http.Request) error {
+	acct, err := a.account(r.URL.Query().Get("username"))
+	if err != nil {
+		return err
+	}
+	path := acct.resolve(r.URL.Query().Get("path"))
+	// Without O_NONBLOCK, opening a FIFO would wait for a writer.
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
+		return connect.NewError(connect.CodeNotFound, fmt.Errorf("path '%s' does not exist", path))
+	} else if err != nil {
+		return err
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return err
+	}
+	if info.IsDir() {
+		return invalid("path '%s' is a directory", path)
+	}
+	w.Header().Set("Content-Type", cmp.Or(mime.TypeByExtension(filepath.Ext(path)), "application/octet-stream"))
+	w.Header().Set("Content-Disposition", mime.FormatMediaType("inline", map[string]string{"filename": info.Name()}))
+	// Files of /proc and /sys have no blocks, and sizes that mean nothing.
+	if stat, ok := info.Sys().(*syscall.Stat_t); ok && stat.Blocks > 0 {
+		http.ServeContent(w, r, "", info.ModTime(), f)
+	} else if n, err := io.Copy(w, f); err != nil {
+		if n == 0 {
+			return err
+		}
+		panic(http.ErrAbortHandler) // a clean end would pass for the whole file
+	}
+	return nil
+}
+
+type uploaded struct {
+	Name     string            `json:"name"`
+	Path     string            `json:"path"`
+	Type     string            `json:"type"`
+	Metadata map[string]string `json:"metadata,omitempty"`
+}
+
+// upload serves POST /files.
+func (a *agent) upload(w http.ResponseWriter, r *http.Request) error {
+	results, err := a.receive(r)
+	if err != nil {
+		// A client that is still sending would see a reset instead of the reason.
+		_, _ = io.Copy(io.Discard, r.Body)
+		return err
+	}
+	writeJSON(w, http.StatusOK, results)
+	return nil
+}
+
+func (a *agent) receive(r *http.Request) ([]uploaded, error) {
+	acct, err := a.account(r.URL.Query().Get("username"))
+	if err != nil {
+		return nil, err
+	}
+	metadata, err := metadataFromHeader(r.Header)
+	if err != nil {
+		return nil, err
+	}
+	switch encoding := r.Header.Get("Content-Encoding"); encoding {
+	case "", "identity":
+	case "gzip":
+		if r.Body, err = gzip.NewReader(r.Body); err != nil {
+			r.Body = http.NoBody
+			return nil, invalid("the body is not gzip: %v", err)
+		}
+	default:
+		return nil, invalid("Content-Encoding %q is not supported; use gzip or none", encoding)
+	}
+
+	results := []uploaded{}
+	save := func(name string, content io.Reader) error {
+		if name == "" {
+			return invalid("a path is required")
+		}
+		path := acct.resolve(name)
+		results = append(results, uploaded{Name: filepath.Base(path), Path: path, Type: "file", Metadata: metadata})
+		return writeFile(acct, path, content, metadata)
+	}
+	path := r.URL.Query().Get("path")
+	switch mediaType, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); mediaType {
+	case "application/octet-stream":
+		err = save(path, r.Body)
+	case "multipart/form-data":
+		err = eachFilePart(r, func(filename string, content io.Reader) error {
+			if path != "" && len(results) > 0 {
+				return invalid("several files cannot share the one path parameter; give each its path as its filename")
+			}
+			return save(cmp.Or(path, filename), content)
+		})
+	default:
+		err = invalid("Content-Type must be multipart/form-data or application/octet-stream")
+	}
+	return results, err
+}
+
+func eachFilePart(r *http.Request, fn func(filename string, content io.Reader) error) error {
+	parts, err := r.MultipartReader()
+	for err == nil {
+		part, next := parts.NextPart()
+		if err = next; err != nil || part.FormName() != "file" {
+			continue
+		}
+		// Part.FileName would cut the path to its last element.
+		_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
+		if err := fn(params["filename"], part); err != nil {
+			return err
+		}
+	}
+	if err != io.EOF { //nolint:errorlint // a wrapped EOF is a body cut short
+		return invalid("malformed multipart body: %v", err)
+	}
+	return nil
+}
+
+func writeFile(acct account, path string, content io.Reader, metadata map[string]string) error {
+	if err := acct.mkdirAll(filepath.Dir(path)); err != nil {
+		return err
+	}
+	const flags = os.O_WRONLY | syscall.O_NONBLOCK
+	f, err := os.OpenFile(path, flags|os.O_CREATE|os.O_EXCL, 0o644)
+	if err == nil {
+		err = f.Chown(acct.uid, acct.gid)
+	} else if errors.Is(err, fs.ErrExist) {
+		f, err = os.OpenFile(path, flags|os.O_CREATE|os.O_TRUNC, 0o644)
+	}
+	if errors.Is(err, syscall.EISDIR) {
+		return invalid("path '%s' is a directory", path)
+	}
+	if err == nil {
+		_, err = io.Copy(f, content)
+	}
+	if err == nil {
+		err = replaceMetadata(path, metadata)
+	}
+	if f != nil {
+		err = errors.Join(err, f.Close())
+	}
+	return err
+}

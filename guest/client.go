@@ -1,0 +1,104 @@
+package guest
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"time"
+
+	"agentenv/guest/envd"
+)
+
+const (
+	// maxReply bounds what is read from a guest, which is untrusted.
+	maxReply = 4 << 10
+	// clockSlack is how stale the time may get on its way to the guest before it is sent again.
+	clockSlack = 250 * time.Millisecond
+)
+
+// Dialer connects to a TCP port of one guest.
+type Dialer func(ctx context.Context, port int) (net.Conn, error)
+
+// Client talks to one VM's agent.
+type Client struct {
+	control, envd *http.Client
+}
+
+// NewClient returns a client whose connections last until the dialer's owner closes them.
+func NewClient(dial Dialer) *Client {
+	to := func(port int) *http.Client {
+		return &http.Client{
+			Transport: &http.Transport{
+				DialContext:            func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, port) },
+				DisableCompression:     true,
+				MaxResponseHeaderBytes: maxReply,
+			},
+			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+		}
+	}
+	return &Client{control: to(ControlPort), envd: to(EnvdPort)}
+}
+
+func (c *Client) call(ctx context.Context, path string, in any) error {
+	body, err := json.Marshal(in)
+	if err != nil {
+		return err
+	}
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://guest"+path, bytes.NewReader(body))
+	if err != nil {
+		return err
+	}
+	resp, err := c.control.Do(req)
+	if err != nil {
+		return fmt.Errorf("the guest does not answer: %w", err)
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusNoContent {
+		text, _ := io.ReadAll(io.LimitReader(resp.Body, maxReply))
+		return fmt.Errorf("the guest refused %s: %q", path, bytes.TrimSpace(text))
+	}
+	return nil
+}
+
+// Wake gives a restored or booted guest the time, entropy of its own and its variables, then lets it run.
+func (c *Client) Wake(ctx context.Context, env map[string]string) error {
+	sent := time.Now()
+	wake := Wake{UnixNano: sent.UnixNano(), Entropy: make([]byte, 64), Env: env}
+	_, _ = rand.Read(wake.Entropy) // never fails
+	if err := c.call(ctx, CallWake, wake); err != nil {
+		return err
+	}
+	if time.Since(sent) > clockSlack {
+		return c.setClock(ctx)
+	}
+	return nil
+}
+
+func (c *Client) setClock(ctx context.Context) error {
+	return c.call(ctx, CallClock, time.Now().UnixNano())
+}
+
+// Mount makes the image and the writable drive the guest's root.
+func (c *Client) Mount(ctx context.Context, root Root) error { return c.call(ctx, CallMount, root) }
+
+// Freeze stops the user's processes, so that none runs in a restored copy before its Wake.
+func (c *Client) Freeze(ctx context.Context, token string) error {
+	return c.call(ctx, CallFreeze, Freeze{Token: token})
+}
+
+// Thaw undoes any Freeze in a guest that goes on after a capture.
+func (c *Client) Thaw(ctx context.Context, token string) error {
+	if err := c.call(ctx, CallThaw, Freeze{Token: token}); err != nil {
+		return err
+	}
+	// The guest's clock may have stood still with its CPUs.
+	return c.setClock(ctx)
+}
+
+// Processes returns a client of the guest's process service.
+func (c *Client) Processes() *envd.Client { return envd.NewClient(c.envd, "http://guest", nil) }

@@ -1,0 +1,105 @@
+package httpapi
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"net/http"
+	"strconv"
+
+	"github.com/julienschmidt/httprouter"
+
+	"agentenv/imagecache"
+	"agentenv/snapshots"
+	"agentenv/templates"
+	"agentenv/vmunit"
+)
+
+// The routes that only the local socket has.
+const (
+	AdminStatus = "/admin/v1/status"
+	AdminKeys   = "/admin/v1/keys"
+	AdminKernel = "/admin/v1/kernel"
+	AdminPull   = "/admin/v1/pull"
+	AdminImport = "/admin/v1/import"
+	AdminGC     = "/admin/v1/gc"
+)
+
+// Status describes a running server.
+type Status struct {
+	PID int `json:"pid"`
+	// Listen is the address of the public API, or empty if it has none.
+	Listen string          `json:"listen"`
+	VMM    vmunit.Identity `json:"vmm"`
+	// VMMError says why no VM can start, if none can.
+	VMMError   string          `json:"vmmError,omitempty"`
+	Supervisor string          `json:"supervisor"`
+	SetUp      bool            `json:"setUp"`
+	Running    int             `json:"running"`
+	Paused     int             `json:"paused"`
+	Store      snapshots.Stats `json:"store"`
+}
+
+// NewKey is the only time that a key is shown.
+type NewKey struct {
+	Key string `json:"key"`
+}
+
+func (a *API) adminRoutes() []route {
+	return []route{
+		{http.MethodGet, AdminStatus, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+			status, err := a.Status(r.Context())
+			if err != nil {
+				return err
+			}
+			return writeJSON(w, http.StatusOK, status)
+		}},
+		{http.MethodPost, AdminKeys, func(w http.ResponseWriter, _ *http.Request, _ httprouter.Params) error {
+			key, err := a.Keys.Create()
+			if err != nil {
+				return err
+			}
+			return writeJSON(w, http.StatusCreated, NewKey{key})
+		}},
+		{http.MethodPost, AdminKernel, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+			defer drain(r)
+			return noContent(w, a.Builder.InstallKernel(r.Context(), r.URL.Query().Get("id"), r.Body))
+		}},
+		{http.MethodPost, AdminPull, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+			remote, err := readJSON[imagecache.Remote](w, r)
+			if err != nil {
+				return err
+			}
+			return a.pull(w, r, templates.Source{Remote: &remote})
+		}},
+		{http.MethodPost, AdminImport, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+			defer drain(r)
+			return a.pull(w, r, templates.Source{Stream: r.Body})
+		}},
+		{http.MethodPost, AdminGC, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+			return noContent(w, a.Collector.Collect(r.Context()))
+		}},
+	}
+}
+
+// drain lets an uploader finish, since one that is cut off reports its failed write instead of our answer.
+func drain(r *http.Request) { _, _ = io.Copy(io.Discard, r.Body) }
+
+func (a *API) pull(w http.ResponseWriter, r *http.Request, source templates.Source) error {
+	var size templates.Size
+	for name, field := range map[string]*int{"cpus": &size.VCPUs, "memory": &size.MemoryMiB, "disk": &size.DiskMiB} {
+		if text := r.URL.Query().Get(name); text != "" {
+			var err error
+			if *field, err = strconv.Atoi(text); err != nil {
+				return badRequest("%s must be a whole number", name)
+			}
+		}
+	}
+	t, err := a.Templates.Pull(r.Context(), r.URL.Query().Get("name"), source, size)
+	if errors.Is(err, fs.ErrNotExist) {
+		return refuse(http.StatusNotFound, "%v", err)
+	} else if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusCreated, newestBuild(t).snapshot())
+}

@@ -1,0 +1,160 @@
+package httpapi
+
+import (
+	"encoding/json"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/julienschmidt/httprouter"
+
+	"agentenv/sandbox"
+)
+
+const (
+	v1Timeout = 15 * time.Second
+	v2Timeout = 300 * time.Second
+
+	maxMetadataBytes = 64 << 10
+	// Linux starts no program with a longer variable, or with much more in all.
+	maxVariableBytes = 128<<10 - 2
+	maxEnvBytes      = 512 << 10
+)
+
+// sizes is a request's wish for CPUs and memory.
+type sizes struct {
+	CPUCount *int `json:"cpuCount"`
+	MemoryMB *int `json:"memoryMB"`
+}
+
+// check accepts only the sizes that the sandbox has anyway.
+func (z sizes) check(shape sandbox.Shape) error {
+	if z.CPUCount != nil && *z.CPUCount != shape.VCPUs || z.MemoryMB != nil && *z.MemoryMB != shape.MemoryMiB {
+		return badRequest("agentenv does not support resizing yet: the size is fixed at %d CPUs and %d MiB; "+
+			"agentenv pull --cpus --memory makes a template of another", shape.VCPUs, shape.MemoryMiB)
+	}
+	return nil
+}
+
+type createRequest struct {
+	TemplateID string            `json:"templateID"`
+	Timeout    *int64            `json:"timeout"`
+	Metadata   map[string]string `json:"metadata"`
+	EnvVars    map[string]string `json:"envVars"`
+	sizes
+	AutoPause       bool  `json:"autoPause"`
+	AutoPauseMemory *bool `json:"autoPauseMemory"`
+	AutoResume      struct {
+		Enabled bool `json:"enabled"`
+	} `json:"autoResume"`
+	PausedRetention     *int64                     `json:"pausedRetentionSeconds"`
+	AllowInternetAccess *bool                      `json:"allow_internet_access"`
+	Network             map[string]json.RawMessage `json:"network"`
+	VolumeMounts        json.RawMessage            `json:"volumeMounts"`
+	MCP                 json.RawMessage            `json:"mcp"`
+	IAM                 json.RawMessage            `json:"iam"`
+}
+
+func isFalse(option *bool) bool { return option != nil && !*option }
+
+func (req *createRequest) check() error {
+	if req.TemplateID == "" {
+		return badRequest("templateID is required")
+	}
+	for _, option := range []struct {
+		name  string
+		asked bool
+	}{
+		{"volumeMounts", given(req.VolumeMounts)},
+		{"mcp", req.MCP != nil && string(req.MCP) != "null"},
+		{"iam", given(req.IAM)},
+		{"allow_internet_access: false", isFalse(req.AllowInternetAccess)},
+		{"autoPauseMemory: false", isFalse(req.AutoPauseMemory)},
+		{"autoResume", req.AutoResume.Enabled},
+		{"pausedRetentionSeconds", req.PausedRetention != nil},
+	} {
+		if option.asked {
+			return unsupported(option.name)
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(req.Network)) {
+		if given(req.Network[name]) {
+			return unsupported("network." + name[:min(len(name), 64)])
+		}
+	}
+	if size := textSize(req.Metadata); size > maxMetadataBytes {
+		return badRequest("metadata has %d bytes, and the limit is %d", size, maxMetadataBytes)
+	}
+	return checkEnv(req.EnvVars)
+}
+
+func textSize(pairs map[string]string) (size int) {
+	for key, value := range pairs {
+		size += len(key) + len(value)
+	}
+	return size
+}
+
+func checkEnv(env map[string]string) error {
+	for name, value := range env {
+		switch {
+		case name == "" || strings.ContainsAny(name, "=\x00") || strings.Contains(value, "\x00"):
+			return badRequest("envVars: %.64q cannot be set: a name must not be empty or contain '=', and neither it nor a value a NUL", name)
+		case len(name)+len(value) > maxVariableBytes:
+			return badRequest("envVars: %.64q has more than %d bytes", name, maxVariableBytes)
+		}
+	}
+	if size := textSize(env); size > maxEnvBytes {
+		return badRequest("envVars has %d bytes, and the limit is %d", size, maxEnvBytes)
+	}
+	return nil
+}
+
+// timeout checks the lifetime that a request asks for.
+func (a *API) timeout(seconds *int64, fallback time.Duration) (time.Duration, error) {
+	if seconds == nil {
+		return min(fallback, a.MaxTimeout), nil
+	}
+	if limit := int64(a.MaxTimeout.Seconds()); *seconds <= 0 || *seconds > limit {
+		return 0, badRequest("timeout must be from 1 to %d seconds, not %d", limit, *seconds)
+	}
+	return time.Duration(*seconds) * time.Second, nil
+}
+
+func (a *API) create(defaultTimeout time.Duration) handler {
+	return func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+		req, err := readJSON[createRequest](w, r)
+		if err != nil {
+			return err
+		}
+		if r.Header.Get("Idempotency-Key") != "" {
+			return unsupported("Idempotency-Key")
+		}
+		if err := req.check(); err != nil {
+			return err
+		}
+		timeout, err := a.timeout(req.Timeout, defaultTimeout)
+		if err != nil {
+			return err
+		}
+		s, err := a.Templates.Create(r.Context(), req.TemplateID, timeout, req.apply)
+		if err != nil {
+			return err
+		}
+		return writeJSON(w, http.StatusCreated, connection(s))
+	}
+}
+
+func (req *createRequest) apply(spec *sandbox.Spec) error {
+	spec.Metadata, spec.AutoPause = req.Metadata, req.AutoPause
+	if spec.Env == nil {
+		spec.Env = map[string]string{}
+	}
+	maps.Copy(spec.Env, req.EnvVars)
+	if err := checkEnv(spec.Env); err != nil { // again, with those of a snapshot
+		return err
+	}
+	return req.sizes.check(spec.Shape)
+}

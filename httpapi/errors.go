@@ -1,0 +1,88 @@
+package httpapi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net/http"
+	"syscall"
+
+	"agentenv/internal/localrpc"
+	"agentenv/sandbox"
+	"agentenv/templates"
+)
+
+// Error is E2B's error shape. The JS client goes by the code in the body, not by the status.
+type Error struct {
+	Code    int    `json:"code"`
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+func refuse(status int, format string, args ...any) *Error {
+	return &Error{Code: status, Message: fmt.Sprintf(format, args...)}
+}
+
+func badRequest(format string, args ...any) *Error {
+	return refuse(http.StatusBadRequest, format, args...)
+}
+
+// clientLeft is nginx's status for a request that its client gave up on. Nobody receives it.
+const clientLeft = 499
+
+// toError is the one place where failures get their statuses.
+func toError(err error) *Error {
+	if e, ok := errors.AsType[*Error](err); ok {
+		return e
+	}
+	if _, ok := errors.AsType[*sandbox.StateError](err); ok {
+		return refuse(http.StatusConflict, "%v", err)
+	}
+	for _, kind := range []struct {
+		cause  error
+		status int
+	}{
+		{sandbox.ErrNotFound, http.StatusNotFound},
+		{sandbox.ErrFull, http.StatusTooManyRequests},
+		{sandbox.ErrIncompatible, http.StatusConflict},
+		{sandbox.ErrUnavailable, http.StatusServiceUnavailable},
+		{sandbox.ErrUnresponsive, http.StatusServiceUnavailable},
+		{localrpc.ErrUnavailable, http.StatusServiceUnavailable},
+		{templates.ErrInvalid, http.StatusBadRequest},
+		{templates.ErrInUse, http.StatusBadRequest},
+		{fs.ErrInvalid, http.StatusBadRequest},
+		{syscall.ENOSPC, http.StatusInsufficientStorage},
+		{context.Canceled, clientLeft},
+	} {
+		if errors.Is(err, kind.cause) {
+			return refuse(kind.status, "%v", err)
+		}
+	}
+	return refuse(http.StatusInternalServerError, "%v", err)
+}
+
+func writeError(w http.ResponseWriter, r *http.Request, err error) {
+	e := toError(err)
+	if e.Code >= http.StatusInternalServerError {
+		slog.Warn("request failed", "method", r.Method, "path", r.URL.Path, "status", e.Code, "error", err)
+	}
+	if e.Code == http.StatusTooManyRequests {
+		w.Header().Set("Retry-After", "1")
+	}
+	// The SDKs would repeat these, each time waiting as long for the same answer.
+	if errors.Is(err, sandbox.ErrUnresponsive) {
+		w.Header().Set("Should-Retry", "false")
+	}
+	_ = writeJSON(w, e.Code, e)
+}
+
+// notFoundIfPaused is for the routes on which E2B knows only running sandboxes.
+func notFoundIfPaused(err error) error {
+	if _, ok := errors.AsType[*sandbox.StateError](err); ok {
+		return refuse(http.StatusNotFound, "%v", err)
+	}
+	return err
+}

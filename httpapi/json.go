@@ -1,0 +1,92 @@
+package httpapi
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"reflect"
+	"time"
+)
+
+const (
+	maxBody     = 1 << 20
+	bodyTimeout = 30 * time.Second
+)
+
+// readJSON reads a request's body, which may be empty. Unknown fields are ignored, as E2B's are.
+func readJSON[T any](w http.ResponseWriter, r *http.Request) (body T, err error) {
+	conn := http.NewResponseController(w)
+	_ = conn.SetReadDeadline(time.Now().Add(bodyTimeout))
+	data, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
+	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
+		return body, refuse(http.StatusRequestEntityTooLarge, "the body is larger than %d bytes", maxBody)
+	} else if err != nil {
+		return body, badRequest("read the body: %v", err)
+	}
+	// Left in place, the deadline would cancel a slow operation.
+	_ = conn.SetReadDeadline(time.Time{})
+	if len(bytes.TrimSpace(data)) == 0 {
+		return body, nil
+	}
+	err = json.Unmarshal(data, &body)
+	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		what := "the body"
+		if mismatch.Field != "" {
+			what = mismatch.Field
+		}
+		return body, badRequest("%s must be %s, not %.40s", what, jsonKind(mismatch.Type), mismatch.Value)
+	} else if err != nil {
+		return body, badRequest("the body is not valid JSON: %v", err)
+	}
+	return body, nil
+}
+
+func jsonKind(t reflect.Type) string {
+	switch t.Kind() {
+	case reflect.Bool:
+		return "true or false"
+	case reflect.String:
+		return "a string"
+	case reflect.Slice:
+		return "an array"
+	case reflect.Map, reflect.Struct:
+		return "an object"
+	default:
+		return "a whole number"
+	}
+}
+
+// writeJSON always returns nil, so that a handler can end with it: a failed write means that the client has left.
+func writeJSON(w http.ResponseWriter, status int, body any) error {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body)
+	return nil
+}
+
+func noContent(w http.ResponseWriter, err error) error {
+	if err == nil {
+		w.WriteHeader(http.StatusNoContent)
+	}
+	return err
+}
+
+// given reports whether an option has a value that asks for something.
+func given(option json.RawMessage) bool {
+	var value any
+	_ = json.Unmarshal(option, &value) // absent stays nil
+	switch v := value.(type) {
+	case []any:
+		return len(v) > 0
+	case map[string]any:
+		return len(v) > 0
+	}
+	return value != nil
+}
+
+// unsupported refuses an option, because a client cannot tell when one is ignored.
+func unsupported(option string) *Error {
+	return badRequest("agentenv does not support %s yet, and refuses it rather than ignore it", option)
+}

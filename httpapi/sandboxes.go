@@ -1,0 +1,117 @@
+package httpapi
+
+import (
+	"net/http"
+	"time"
+
+	"github.com/julienschmidt/httprouter"
+
+	"agentenv/sandbox"
+)
+
+// MaxFork is the most children that one fork can have.
+const MaxFork = 256
+
+func (a *API) get(w http.ResponseWriter, _ *http.Request, p httprouter.Params) error {
+	s, err := a.Sandboxes.Get(p.ByName("id"))
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusOK, detail(s))
+}
+
+func (a *API) kill(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+	return noContent(w, a.Sandboxes.Kill(r.Context(), p.ByName("id")))
+}
+
+func (a *API) connect(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+	req, err := readJSON[struct {
+		Timeout *int64 `json:"timeout"`
+		Memory  *bool  `json:"memory"`
+		sizes
+	}](w, r)
+	if err != nil {
+		return err
+	}
+	timeout, err := a.timeout(req.Timeout, v2Timeout)
+	if err != nil {
+		return err
+	}
+	if isFalse(req.Memory) {
+		return unsupported("memory: false")
+	}
+	if s, err := a.Sandboxes.Get(p.ByName("id")); err == nil && s.State == sandbox.Paused {
+		if err := req.check(s.Shape); err != nil {
+			return err
+		}
+	}
+	s, resumed, err := a.Sandboxes.Connect(r.Context(), p.ByName("id"), timeout)
+	if err != nil {
+		return err
+	}
+	if resumed {
+		return writeJSON(w, http.StatusCreated, connection(s))
+	}
+	return writeJSON(w, http.StatusOK, connection(s))
+}
+
+func (a *API) setTimeout(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+	req, err := readJSON[struct {
+		Timeout *int64 `json:"timeout"`
+	}](w, r)
+	if err != nil {
+		return err
+	}
+	if req.Timeout == nil || *req.Timeout < 0 {
+		return badRequest("timeout is required, in seconds from now")
+	}
+	timeout := time.Duration(min(*req.Timeout, int64(a.MaxTimeout.Seconds()))) * time.Second
+	return noContent(w, notFoundIfPaused(a.Sandboxes.SetTimeout(r.Context(), p.ByName("id"), timeout)))
+}
+
+func (a *API) pause(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+	req, err := readJSON[struct {
+		Memory *bool `json:"memory"`
+	}](w, r)
+	if err != nil {
+		return err
+	}
+	if isFalse(req.Memory) {
+		return unsupported("memory: false")
+	}
+	return noContent(w, a.Sandboxes.Pause(r.Context(), p.ByName("id")))
+}
+
+func (a *API) fork(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+	req, err := readJSON[struct {
+		Timeout *int64 `json:"timeout"`
+		Count   *int   `json:"count"`
+	}](w, r)
+	if err != nil {
+		return err
+	}
+	timeout, err := a.timeout(req.Timeout, v2Timeout)
+	if err != nil {
+		return err
+	}
+	count := 1
+	if req.Count != nil {
+		count = *req.Count
+	}
+	if count < 1 || count > MaxFork {
+		return badRequest("count must be from 1 to %d, not %d", MaxFork, count)
+	}
+	children, err := a.Sandboxes.Fork(r.Context(), p.ByName("id"), count, timeout)
+	if err != nil {
+		return err
+	}
+	results := make([]Forked, len(children))
+	for i, child := range children {
+		if child.Err != nil {
+			results[i].Error = toError(child.Err)
+		} else {
+			results[i].Sandbox = new(connection(child.Sandbox))
+		}
+	}
+	return writeJSON(w, http.StatusCreated, results)
+}

@@ -1,0 +1,82 @@
+package httpapi
+
+import (
+	"time"
+
+	"agentenv/sandbox"
+)
+
+// clientID once named an E2B node. The SDKs require it and do not read it.
+const clientID = "agentenv"
+
+// summary is the part that all of E2B's sandbox shapes have.
+type summary struct {
+	SandboxID   string `json:"sandboxID"`
+	TemplateID  string `json:"templateID"`
+	ClientID    string `json:"clientID"`
+	EnvdVersion string `json:"envdVersion"`
+	Alias       string `json:"alias,omitempty"`
+	CPUCount    int    `json:"cpuCount"`
+	MemoryMB    int    `json:"memoryMB"`
+}
+
+func summarize(s sandbox.Sandbox) summary {
+	return summary{s.ID, s.TemplateID, clientID, s.EnvdVersion, s.Alias, s.VCPUs, s.MemoryMiB}
+}
+
+// Connection is the answer to create and connect.
+type Connection struct {
+	summary
+	EnvdAccessToken string `json:"envdAccessToken"`
+}
+
+func connection(s sandbox.Sandbox) Connection { return Connection{summarize(s), s.AccessToken} }
+
+// Listed is a sandbox in a list.
+type Listed struct {
+	summary
+	State      sandbox.State     `json:"state"`
+	StartedAt  time.Time         `json:"startedAt"`
+	EndAt      time.Time         `json:"endAt"`
+	DiskSizeMB int               `json:"diskSizeMB"`
+	Metadata   map[string]string `json:"metadata,omitempty"`
+	// The Python client needs these two keys even when they are null.
+	PausedRetentionSeconds *int64     `json:"pausedRetentionSeconds"`
+	ExpiresAt              *time.Time `json:"expiresAt"`
+	// ParentID is our extension.
+	ParentID string `json:"parentID,omitempty"`
+}
+
+func listed(s sandbox.Sandbox) Listed {
+	return Listed{
+		summary: summarize(s), State: s.State, StartedAt: s.StartedAt, EndAt: s.EndAt,
+		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, ParentID: s.ParentID,
+	}
+}
+
+// Detail is the answer to get.
+type Detail struct {
+	Listed
+	EnvdAccessToken     string    `json:"envdAccessToken"`
+	AllowInternetAccess bool      `json:"allowInternetAccess"`
+	Lifecycle           lifecycle `json:"lifecycle"`
+}
+
+type lifecycle struct {
+	OnTimeout  string `json:"onTimeout"`
+	AutoResume bool   `json:"autoResume"`
+}
+
+func detail(s sandbox.Sandbox) Detail {
+	d := Detail{Listed: listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: true, Lifecycle: lifecycle{OnTimeout: "kill"}}
+	if s.AutoPause {
+		d.Lifecycle.OnTimeout = "pause"
+	}
+	return d
+}
+
+// Forked is the outcome for one child of a fork. Exactly one field is set.
+type Forked struct {
+	Sandbox *Connection `json:"sandbox,omitempty"`
+	Error   *Error      `json:"error,omitempty"`
+}

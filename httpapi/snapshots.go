@@ -1,0 +1,77 @@
+package httpapi
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/julienschmidt/httprouter"
+
+	"agentenv/templates"
+)
+
+// Snapshot is one build of a template, by the reference that starts or deletes it.
+type Snapshot struct {
+	SnapshotID string   `json:"snapshotID"`
+	Names      []string `json:"names"`
+}
+
+type taggedBuild struct {
+	template templates.Template
+	build    templates.Build
+}
+
+func newestBuild(t templates.Template) taggedBuild { return taggedBuild{t, t.Builds[len(t.Builds)-1]} }
+
+func (b taggedBuild) snapshot() Snapshot {
+	s := Snapshot{SnapshotID: b.template.Reference(b.build.Tags[0]), Names: []string{}}
+	if b.template.Name != "" {
+		s.Names = renderAll(b.build.Tags, b.template.Reference)
+	}
+	return s
+}
+
+func (a *API) snapshot(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+	req, err := readJSON[struct {
+		Name   string `json:"name"`
+		Memory *bool  `json:"memory"`
+	}](w, r)
+	if err != nil {
+		return err
+	}
+	if isFalse(req.Memory) {
+		return unsupported("memory: false")
+	}
+	var name templates.Name
+	if req.Name != "" {
+		if name, err = templates.ParseName(req.Name); err != nil {
+			return err
+		}
+	}
+	t, err := a.Templates.Snapshot(r.Context(), p.ByName("id"), name)
+	if err != nil {
+		return notFoundIfPaused(err)
+	}
+	return writeJSON(w, http.StatusCreated, newestBuild(t).snapshot())
+}
+
+func (a *API) listSnapshots(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+	query := r.URL.Query()
+	source, name := query.Get("sandboxID"), templates.SplitName(query.Get("name"))
+	var found []taggedBuild
+	for _, t := range a.Templates.List() {
+		for _, b := range t.Builds {
+			if b.SandboxID != "" && (source == "" || source == b.SandboxID) &&
+				(name.Name == "" || name.Name == t.Name || name.Name == t.ID) && (name.Tag == "" || slices.Contains(b.Tags, name.Tag)) {
+				found = append(found, taggedBuild{t, b})
+			}
+		}
+	}
+	return writePage(w, query, found, func(b taggedBuild) cursor { return cursorAt(b.build.CreatedAt, b.build.ID) }, taggedBuild.snapshot)
+}
+
+func reference(p httprouter.Params) string { return strings.TrimPrefix(p.ByName("ref"), "/") }
+
+func (a *API) deleteTemplate(w http.ResponseWriter, _ *http.Request, p httprouter.Params) error {
+	return noContent(w, a.Templates.Delete(reference(p)))
+}

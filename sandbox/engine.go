@@ -1,0 +1,197 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"agentenv/guest"
+	"agentenv/snapshots"
+	"agentenv/vmunit"
+	"agentenv/vmunit/network"
+)
+
+// vmmLimit bounds a call to a VMM or the store. It has to cover a full capture of the largest guest.
+const vmmLimit = 10 * time.Minute
+
+// Engine joins slots, the store and the agent into the two operations that everything is made of: restore and capture.
+type Engine struct {
+	pool  *vmunit.Pool
+	store *snapshots.Client
+	// guestLimit is how long a guest gets to answer.
+	guestLimit time.Duration
+	// starting bounds the VMs that start at once, so that a burst queues instead of timing out together.
+	starting *semaphore.Weighted
+}
+
+// NewEngine returns an engine that waits up to guestLimit for each answer from a guest.
+func NewEngine(pool *vmunit.Pool, store *snapshots.Client, guestLimit time.Duration) *Engine {
+	return &Engine{pool: pool, store: store, guestLimit: guestLimit, starting: semaphore.NewWeighted(int64(2 * runtime.NumCPU()))}
+}
+
+// Identity returns the VMM that this host runs.
+func (e *Engine) Identity(ctx context.Context) (vmunit.Identity, error) {
+	identity, err := e.pool.Probe(ctx)
+	if err != nil {
+		err = fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	return identity, err
+}
+
+// Launch says how to start a VM.
+type Launch struct {
+	// Description is what the VM's unit is called.
+	Description string
+	Snapshot    string
+	// Env is added to the guest's variables.
+	Env map[string]string
+	// Image and DiskMiB, if set, put an image and an empty disk behind the drives of a blank snapshot.
+	Image   string
+	DiskMiB int
+}
+
+// Restore starts a VM from a snapshot and returns it awake.
+func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
+	identity, err := e.Identity(ctx)
+	if err != nil {
+		return nil, err
+	}
+	machine, err := e.store.Describe(ctx, l.Snapshot)
+	if err != nil {
+		return nil, err
+	}
+	if machine.VMM != identity.VMM || machine.VMMVersion != identity.Version || machine.CPU != identity.CPU {
+		return nil, fmt.Errorf("%w: it was taken by %s %s on the CPU %q, and this host has %s %s on %q", ErrIncompatible,
+			machine.VMM, machine.VMMVersion, machine.CPU, identity.VMM, identity.Version, identity.CPU)
+	}
+	if l.Image != "" {
+		machine.Image, machine.DiskMiB = l.Image, l.DiskMiB
+	}
+	attachment := snapshots.Attachment{Snapshot: l.Snapshot, Machine: machine, WriteOpens: identity.Emulated}
+	return e.start(ctx, l.Description, attachment, func(ctx context.Context, vm *VM) error {
+		if err := vm.slot.Load(ctx, sizeOf(machine)); err != nil {
+			return err
+		}
+		return vm.ask(ctx, 1, func(ctx context.Context) error { return vm.agent.Wake(ctx, l.Env) })
+	})
+}
+
+// Boot starts a kernel in an empty VM, which takes seconds, and returns it awake.
+func (e *Engine) Boot(ctx context.Context, description string, machine snapshots.Machine, kernel vmunit.Kernel) (*VM, error) {
+	identity, err := e.Identity(ctx)
+	if err != nil {
+		return nil, err
+	}
+	machine.VMM, machine.VMMVersion, machine.CPU = identity.VMM, identity.Version, identity.CPU
+	kernel.Params = kernelParams()
+	return e.start(ctx, description, snapshots.Attachment{Machine: machine, WriteOpens: identity.Emulated}, func(ctx context.Context, vm *VM) error {
+		if err := vm.slot.Boot(ctx, sizeOf(machine), kernel); err != nil {
+			return err
+		}
+		return vm.ask(ctx, slowCall, vm.awaitBoot)
+	})
+}
+
+func kernelParams() []string {
+	return []string{
+		"console=ttyS0", "quiet", "panic=-1",
+		// Watchdogs would only wake an idle guest, and cry out after every pause.
+		"nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1",
+		guest.ParamAddress + "=" + network.Guest.String(),
+		guest.ParamGateway + "=" + network.Gateway.String(),
+		guest.ParamGatewayMAC + "=" + network.GatewayMAC,
+		guest.ParamResolvers + "=" + network.Resolvers[0].String() + "," + network.Resolvers[1].String(),
+	}
+}
+
+func (vm *VM) awaitBoot(ctx context.Context) error {
+	for {
+		// The guest's network is up a moment before its agent listens.
+		if err := vm.agent.Wake(ctx, nil); !errors.Is(err, syscall.ECONNREFUSED) {
+			return err
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+}
+
+func sizeOf(m snapshots.Machine) vmunit.Size {
+	return vmunit.Size{VCPUs: m.VCPUs, MemoryMiB: m.MemoryMiB}
+}
+
+func (e *Engine) start(ctx context.Context, description string, a snapshots.Attachment, run func(context.Context, *VM) error) (*VM, error) {
+	if err := e.starting.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	defer e.starting.Release(1)
+	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
+	defer cancel()
+	slot, err := e.pool.Claim(ctx, description, sizeOf(a.Machine))
+	if err != nil {
+		return nil, err
+	}
+	defer e.pool.Refill()
+	vm := e.newVM(slot)
+	a.Slot = slot.Name
+	if err = e.store.Attach(ctx, a); err == nil {
+		if err = run(ctx, vm); err != nil {
+			err = slot.Explain(err)
+		}
+	}
+	if err != nil {
+		slot.Kill()
+		return nil, fmt.Errorf("start the VM: %w", err)
+	}
+	return vm, nil
+}
+
+func (e *Engine) newVM(slot *vmunit.Slot) *VM {
+	return &VM{engine: e, slot: slot, agent: guest.NewClient(slot.Dial)}
+}
+
+// Reconcile makes the store and the adopted slots agree: a VM whose files are gone is killed, and files without a VM are dropped.
+func (e *Engine) Reconcile(ctx context.Context, adopted []string) error {
+	inventory, err := e.store.Inventory(ctx)
+	if err != nil {
+		return err
+	}
+	for _, name := range adopted {
+		if _, known := inventory.Slots[name]; !known {
+			if slot := e.pool.Find(name); slot != nil {
+				slot.Kill()
+			}
+		}
+	}
+	for name := range inventory.Slots {
+		if e.pool.Find(name) == nil {
+			err = errors.Join(err, e.store.CloseSlot(ctx, name))
+		}
+	}
+	return err
+}
+
+// Sync returns once a captured snapshot would survive a power cut.
+func (e *Engine) Sync(ctx context.Context, snapshot string) error {
+	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
+	defer cancel()
+	return e.store.Sync(ctx, snapshot)
+}
+
+func (e *Engine) restore(ctx context.Context, l Launch) (machine, error) {
+	vm, err := e.Restore(ctx, l)
+	if err != nil {
+		return nil, err
+	}
+	return vm, nil
+}
+
+func (e *Engine) adopt(name string) machine {
+	if slot := e.pool.Find(name); slot != nil {
+		return e.newVM(slot)
+	}
+	return nil
+}

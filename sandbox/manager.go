@@ -1,0 +1,203 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"agentenv/records"
+)
+
+// engine and machine are the boundary that tests of the lifecycle cross without VMs. Engine and VM implement them.
+type engine interface {
+	restore(context.Context, Launch) (machine, error)
+	// adopt returns the VM that an earlier process left in a slot, or nil.
+	adopt(slot string) machine
+	Sync(ctx context.Context, snapshot string) error
+}
+
+type machine interface {
+	Name() string
+	Life() context.Context
+	Released() <-chan struct{}
+	Dial(ctx context.Context, port int) (net.Conn, error)
+	Capture(context.Context, Capture) error
+	Continue(context.Context) error
+	Kill()
+}
+
+// entry is one sandbox.
+type entry struct {
+	// turn is held through a whole operation, I/O included. It is a channel so that a caller can stop waiting.
+	turn chan struct{}
+	// These are written holding both turn and Manager.mu, so either is enough to read them.
+	record Sandbox
+	vm     machine // nil unless running
+
+	timer *time.Timer // guarded by turn
+}
+
+// Manager runs the sandboxes of this host. Once an operation has begun it finishes or rolls back, whatever its caller does.
+type Manager struct {
+	engine    engine
+	table     records.Table[Sandbox]
+	collector *Collector
+	admission admission
+
+	stopping chan struct{}  // closed by Close
+	work     sync.WaitGroup // operations, and the watchers of VMs
+
+	mu      sync.RWMutex
+	entries map[string]*entry
+}
+
+func table(db *records.DB) records.Table[Sandbox] { return records.NewTable[Sandbox](db, "sandboxes") }
+
+// begin counts an operation, for Close to wait for.
+func (m *Manager) begin() error {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	select {
+	case <-m.stopping:
+		return fmt.Errorf("%w: it is stopping", ErrUnavailable)
+	default:
+		m.work.Add(1)
+		return nil
+	}
+}
+
+// Close waits for the operations under way. Running VMs are left for the next process to adopt.
+func (m *Manager) Close() {
+	m.mu.Lock()
+	close(m.stopping)
+	m.mu.Unlock()
+	m.work.Wait()
+}
+
+func (m *Manager) lookUp(id string) (*entry, Sandbox, machine) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	if e := m.entries[id]; e != nil {
+		return e, e.record, e.vm
+	}
+	return nil, Sandbox{}, nil
+}
+
+// during runs fn as the only operation on a sandbox. Only the wait for its turn can be cancelled.
+func (m *Manager) during(ctx context.Context, id string, fn func(context.Context, *entry) error) error {
+	if err := m.begin(); err != nil {
+		return err
+	}
+	defer m.work.Done()
+	e, _, _ := m.lookUp(id)
+	if e == nil {
+		return Sandbox{}.missing(id)
+	}
+	select {
+	case e.turn <- struct{}{}:
+		defer func() { <-e.turn }()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	m.noticeLoss(e)
+	err := fn(context.WithoutCancel(ctx), e)
+	if err != nil && m.noticeLoss(e) {
+		return e.record.missing(id)
+	}
+	return err
+}
+
+// on is during for an event that the sandbox's state must allow.
+func (m *Manager) on(ctx context.Context, id string, ev event, fn func(context.Context, *entry) error) error {
+	return m.during(ctx, id, func(ctx context.Context, e *entry) error {
+		if _, err := e.record.next(ev); err != nil {
+			return err
+		}
+		return fn(ctx, e)
+	})
+}
+
+// commit is the one function that changes a sandbox. It writes the record first, so nothing is
+// visible that a crash would take back. vm is the VM of a sandbox that runs afterwards.
+func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) error {
+	before, after := e.record, e.record
+	var err error
+	if after.State, err = before.next(ev); err != nil {
+		return err
+	}
+	if after.Slot = ""; vm != nil {
+		after.Slot = vm.Name()
+	}
+	if edit != nil {
+		edit(&after)
+	}
+	if after.State == absent {
+		err = m.table.Delete(after.ID)
+		after.Snapshot = ""
+	} else {
+		err = m.table.Put(after.ID, after)
+	}
+	// A loss is a fact, and the next start would find it again.
+	if err != nil && ev != lose {
+		return err
+	}
+	m.collector.Hold(after.Snapshot)
+	m.apply(e, after, vm)
+	if before.Snapshot != "" {
+		m.collector.Release(before.Snapshot)
+	}
+	if before.State != after.State {
+		slog.Info("sandbox changed", "sandbox_id", after.ID, "event", string(ev), "state", string(after.State), "reason", after.Reason)
+	}
+	return nil
+}
+
+// apply makes memory, the VM and the timer agree with a record.
+func (m *Manager) apply(e *entry, record Sandbox, vm machine) {
+	old := e.vm
+	m.mu.Lock()
+	e.record, e.vm = record, vm
+	if m.entries[record.ID] = e; record.State == absent {
+		delete(m.entries, record.ID)
+	}
+	m.mu.Unlock()
+	if old != vm && old != nil {
+		old.Kill()
+		m.admission.add(-1)
+	}
+	if old != vm && vm != nil {
+		m.work.Go(func() { m.watch(record.ID, vm) })
+	}
+	m.schedule(e, record.due())
+}
+
+// Get returns a running or paused sandbox.
+func (m *Manager) Get(id string) (Sandbox, error) {
+	_, record, _ := m.lookUp(id)
+	return record, record.missing(id)
+}
+
+// List returns the running and paused sandboxes that match, in no order.
+func (m *Manager) List(match func(*Sandbox) bool) []Sandbox {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	var list []Sandbox
+	for _, e := range m.entries {
+		if e.record.State != Lost && match(&e.record) {
+			list = append(list, e.record)
+		}
+	}
+	return list
+}
+
+// Dial connects to a port of a running sandbox. The connection is closed when the sandbox stops.
+func (m *Manager) Dial(ctx context.Context, id string, port int) (net.Conn, error) {
+	_, _, vm := m.lookUp(id)
+	if vm == nil {
+		return nil, Sandbox{}.missing(id)
+	}
+	return vm.Dial(ctx, port)
+}

@@ -1,0 +1,100 @@
+package sandbox
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"agentenv/records"
+)
+
+// RunningSlots returns the slots that the records say are in use, which a new pool must keep.
+func RunningSlots(db *records.DB) ([]string, error) {
+	all, err := table(db).All()
+	var slots []string
+	for _, s := range all {
+		if s.State == Running {
+			slots = append(slots, s.Slot)
+		}
+	}
+	return slots, err
+}
+
+// Open loads the sandboxes and reconciles them with the VMs that an earlier process left. What runs is the truth.
+func Open(db *records.DB, engine *Engine, collector *Collector, limits Limits) (*Manager, error) {
+	return open(db, engine, collector, limits)
+}
+
+func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*Manager, error) {
+	m := &Manager{
+		engine: engine, table: table(db), collector: collector, admission: admission{Limits: limits},
+		stopping: make(chan struct{}), entries: map[string]*entry{},
+	}
+	all, err := m.table.All()
+	if err != nil {
+		return nil, err
+	}
+	for _, record := range all {
+		collector.Hold(record.Snapshot)
+		e := newEntry(record)
+		var vm machine
+		if record.State == Running {
+			vm = engine.adopt(record.Slot)
+		}
+		m.apply(e, record, vm)
+		if vm == nil {
+			if record.State == Running {
+				m.markLost(e, "its VM ended while the server was not running")
+			}
+			<-e.turn
+			continue
+		}
+		m.admission.add(1)
+		// The earlier process may have died in a capture. Operations wait for this; traffic does not.
+		m.work.Go(func() {
+			defer func() { <-e.turn }()
+			if err := vm.Continue(context.Background()); err != nil {
+				slog.Warn("cannot adopt a VM", "sandbox_id", record.ID, "error", err)
+			}
+		})
+	}
+	return m, nil
+}
+
+// newEntry returns an entry whose turn is taken.
+func newEntry(record Sandbox) *entry {
+	e := &entry{turn: make(chan struct{}, 1), record: record}
+	e.turn <- struct{}{}
+	return e
+}
+
+// watch records the loss of a VM that ends unasked, and collects after any that ends.
+func (m *Manager) watch(id string, vm machine) {
+	select {
+	case <-vm.Life().Done():
+	case <-m.stopping:
+		return
+	}
+	if _, _, current := m.lookUp(id); current == vm {
+		// Taking a turn is what notices the loss. It fails only if the sandbox or the server is going anyway.
+		_ = m.during(context.Background(), id, func(context.Context, *entry) error { return nil })
+	}
+	select {
+	case <-vm.Released():
+		m.collector.Wake()
+	case <-m.stopping:
+	}
+}
+
+// noticeLoss reports whether the sandbox's VM has just turned out to be dead.
+func (m *Manager) noticeLoss(e *entry) bool {
+	if e.vm == nil || e.vm.Life().Err() == nil {
+		return false
+	}
+	m.markLost(e, context.Cause(e.vm.Life()).Error())
+	return true
+}
+
+func (m *Manager) markLost(e *entry, reason string) {
+	_ = m.commit(e, lose, nil, func(s *Sandbox) { s.Reason, s.EndAt = reason, time.Now().UTC() }) // a loss always commits
+}

@@ -1,0 +1,132 @@
+// Package sandbox owns the lifecycle of sandboxes: their states, deadlines, records and recovery.
+// It knows nothing of HTTP.
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"agentenv/guest"
+)
+
+// State is a state that a sandbox rests in. While an operation is under way the sandbox shows
+// the state that it started from, so that a crash at any moment leaves one of these on record.
+type State string
+
+// The states of a sandbox.
+const (
+	Running State = "running"
+	Paused  State = "paused"
+	// Lost is a sandbox whose VM ended unasked. Its record stays a while, to tell callers why.
+	Lost State = "lost"
+
+	absent State = "" // before its create, and after its kill
+)
+
+// event is something that happens to a sandbox.
+type event string
+
+const (
+	create  event = "create"
+	connect event = "connect to"
+	retime  event = "set the timeout of"
+	capture event = "capture"
+	pause   event = "pause"
+	kill    event = "kill"
+	lose    event = "lose"
+)
+
+// transitions is the whole lifecycle. Events on one sandbox happen one at a time, in the order
+// in which they get its lock, and each is judged by the state that the one before left.
+var transitions = map[State]map[event]State{
+	absent:  {create: Running},
+	Running: {connect: Running, retime: Running, capture: Running, pause: Paused, kill: absent, lose: Lost},
+	Paused:  {connect: Running, kill: absent},
+	Lost:    {kill: absent},
+}
+
+// Sandbox is a sandbox's record. Values are snapshots of it: their maps are shared and must not be changed.
+type Sandbox struct {
+	ID    string `json:"id"`
+	State State  `json:"state"`
+	Spec
+	// AccessToken guards the agent's port. It stays the same across pauses.
+	AccessToken string `json:"accessToken"`
+	// ParentID is the sandbox that this one was forked from.
+	ParentID string `json:"parentID,omitempty"`
+	// StartedAt is the time of the create or the last resume.
+	StartedAt time.Time `json:"startedAt"`
+	// EndAt is the deadline while running, and otherwise the time at which it stopped.
+	EndAt time.Time `json:"endAt"`
+	// Slot is where it runs.
+	Slot string `json:"slot,omitempty"`
+	// Snapshot is its last pause, if it has had one.
+	Snapshot string `json:"snapshot,omitempty"`
+	// Reason says why it was lost.
+	Reason string `json:"reason,omitempty"`
+}
+
+// Shape is what a sandbox has from its template, and passes on to its snapshots.
+type Shape struct {
+	VCPUs     int `json:"vcpus"`
+	MemoryMiB int `json:"memoryMiB"`
+	DiskMiB   int `json:"diskMiB"`
+	// Root has the defaults of the image.
+	Root guest.Root `json:"root"`
+	// EnvdVersion is that of the agent inside the snapshot, which may be older than this release's.
+	EnvdVersion string `json:"envdVersion"`
+}
+
+// Spec is what a create decides. A fork inherits all of it.
+type Spec struct {
+	TemplateID string `json:"templateID"`
+	Alias      string `json:"alias,omitempty"`
+	Shape
+	Metadata map[string]string `json:"metadata,omitempty"`
+	Env      map[string]string `json:"env,omitempty"`
+	// AutoPause makes the deadline pause the sandbox instead of killing it.
+	AutoPause bool `json:"autoPause,omitempty"`
+}
+
+// The failures that callers tell apart. The errors that wrap them say more.
+var (
+	ErrNotFound     = errors.New("not found")
+	ErrFull         = errors.New("the host is full")
+	ErrIncompatible = errors.New("the snapshot cannot run on this host")
+	ErrUnresponsive = errors.New("the guest does not answer")
+	ErrUnavailable  = errors.New("the server is not ready")
+)
+
+// StateError refuses an operation that the sandbox's state does not allow.
+type StateError struct {
+	ID    string
+	State State
+	event event
+}
+
+func (e *StateError) Error() string {
+	return fmt.Sprintf("cannot %s sandbox %s: it is %s", e.event, e.ID, e.State)
+}
+
+// missing explains why a sandbox is not there. It returns nil for one that is.
+func (s Sandbox) missing(id string) error {
+	switch s.State {
+	case absent:
+		return fmt.Errorf("sandbox %.64q was %w", id, ErrNotFound)
+	case Lost:
+		return fmt.Errorf("sandbox %q was %w: it was lost at %s, because %s", id, ErrNotFound, s.EndAt.Format(time.RFC3339), s.Reason)
+	}
+	return nil
+}
+
+// next returns the state that an event leads to.
+func (s Sandbox) next(ev event) (State, error) {
+	if to, ok := transitions[s.State][ev]; ok {
+		return to, nil
+	}
+	if err := s.missing(s.ID); err != nil {
+		return absent, err
+	}
+	return absent, &StateError{ID: s.ID, State: s.State, event: ev}
+}

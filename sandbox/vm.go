@@ -1,0 +1,154 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync/atomic"
+	"time"
+
+	"agentenv/guest"
+	"agentenv/internal/ids"
+	"agentenv/snapshots"
+	"agentenv/vmunit"
+)
+
+// slowCall is how many times the usual limit a boot, a mount or a flush of the disk may take.
+const slowCall = 6
+
+// VM is a running guest. Only one capture may be under way at a time.
+type VM struct {
+	engine *Engine
+	slot   *vmunit.Slot
+	agent  *guest.Client
+	// freeze is the token of the latest capture's freeze.
+	freeze atomic.Pointer[string]
+}
+
+// Name is the name of the VM's slot.
+func (vm *VM) Name() string { return vm.slot.Name }
+
+// Life ends when the VM does, with the reason as its cause.
+func (vm *VM) Life() context.Context { return vm.slot.Life() }
+
+// Kill ends the VM without waiting for it to be cleared away.
+func (vm *VM) Kill() { vm.slot.Kill() }
+
+// Released is closed once a VM that has ended holds nothing any more.
+func (vm *VM) Released() <-chan struct{} { return vm.slot.Released() }
+
+// Dial connects to a port of the guest.
+func (vm *VM) Dial(ctx context.Context, port int) (net.Conn, error) { return vm.slot.Dial(ctx, port) }
+
+// DiskPath is where the host can open the VM's writable drive.
+func (vm *VM) DiskPath() string { return vm.engine.store.DiskPath(vm.slot.Name) }
+
+// Ask makes a call to the agent that may be slow.
+func (vm *VM) Ask(ctx context.Context, call func(context.Context, *guest.Client) error) error {
+	err := vm.ask(ctx, slowCall, func(ctx context.Context) error { return call(ctx, vm.agent) })
+	if err != nil {
+		return vm.slot.Explain(err)
+	}
+	return nil
+}
+
+func (vm *VM) ask(ctx context.Context, patience time.Duration, call func(context.Context) error) error {
+	limit := patience * vm.engine.guestLimit
+	timed, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	err := call(timed)
+	if err != nil && timed.Err() != nil && ctx.Err() == nil {
+		return fmt.Errorf("%w: it was given %s", ErrUnresponsive, limit)
+	}
+	return err
+}
+
+// Capture says what to store of a VM.
+type Capture struct {
+	Snapshot string
+	// Baseline makes what the VM has touched so far the working set of all its descendants.
+	Baseline bool
+}
+
+// Capture stores the VM's changes as a snapshot that can be restored at once and is durable after Sync.
+// Whether it succeeds or not, the VM is left stopped, for Continue or Kill.
+func (vm *VM) Capture(ctx context.Context, c Capture) error {
+	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
+	defer cancel()
+	token := ids.New()
+	vm.freeze.Store(&token)
+	err := vm.ask(ctx, 1, func(ctx context.Context) error { return vm.agent.Freeze(ctx, token) })
+	if err == nil {
+		err = vm.save(ctx, c)
+	}
+	if err != nil {
+		return fmt.Errorf("capture the VM: %w", vm.slot.Explain(err))
+	}
+	return nil
+}
+
+func (vm *VM) save(ctx context.Context, c Capture) error {
+	store, name := vm.engine.store, vm.slot.Name
+	if err := vm.slot.Pause(ctx); err != nil {
+		return err
+	}
+	full, err := store.BeginCapture(ctx, name)
+	if err != nil {
+		return err
+	}
+	if err := vm.slot.Save(ctx, full); err != nil {
+		// The store knows best why a write failed.
+		if cause := store.AbortCapture(context.WithoutCancel(ctx), name); cause != nil {
+			return cause
+		}
+		return err
+	}
+	added, err := store.CommitCapture(ctx, snapshots.Commit{Slot: name, Snapshot: c.Snapshot, Baseline: c.Baseline})
+	slog.Debug("captured", "slot", name, "snapshot", c.Snapshot, "full", full, "memory_bytes", added.MemoryBytes, "disk_bytes", added.DiskBytes)
+	return err
+}
+
+// Continue lets the VM run on after a capture, however far that got and whichever process began it.
+// A VM that cannot be started again is killed.
+func (vm *VM) Continue(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
+	defer cancel()
+	// A VMM takes one call at a time, so this also waits for a save that is still being written.
+	if err := vm.slot.Resume(ctx); err != nil {
+		err = vm.slot.Explain(err)
+		vm.slot.KillBecause(fmt.Sprintf("it could not be resumed after a capture: %v", err))
+		return err
+	}
+	token := vm.freeze.Load()
+	if token == nil { // adopted: an earlier process may have left a capture open
+		_ = vm.engine.store.AbortCapture(ctx, vm.slot.Name) // its error is that capture's
+	}
+	if vm.thaw(token) != nil {
+		go vm.keepThawing(token)
+	}
+	return nil
+}
+
+func (vm *VM) thaw(token *string) error {
+	var name string
+	if token != nil {
+		name = *token
+	}
+	return vm.ask(vm.Life(), 1, func(ctx context.Context) error { return vm.agent.Thaw(ctx, name) })
+}
+
+// keepThawing makes sure that a guest which was too busy to answer does not stay frozen.
+// It ends with the VM or at its next capture.
+func (vm *VM) keepThawing(token *string) {
+	for {
+		select {
+		case <-vm.Life().Done():
+			return
+		case <-time.After(time.Second):
+		}
+		if vm.freeze.Load() != token || vm.thaw(token) == nil {
+			return
+		}
+	}
+}

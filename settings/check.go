@@ -1,0 +1,69 @@
+package settings
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"net/url"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// maxRunDir leaves room for a slot's socket within the 108 bytes of a Unix socket's path.
+const maxRunDir = 64
+
+// complete checks the settings and fills in those that follow from others.
+func (s *Settings) complete() error {
+	if s.RunDir == "" {
+		s.RunDir = "/run/agentenv" + s.instance()
+	}
+	subnet, dns := s.Network.Subnet, s.Network.DNS
+	_, _, badListen := net.SplitHostPort(s.Listen)
+	return errors.Join(
+		require(badListen == nil, "listen must be an address and a port, such as 127.0.0.1:8000, not %q", s.Listen),
+		absolute("data_dir", s.DataDir, true), absolute("run_dir", s.RunDir, true),
+		absolute("firecracker.binary", s.Firecracker.Binary, false), absolute("setup.files", s.Setup.Files, false),
+		require(len(s.RunDir) <= maxRunDir, "run_dir must be at most %d bytes long, because it holds sockets", maxRunDir),
+		oneOf("vmm", s.VMM, "auto", "firecracker", "qemu"),
+		oneOf("supervisor", s.Supervisor, "auto", "systemd", "plain"),
+		oneOf("log_level", s.LogLevel, "debug", "info", "warn", "error"),
+		between("sandbox.idle_slots", s.Sandbox.IdleSlots, 0, 512),
+		between("sandbox.guest_timeout_seconds", s.Sandbox.GuestTimeoutSeconds, 1, 600),
+		between("limits.max_running", s.Limits.MaxRunning, 1, 3072),
+		between("limits.max_timeout_seconds", s.Limits.MaxTimeoutSeconds, 1, 10*365*24*3600),
+		between("limits.min_free_memory_mib", s.Limits.MinFreeMemoryMiB, 0, 1<<30),
+		between("limits.min_free_disk_mib", s.Limits.MinFreeDiskMiB, 0, 1<<30),
+		require(subnet.Addr().Is4() && subnet.Bits() <= 24, "network.subnet must be an IPv4 range of /24 or larger"),
+		require(len(dns) <= 2 && !slices.ContainsFunc(dns, func(a netip.Addr) bool { return !a.Is4() || a.IsLoopback() }),
+			"network.dns takes up to two IPv4 addresses, and none on loopback"),
+		mirror("setup.debian_mirror", s.Setup.DebianMirror), mirror("setup.debian_security_mirror", s.Setup.DebianSecurityMirror),
+	)
+}
+
+func require(ok bool, format string, args ...any) error {
+	if ok {
+		return nil
+	}
+	return fmt.Errorf(format, args...)
+}
+
+func absolute(name, path string, needed bool) error {
+	return require(filepath.IsAbs(path) || path == "" && !needed, "%s must be an absolute path, not %q", name, path)
+}
+
+func oneOf(name, value string, choices ...string) error {
+	return require(slices.Contains(choices, value), "%s must be one of %s, not %q", name, strings.Join(choices, ", "), value)
+}
+
+func between(name string, value, low, high int) error {
+	return require(low <= value && value <= high, "%s must be from %d to %d, not %d", name, low, high, value)
+}
+
+// mirror admits only what stays one word in a line of apt's sources.
+func mirror(name, value string) error {
+	u, err := url.Parse(value)
+	return require(err == nil && slices.Contains([]string{"http", "https", "file"}, u.Scheme) && !strings.ContainsAny(value, " \t#[]\""),
+		"%s must be an http, https or file URL, not %q", name, value)
+}

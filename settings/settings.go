@@ -1,0 +1,113 @@
+// Package settings reads config.toml. Every setting has a default, so the file is optional.
+package settings
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2"
+)
+
+// DefaultFile is read if it exists and no other file is named.
+const DefaultFile = "/etc/agentenv/config.toml"
+
+// Variables of the environment that override the file's place and its data folder.
+const (
+	FileVariable    = "AGENTENV_CONFIG"
+	DataDirVariable = "AGENTENV_DATA_DIR"
+)
+
+// Settings is the content of config.toml. docs/settings.md explains each.
+type Settings struct {
+	// File is where these came from, or empty if they are the defaults.
+	File string `toml:"-"`
+
+	Listen     string `toml:"listen"`
+	DataDir    string `toml:"data_dir"`
+	RunDir     string `toml:"run_dir"`
+	VMM        string `toml:"vmm"`
+	Supervisor string `toml:"supervisor"`
+	LogLevel   string `toml:"log_level"`
+
+	Sandbox struct {
+		CPUs                int `toml:"cpus"`
+		MemoryMiB           int `toml:"memory_mib"`
+		DiskMiB             int `toml:"disk_mib"`
+		IdleSlots           int `toml:"idle_slots"`
+		GuestTimeoutSeconds int `toml:"guest_timeout_seconds"`
+	} `toml:"sandbox"`
+	Limits struct {
+		MaxRunning        int `toml:"max_running"`
+		MaxTimeoutSeconds int `toml:"max_timeout_seconds"`
+		MinFreeMemoryMiB  int `toml:"min_free_memory_mib"`
+		MinFreeDiskMiB    int `toml:"min_free_disk_mib"`
+	} `toml:"limits"`
+	Network struct {
+		Subnet netip.Prefix `toml:"subnet"`
+		DNS    []netip.Addr `toml:"dns"`
+	} `toml:"network"`
+	Firecracker struct {
+		Binary string `toml:"binary"`
+	} `toml:"firecracker"`
+	Setup struct {
+		DebianMirror         string `toml:"debian_mirror"`
+		DebianSecurityMirror string `toml:"debian_security_mirror"`
+		Files                string `toml:"files"`
+	} `toml:"setup"`
+}
+
+func defaults() Settings {
+	s := Settings{Listen: "127.0.0.1:8000", DataDir: defaultDataDir, VMM: "auto", Supervisor: "auto", LogLevel: "info"}
+	s.Sandbox.CPUs, s.Sandbox.MemoryMiB, s.Sandbox.DiskMiB = 2, 512, 20<<10
+	s.Sandbox.IdleSlots, s.Sandbox.GuestTimeoutSeconds = 4, 20
+	s.Limits.MaxRunning, s.Limits.MaxTimeoutSeconds = 1024, 30*24*3600
+	s.Limits.MinFreeMemoryMiB, s.Limits.MinFreeDiskMiB = 256, 1024
+	s.Network.Subnet = netip.MustParsePrefix("10.213.0.0/16")
+	s.Setup.DebianMirror, s.Setup.DebianSecurityMirror = "http://deb.debian.org/debian", "http://deb.debian.org/debian-security"
+	return s
+}
+
+// Load reads the settings from file, or else from the file that the environment names, or else the default one.
+func Load(file string) (Settings, error) {
+	file = cmp.Or(file, os.Getenv(FileVariable))
+	content, err := os.ReadFile(cmp.Or(file, DefaultFile))
+	if err == nil {
+		file = cmp.Or(file, DefaultFile)
+	} else if file != "" || !errors.Is(err, fs.ErrNotExist) {
+		return Settings{}, fmt.Errorf("read the settings: %w", err)
+	}
+	s, err := parse(content)
+	if err == nil {
+		s.File, s.DataDir = file, cmp.Or(os.Getenv(DataDirVariable), s.DataDir)
+		err = s.complete()
+	}
+	if err != nil {
+		return s, fmt.Errorf("%s: %w", cmp.Or(file, "settings"), err)
+	}
+	return s, nil
+}
+
+func parse(content []byte) (Settings, error) {
+	s := defaults()
+	if bytes.HasPrefix(content, []byte("\xff\xfe")) || bytes.HasPrefix(content, []byte("\xfe\xff")) {
+		return s, errors.New("the file is UTF-16; save it as UTF-8")
+	}
+	content = bytes.TrimPrefix(content, []byte("\ufeff"))
+	err := toml.NewDecoder(bytes.NewReader(content)).DisallowUnknownFields().Decode(&s)
+	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
+		line, _ := unknown.Errors[0].Position()
+		return s, fmt.Errorf("line %d: there is no setting %s", line, strings.Join(unknown.Errors[0].Key(), "."))
+	}
+	if bad, ok := errors.AsType[*toml.DecodeError](err); ok {
+		line, _ := bad.Position()
+		text := strings.Split(string(content), "\n")[line-1]
+		return s, fmt.Errorf("line %d (%.80q): %s", line, strings.TrimSpace(text), strings.TrimPrefix(bad.Error(), "toml: "))
+	}
+	return s, err
+}

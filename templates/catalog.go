@@ -1,0 +1,212 @@
+package templates
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/google/uuid"
+	"golang.org/x/sync/singleflight"
+
+	"agentenv/internal/ids"
+	"agentenv/records"
+	"agentenv/sandbox"
+)
+
+// Catalog is the templates of this host.
+type Catalog struct {
+	builder   *Builder
+	sandboxes *sandbox.Manager
+	collector *sandbox.Collector
+	table     records.Table[Template]
+	rebuilds  singleflight.Group
+
+	// writing is held through each change, so that mu need not be held across I/O.
+	writing sync.Mutex
+	mu      sync.RWMutex
+	byID    map[string]Template
+	byName  map[string]string
+}
+
+// Open loads the templates.
+func Open(db *records.DB, builder *Builder, sandboxes *sandbox.Manager, collector *sandbox.Collector) (*Catalog, error) {
+	c := &Catalog{
+		builder: builder, sandboxes: sandboxes, collector: collector, table: records.NewTable[Template](db, "templates"),
+		byID: map[string]Template{}, byName: map[string]string{},
+	}
+	all, err := c.table.All()
+	for _, t := range all {
+		c.swap(Template{}, t)
+	}
+	return c, err
+}
+
+// swap replaces old with t in memory. Either may be the zero Template.
+func (c *Catalog) swap(old, t Template) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.byID, old.ID)
+	delete(c.byName, old.Name)
+	if t.ID != "" {
+		c.byID[t.ID] = t
+	}
+	if t.Name != "" {
+		c.byName[t.Name] = t.ID
+	}
+	for _, b := range t.Builds {
+		c.collector.Hold(b.Snapshot)
+	}
+	for _, b := range old.Builds {
+		c.collector.Release(b.Snapshot)
+	}
+}
+
+func (c *Catalog) findLocked(name string) Template {
+	return c.byID[cmp.Or(c.byName[name], name)]
+}
+
+// Find returns the template that a reference names, whatever its tag.
+func (c *Catalog) Find(reference string) (Template, error) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	t := c.findLocked(SplitName(reference).Name)
+	if t.ID == "" {
+		return t, fmt.Errorf("template %.200q was %w: it does not exist", reference, sandbox.ErrNotFound)
+	}
+	return t, nil
+}
+
+// List returns the templates in no order.
+func (c *Catalog) List() []Template {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return slices.Collect(maps.Values(c.byID))
+}
+
+// hold resolves a reference and holds its snapshot, which the caller must release.
+func (c *Catalog) hold(reference string) (Template, Build, error) {
+	name := SplitName(reference)
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	t := c.findLocked(name.Name)
+	build, ok := t.find(cmp.Or(name.Tag, DefaultTag))
+	switch {
+	case ok:
+		c.collector.Hold(build.Snapshot)
+		return t, build, nil
+	case t.ID != "":
+		return t, build, fmt.Errorf("template %.200q was %w: that tag does not exist", reference, sandbox.ErrNotFound)
+	case !c.builder.Installed():
+		return t, build, errNotSetUp
+	case name.Name == Base:
+		return t, build, fmt.Errorf("%w: it has no template %q; run agentenv setup on the host", sandbox.ErrUnavailable, Base)
+	}
+	return t, build, fmt.Errorf("template %.200q was %w: it does not exist; make it with agentenv pull", reference, sandbox.ErrNotFound)
+}
+
+// Create starts a sandbox from a template. prepare sees the spec that the template gives, and may complete or refuse it.
+func (c *Catalog) Create(ctx context.Context, reference string, timeout time.Duration, prepare func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
+	for rebuilt := false; ; rebuilt = true {
+		t, build, err := c.hold(reference)
+		if err != nil {
+			return sandbox.Sandbox{}, err
+		}
+		var s sandbox.Sandbox
+		spec := sandbox.Spec{TemplateID: t.ID, Alias: t.Name, Shape: build.Shape, Env: maps.Clone(build.Env)}
+		if err = prepare(&spec); err == nil {
+			s, err = c.sandboxes.Create(ctx, build.Snapshot, spec, timeout)
+		}
+		retry := errors.Is(err, sandbox.ErrIncompatible) && build.Image != "" && !rebuilt
+		if retry {
+			err = c.rebuild(ctx, t.ID, build)
+		}
+		c.collector.Release(build.Snapshot)
+		if !retry || err != nil {
+			return s, err
+		}
+	}
+}
+
+// rebuild makes a build again for this host's VMM and CPU. It goes on if the caller leaves, and the caller's retry joins it.
+func (c *Catalog) rebuild(ctx context.Context, templateID string, stale Build) error {
+	_, err, _ := c.rebuilds.Do(stale.Snapshot, func() (any, error) {
+		return nil, c.builder.fromImage(context.WithoutCancel(ctx), stale, func(fresh Build) error {
+			_, err := c.change(templateID, func(t Template) (Template, error) {
+				t.Builds = slices.Clone(t.Builds)
+				for i, b := range t.Builds {
+					if b.Snapshot == stale.Snapshot {
+						t.Builds[i].Snapshot, t.Builds[i].Shape = fresh.Snapshot, fresh.Shape
+					}
+				}
+				return t, nil
+			})
+			return err
+		})
+	})
+	return err
+}
+
+// change stores what edit makes of a template. edit gets the zero Template if there is none.
+func (c *Catalog) change(name string, edit func(Template) (Template, error)) (Template, error) {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	c.mu.RLock()
+	old := c.findLocked(name)
+	c.mu.RUnlock()
+	t, err := edit(old)
+	if err != nil {
+		return old, err
+	}
+	if len(t.Builds) == 0 {
+		t, err = Template{}, c.table.Delete(old.ID)
+	} else {
+		err = c.table.Put(t.ID, t)
+	}
+	if err == nil {
+		c.swap(old, t)
+	}
+	return t, err
+}
+
+// add records a build under a name, or under a new ID alone if the name is empty.
+func (c *Catalog) add(name Name, build Build) (Template, error) {
+	build.ID, build.Tags, build.CreatedAt = uuid.NewString(), []string{cmp.Or(name.Tag, DefaultTag)}, time.Now().UTC()
+	return c.change(name.Name, func(t Template) (Template, error) {
+		if t.ID == "" {
+			t = Template{ID: ids.New(), Name: name.Name, CreatedAt: build.CreatedAt}
+		}
+		return t.with(build), nil
+	})
+}
+
+// Snapshot makes a template of a running sandbox, which goes on. The new build is the template's last.
+func (c *Catalog) Snapshot(ctx context.Context, sandboxID string, name Name) (t Template, err error) {
+	err = c.sandboxes.Snapshot(ctx, sandboxID, func(source sandbox.Sandbox, snapshot string) (err error) {
+		t, err = c.add(name, Build{Snapshot: snapshot, Shape: source.Shape, SandboxID: source.ID, Env: source.Env})
+		return err
+	})
+	return t, err
+}
+
+// Delete removes a template, or only one build if the reference has a tag and other builds remain.
+// As on E2B, a template cannot be removed while sandboxes made from it exist.
+func (c *Catalog) Delete(reference string) error {
+	name := SplitName(reference)
+	_, err := c.change(name.Name, func(t Template) (Template, error) {
+		build, found := t.find(name.Tag)
+		if t.ID == "" || name.Tag != "" && !found {
+			return t, fmt.Errorf("template %.200q was %w", reference, sandbox.ErrNotFound)
+		}
+		t.Builds = slices.DeleteFunc(slices.Clone(t.Builds), func(b Build) bool { return name.Tag == "" || b.ID == build.ID })
+		if users := c.sandboxes.List(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID }); len(t.Builds) == 0 && len(users) > 0 {
+			return t, fmt.Errorf("template %.200q is %w by %d running or paused sandboxes, such as %s", reference, ErrInUse, len(users), users[0].ID)
+		}
+		return t, nil
+	})
+	return err
+}

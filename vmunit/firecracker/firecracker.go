@@ -1,0 +1,93 @@
+// Package firecracker drives stock Firecracker. Version 1.16.1's API is the baseline.
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync/atomic"
+
+	"agentenv/vmunit"
+)
+
+// Driver runs the Firecracker at a path.
+type Driver struct {
+	binary string
+	minor  atomic.Int32 // of the version 1.x found by Probe
+}
+
+// NewDriver returns a driver for the Firecracker at binary, which need not exist yet.
+func NewDriver(binary string) *Driver { return &Driver{binary: binary} }
+
+const (
+	oldestMinor = 16
+	// noSyncMinor brought sync_snapshot_files.
+	noSyncMinor = 17
+)
+
+var versionLine = regexp.MustCompile(`Firecracker v(1\.(\d+)\.\S+)`)
+
+// Probe implements vmunit.Driver.
+func (d *Driver) Probe(ctx context.Context) (identity vmunit.Identity, program vmunit.Program, err error) {
+	out, err := exec.CommandContext(ctx, d.binary, "--version").Output()
+	if err != nil {
+		return identity, program, fmt.Errorf("cannot run Firecracker (%w): run agentenv setup", err)
+	}
+	match := versionLine.FindStringSubmatch(string(out))
+	if match == nil {
+		return identity, program, fmt.Errorf("%s is not Firecracker 1.x: it printed %.80q", d.binary, out)
+	}
+	minor, _ := strconv.Atoi(match[2])
+	if minor < oldestMinor {
+		return identity, program, fmt.Errorf("%s is Firecracker %s, and agentenv needs 1.%d or later", d.binary, match[1], oldestMinor)
+	}
+	d.minor.Store(int32(minor))
+	dynamic, err := vmunit.IsDynamic(d.binary)
+	if err != nil {
+		return identity, program, err
+	}
+	cpuinfo, err := os.ReadFile("/proc/cpuinfo")
+	if err != nil {
+		return identity, program, err
+	}
+	return vmunit.Identity{VMM: "firecracker", Version: match[1], CPU: cpuModel(string(cpuinfo))}, vmunit.Program{
+		Path: d.binary, Args: []string{"--api-sock", vmunit.SocketPath, "--level", "Warning"},
+		Devices: []string{"/dev/kvm", "/dev/net/tun", "/dev/urandom"}, Libraries: dynamic, OverheadMiB: 64,
+	}, nil
+}
+
+// cpuField returns a field of the first processor in /proc/cpuinfo.
+func cpuField(cpuinfo, name string) string {
+	for line := range strings.Lines(cpuinfo) {
+		if key, value, _ := strings.Cut(line, ":"); strings.TrimSpace(key) == name {
+			return strings.TrimSpace(value)
+		}
+	}
+	return ""
+}
+
+func cpuModel(cpuinfo string) string {
+	return fmt.Sprintf("%s family %s model %s", cpuField(cpuinfo, "vendor_id"), cpuField(cpuinfo, "cpu family"), cpuField(cpuinfo, "model"))
+}
+
+// CheckKVM says why this host cannot run Firecracker, or returns nil if it can.
+func CheckKVM() error {
+	cpuinfo, err := os.ReadFile("/proc/cpuinfo")
+	if err != nil {
+		return err
+	}
+	// Some hosts have a /dev/kvm without hardware support (PVM), on which a stock kernel does not boot.
+	if flags := " " + cpuField(string(cpuinfo), "flags") + " "; !strings.Contains(flags, " vmx ") && !strings.Contains(flags, " svm ") {
+		return errors.New("the CPU shows neither vmx nor svm; turn on virtualization in the firmware, or nested virtualization for this VM")
+	}
+	kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)
+	if err != nil {
+		return fmt.Errorf("%w; load kvm_intel or kvm_amd, and in a container pass /dev/kvm in", err)
+	}
+	return kvm.Close()
+}

@@ -1,0 +1,159 @@
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
+	"github.com/go-openapi/runtime"
+	openapi "github.com/go-openapi/runtime/client"
+	"github.com/go-openapi/strfmt"
+
+	"agentenv/internal/localrpc"
+	"agentenv/vmunit"
+	"agentenv/vmunit/network"
+)
+
+// kernelParams are Firecracker's own defaults, less those that turn off modules and the serial port.
+const kernelParams = "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce"
+
+// machine uses the SDK's generated operations on a transport of our own. The SDK's
+// Machine and Client types would own the process and cap each call at 500 ms.
+type machine struct {
+	driver    *Driver
+	conns     *http.Transport
+	transport *openapi.Runtime
+	api       *operations.Client
+}
+
+// Machine implements vmunit.Driver.
+func (d *Driver) Machine(e vmunit.Endpoint) vmunit.Machine {
+	m := &machine{driver: d, conns: localrpc.Transport(e.Socket), transport: openapi.New("localhost", "/", []string{"http"})}
+	m.transport.Transport = m.conns
+	m.api = operations.New(m.transport, strfmt.Default)
+	return m
+}
+
+func (m *machine) Close() { m.conns.CloseIdleConnections() }
+
+// checked names the step that failed, in Firecracker's own words if it gave any.
+func checked(step string, err error) error {
+	var refused interface{ GetPayload() *models.Error }
+	if errors.As(err, &refused) && refused.GetPayload() != nil {
+		err = errors.New(refused.GetPayload().FaultMessage)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", step, err)
+	}
+	return nil
+}
+
+func (m *machine) Boot(ctx context.Context, size vmunit.Size, kernel vmunit.Kernel) error {
+	_, err := m.api.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(&models.MachineConfiguration{
+		VcpuCount: new(int64(size.VCPUs)), MemSizeMib: new(int64(size.MemoryMiB)), TrackDirtyPages: true,
+	}))
+	if err != nil {
+		return checked("set the VM's size", err)
+	}
+	image, initramfs := kernel.Paths()
+	_, err = m.api.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(&models.BootSource{
+		KernelImagePath: &image, InitrdPath: initramfs, BootArgs: kernelParams + " " + strings.Join(kernel.Params, " "),
+	}))
+	if err != nil {
+		return checked("set the kernel", err)
+	}
+	for _, drive := range vmunit.Drives {
+		_, err = m.api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(drive.ID).WithBody(&models.Drive{
+			DriveID: &drive.ID, PathOnHost: &drive.Path, IsReadOnly: &drive.ReadOnly, IsRootDevice: new(false),
+		}))
+		if err != nil {
+			return checked("attach the drive "+drive.ID, err)
+		}
+	}
+	const nic = "eth0"
+	_, err = m.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(nic).WithBody(
+		&models.NetworkInterface{IfaceID: new(nic), HostDevName: new(network.TapName), GuestMac: network.GuestMAC}))
+	if err != nil {
+		return checked("attach the tap", err)
+	}
+	_, err = m.api.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).WithInfo(
+		&models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}))
+	return checked("boot the VM", err)
+}
+
+func (m *machine) setState(ctx context.Context, step, state string) error {
+	_, err := m.api.PatchVM(operations.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
+	return checked(step, err)
+}
+
+func (m *machine) Pause(ctx context.Context) error {
+	return m.setState(ctx, "pause the VM", models.VMStatePaused)
+}
+
+func (m *machine) Resume(ctx context.Context) error {
+	return m.setState(ctx, "resume the VM", models.VMStateResumed)
+}
+
+// The SDK's models date from Firecracker 1.0, so the snapshot calls have bodies of our own.
+type (
+	memoryBackend struct {
+		Type string `json:"backend_type"`
+		Path string `json:"backend_path"`
+	}
+	loadParams struct {
+		SnapshotPath    string        `json:"snapshot_path"`
+		Memory          memoryBackend `json:"mem_backend"`
+		TrackDirtyPages bool          `json:"track_dirty_pages"` // a snapshot does not record it
+		Resume          bool          `json:"resume_vm"`
+	}
+	createParams struct {
+		models.SnapshotCreateParams
+		Sync *bool `json:"sync_snapshot_files,omitempty"`
+	}
+)
+
+func (m *machine) Load(ctx context.Context, _ vmunit.Size) error {
+	return checked("load the snapshot", m.put(ctx, "/snapshot/load", loadParams{
+		SnapshotPath: vmunit.StatePath, Memory: memoryBackend{"File", vmunit.MemoryPath}, TrackDirtyPages: true, Resume: true,
+	}))
+}
+
+func (m *machine) Save(ctx context.Context, full bool) error {
+	params := createParams{SnapshotCreateParams: models.SnapshotCreateParams{
+		SnapshotPath: new(vmunit.StateOutPath), MemFilePath: new(vmunit.MemoryOutPath), SnapshotType: models.SnapshotCreateParamsSnapshotTypeDiff,
+	}}
+	if full {
+		params.SnapshotType = models.SnapshotCreateParamsSnapshotTypeFull
+	}
+	if m.driver.minor.Load() >= noSyncMinor {
+		params.Sync = new(false) // the store syncs later, with the VM running
+	}
+	return checked("save the VM", m.put(ctx, "/snapshot/create", params))
+}
+
+// put submits a call that the SDK has no operation for.
+func (m *machine) put(ctx context.Context, path string, body any) error {
+	_, err := m.transport.Submit(&runtime.ClientOperation{
+		Method: http.MethodPut, PathPattern: path, Context: ctx, Schemes: []string{"http"},
+		ProducesMediaTypes: []string{runtime.JSONMime}, ConsumesMediaTypes: []string{runtime.JSONMime},
+		Params: runtime.ClientRequestWriterFunc(func(r runtime.ClientRequest, _ strfmt.Registry) error {
+			return errors.Join(r.SetTimeout(0), r.SetBodyParam(body))
+		}),
+		Reader: runtime.ClientResponseReaderFunc(func(r runtime.ClientResponse, c runtime.Consumer) (any, error) {
+			if r.Code() == http.StatusNoContent {
+				return nil, nil
+			}
+			fault := models.Error{FaultMessage: r.Message()}
+			if err := c.Consume(r.Body(), &fault); err != nil && !errors.Is(err, io.EOF) {
+				return nil, err
+			}
+			return nil, errors.New(fault.FaultMessage)
+		}),
+	})
+	return err
+}

@@ -1,0 +1,183 @@
+// Package network gives each VM a tap in a namespace of its own, with NAT and DNS to the outside
+// and no way to the host, private ranges or other VMs. It is all done in the kernel, so it works
+// while no process of ours runs.
+package network
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+)
+
+// Every guest has the same view of its network, which is what lets a snapshot run in any slot.
+const (
+	TapName    = "tap0"
+	GuestMAC   = "02:ae:00:00:00:02"
+	GatewayMAC = "02:ae:00:00:00:01"
+
+	uplinkName = "uplink"
+	// hostPrefix starts the name of each slot's interface on the host.
+	hostPrefix = "aenv"
+)
+
+var (
+	// Guest is the guest's address on the tap.
+	Guest = netip.MustParsePrefix("169.254.77.2/30")
+	// Gateway is the other end of the tap.
+	Gateway = netip.MustParseAddr("169.254.77.1")
+	// Resolvers are the name servers that a guest sees. They are translated to the host's.
+	Resolvers = []netip.Addr{netip.MustParseAddr("169.254.77.53"), netip.MustParseAddr("169.254.77.54")}
+)
+
+// Host is the host's side of all slots.
+type Host struct {
+	subnet    netip.Prefix
+	resolvers []netip.Addr
+
+	mu   sync.Mutex
+	used map[int]bool
+	next int
+}
+
+// MaxLinks bounds the slots of a host, whatever the size of its subnet.
+const MaxLinks = 4096
+
+// NewHost turns on forwarding and sets our nftables table as a whole. Slots take two addresses each from subnet.
+func NewHost(subnet netip.Prefix, resolvers []netip.Addr) (*Host, error) {
+	h := &Host{subnet: subnet.Masked(), resolvers: resolvers, used: map[int]bool{}}
+	if err := h.setRules(); err != nil {
+		return nil, fmt.Errorf("set the nftables rules (the kernel needs nf_tables with NAT): %w", err)
+	}
+	return h, sysctl("ipv4/ip_forward", "1")
+}
+
+// sysctl writes a setting of the calling thread's namespace.
+func sysctl(name, value string) error {
+	path := "/proc/sys/net/" + name
+	// A container's /proc/sys is often read-only and already right.
+	if old, err := os.ReadFile(path); err == nil && strings.TrimSpace(string(old)) == value {
+		return nil
+	}
+	return os.WriteFile(path, []byte(value), 0)
+}
+
+func disableIPv6(link string) error {
+	if err := sysctl("ipv6/conf/"+link+"/disable_ipv6", "1"); !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// Reserve picks the number of a new link. Numbers go round, so that a freed address rests as long as it can.
+func (h *Host) Reserve() (int, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	capacity := min(1<<(31-h.subnet.Bits()), MaxLinks)
+	for range capacity {
+		n := h.next
+		h.next = (n + 1) % capacity
+		if !h.used[n] {
+			h.used[n] = true
+			return n, nil
+		}
+	}
+	return 0, fmt.Errorf("all %d links of %s are in use", capacity, h.subnet)
+}
+
+// Keep marks the number of a link that an earlier process made as taken.
+func (h *Host) Keep(n int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.used[n] = true
+}
+
+// Release removes a link, if it exists, and frees its number.
+func (h *Host) Release(n int) {
+	removeLink(n)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.used, n)
+}
+
+func linkName(n int) string { return hostPrefix + strconv.Itoa(n) }
+
+func removeLink(n int) {
+	if link, err := netlink.LinkByName(linkName(n)); err == nil {
+		_ = netlink.LinkDel(link) // it may be going already, with its namespace
+	}
+}
+
+// addresses returns the host's end and the slot's end of link n.
+func (h *Host) addresses(n int) (host, slot netip.Addr) {
+	a := h.subnet.Addr().As4()
+	a[2], a[3] = a[2]|byte(2*n>>8), a[3]|byte(2*n)
+	host = netip.AddrFrom4(a)
+	return host, host.Next()
+}
+
+// Connect makes link n into ns, and in ns a tap that the given user and group can open.
+func (h *Host) Connect(n int, ns *Namespace, uid, gid int) error {
+	removeLink(n) // left by a slot that died while nothing watched
+	hostAddr, slotAddr := h.addresses(n)
+	veth := &netlink.Veth{LinkAttrs: netlink.NewLinkAttrs(), PeerName: uplinkName, PeerNamespace: netlink.NsFd(ns.file.Fd())}
+	veth.Name = linkName(n)
+	if err := netlink.LinkAdd(veth); err != nil {
+		return fmt.Errorf("add the veth pair %s: %w", veth.Name, err)
+	}
+	if err := errors.Join(disableIPv6(veth.Name), bringUp(veth, netip.PrefixFrom(hostAddr, 31))); err != nil {
+		return fmt.Errorf("configure %s: %w", veth.Name, err)
+	}
+	return ns.run(func() error {
+		if err := errors.Join(disableIPv6("all"), disableIPv6("default"), h.setSlotRules()); err != nil {
+			return fmt.Errorf("set the slot's rules: %w", err)
+		}
+		if err := addTap(uid, gid); err != nil {
+			return fmt.Errorf("add a tap (the kernel needs /dev/net/tun): %w", err)
+		}
+		uplink, err := netlink.LinkByName(uplinkName)
+		if err != nil {
+			return err
+		}
+		return errors.Join(
+			bringUp(uplink, netip.PrefixFrom(slotAddr, 31)),
+			netlink.RouteAdd(&netlink.Route{LinkIndex: uplink.Attrs().Index, Gw: hostAddr.AsSlice()}),
+			sysctl("ipv4/ip_forward", "1"),
+		)
+	})
+}
+
+func bringUp(link netlink.Link, address netip.Prefix) error {
+	// A zero broadcast address stops the library from deriving one, which in a /31 would be the peer's.
+	addr := &netlink.Addr{
+		IPNet: &net.IPNet{IP: address.Addr().AsSlice(), Mask: net.CIDRMask(address.Bits(), 32)}, Broadcast: net.IPv4zero,
+	}
+	return errors.Join(netlink.AddrAdd(link, addr), netlink.LinkSetUp(link))
+}
+
+func addTap(uid, gid int) error {
+	tap := &netlink.Tuntap{
+		LinkAttrs: netlink.NewLinkAttrs(), Mode: netlink.TUNTAP_MODE_TAP,
+		Flags: netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR, Owner: uint32(uid), Group: uint32(gid),
+	}
+	tap.Name = TapName
+	if err := netlink.LinkAdd(tap); err != nil {
+		return err
+	}
+	gatewayMAC, _ := net.ParseMAC(GatewayMAC)
+	guestMAC, _ := net.ParseMAC(GuestMAC)
+	return errors.Join(
+		netlink.LinkSetHardwareAddr(tap, gatewayMAC),
+		bringUp(tap, netip.PrefixFrom(Gateway, Guest.Bits())),
+		// Static, since an unanswered ARP request would cost the first connection a second.
+		netlink.NeighAdd(&netlink.Neigh{
+			LinkIndex: tap.Index, State: netlink.NUD_PERMANENT, IP: Guest.Addr().AsSlice(), HardwareAddr: guestMAC,
+		}),
+	)
+}

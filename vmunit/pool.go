@@ -1,0 +1,283 @@
+package vmunit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"agentenv/internal/ids"
+	"agentenv/vmunit/network"
+)
+
+const (
+	// startLimit bounds the start of a slot. It is generous because the host itself may be emulated.
+	startLimit = 2 * time.Minute
+	storeLimit = 30 * time.Second
+)
+
+// Files gives each slot the folders in which its VM's files will appear.
+type Files interface {
+	OpenSlot(ctx context.Context, name string) error
+	CloseSlot(ctx context.Context, name string) error
+	SlotDirs(name string) (vm, images string)
+	Console(ctx context.Context, name string) (string, error)
+}
+
+// Config is what slots are made from.
+type Config struct {
+	Driver     Driver
+	Supervisor Supervisor
+	Network    *network.Host
+	Files      Files
+	// Dir holds a folder for each slot, and only root may enter it.
+	Dir        string
+	KernelsDir string
+	// Idle is how many slots are kept ready.
+	Idle int
+}
+
+// Pool starts slots ahead of need, and owns each until it is released.
+type Pool struct {
+	Config
+	idle   chan *Slot
+	refill chan struct{}
+	ctx    context.Context // ends with Close
+	cancel context.CancelFunc
+	wg     sync.WaitGroup
+	// stopFilling ends the filler and waits for it.
+	stopFilling func()
+
+	mu       sync.Mutex
+	identity Identity
+	program  *Program // nil until the VMM has been found
+	slots    map[string]*Slot
+}
+
+// NewPool returns a pool that has adopted the slots of an earlier process. It keeps
+// those that are named in keep and still run, for Find, and kills the rest.
+func NewPool(ctx context.Context, config Config, keep []string) (*Pool, error) {
+	p := &Pool{Config: config, idle: make(chan *Slot, config.Idle), refill: make(chan struct{}, 1), slots: map[string]*Slot{}}
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	p.stopFilling = func() {}
+	if err := errors.Join(os.MkdirAll(p.Dir, 0o700), os.MkdirAll(p.KernelsDir, 0o755), os.Chmod(p.KernelsDir, 0o755)); err != nil {
+		return nil, err
+	}
+	entries, err := os.ReadDir(p.Dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if err := p.adopt(ctx, entry.Name(), slices.Contains(keep, entry.Name())); err != nil {
+			p.Close()
+			return nil, fmt.Errorf("adopt slot %s: %w", entry.Name(), err)
+		}
+	}
+	filling, cancel := context.WithCancel(p.ctx)
+	done := make(chan struct{})
+	p.stopFilling = func() { cancel(); <-done }
+	go func() { defer close(done); p.keepFull(filling) }()
+	return p, nil
+}
+
+func (p *Pool) newSlot(name string, link int) *Slot {
+	s := &Slot{Name: name, pool: p, link: link, released: make(chan struct{}), conns: map[*conn]struct{}{}}
+	s.life, s.end = context.WithCancelCause(context.Background())
+	return s
+}
+
+// A slot's name ends in the number of its link, so that its folder alone says what it holds.
+const linkMark = "n"
+
+func (p *Pool) adopt(ctx context.Context, name string, keep bool) error {
+	link, err := strconv.Atoi(name[strings.LastIndex(name, linkMark)+1:])
+	if err != nil {
+		return err
+	}
+	p.Network.Keep(link)
+	s := p.newSlot(name, link)
+	if s.process, err = p.Supervisor.findVM(ctx, name, s.dir()); err != nil {
+		return err
+	}
+	if s.process != nil && keep {
+		s.ns, _ = network.OpenNamespace(s.process.PID) // fails only if it has just exited
+	}
+	if s.ns == nil {
+		s.Kill()
+		s.release()
+		return nil
+	}
+	p.own(s)
+	return nil
+}
+
+// Probe returns the identity of the VMM, or says what to do to get one.
+func (p *Pool) Probe(ctx context.Context) (Identity, error) {
+	identity, _, err := p.probe(ctx)
+	return identity, err
+}
+
+func (p *Pool) probe(ctx context.Context) (Identity, Program, error) {
+	p.mu.Lock()
+	identity, found := p.identity, p.program
+	p.mu.Unlock()
+	if found != nil {
+		return identity, *found, nil
+	}
+	identity, program, err := p.Driver.Probe(ctx)
+	if err == nil {
+		p.mu.Lock()
+		p.identity, p.program = identity, &program
+		p.mu.Unlock()
+	}
+	return identity, program, err
+}
+
+// Find returns a slot that has not been released, or nil.
+func (p *Pool) Find(name string) *Slot {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.slots[name]
+}
+
+// Claim returns an unused slot, whose unit now has the description and the limits for a VM of that size.
+func (p *Pool) Claim(ctx context.Context, description string, size Size) (*Slot, error) {
+	_, program, err := p.probe(ctx)
+	if err != nil {
+		return nil, err
+	}
+	s := p.takeIdle()
+	if s == nil {
+		if s, err = p.start(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if err := p.Supervisor.claimVM(ctx, s.Name, description, size, program.OverheadMiB); err != nil {
+		s.Kill()
+		return nil, fmt.Errorf("claim a slot: %w", err)
+	}
+	return s, nil
+}
+
+func (p *Pool) takeIdle() *Slot {
+	for {
+		select {
+		case s := <-p.idle:
+			if s.life.Err() == nil {
+				return s
+			}
+		default:
+			return nil
+		}
+	}
+}
+
+// Refill starts idle slots in the background. Call it once a claimed VM is up, so that the two do not compete.
+func (p *Pool) Refill() {
+	select {
+	case p.refill <- struct{}{}:
+	default:
+	}
+}
+
+func (p *Pool) keepFull(ctx context.Context) {
+	for {
+		select {
+		case <-p.refill:
+		case <-ctx.Done():
+			return
+		}
+		for len(p.idle) < cap(p.idle) && ctx.Err() == nil {
+			s, err := p.start(ctx)
+			if err != nil {
+				if ctx.Err() == nil {
+					slog.Warn("cannot start an idle slot", "error", err)
+				}
+				break
+			}
+			p.idle <- s
+		}
+	}
+}
+
+func (p *Pool) start(ctx context.Context) (*Slot, error) {
+	ctx, cancel := context.WithTimeout(ctx, startLimit)
+	defer cancel()
+	_, program, err := p.probe(ctx)
+	if err != nil {
+		return nil, err
+	}
+	link, err := p.Network.Reserve()
+	if err != nil {
+		return nil, err
+	}
+	s := p.newSlot(ids.Hex(6)+linkMark+strconv.Itoa(link), link)
+	if err := s.start(ctx, program); err != nil {
+		if s.process != nil {
+			select {
+			case <-s.process.Exited():
+				err = s.lastWords()
+			case <-time.After(200 * time.Millisecond):
+			}
+		}
+		s.Kill()
+		s.release()
+		return nil, fmt.Errorf("start a slot: %w", err)
+	}
+	p.own(s)
+	return s, nil
+}
+
+// own watches a slot until its VM stops, then releases it.
+func (p *Pool) own(s *Slot) {
+	vm, _ := p.Files.SlotDirs(s.Name)
+	s.Machine = p.Driver.Machine(Endpoint{Socket: s.socket(), PID: s.process.PID, VMDir: vm})
+	p.mu.Lock()
+	p.slots[s.Name] = s
+	p.mu.Unlock()
+	p.wg.Go(func() {
+		defer s.Close()
+		select {
+		case <-s.process.Exited():
+			if s.life.Err() == nil {
+				s.end(s.lastWords())
+			}
+		case <-s.life.Done():
+		case <-p.ctx.Done():
+		}
+		if s.life.Err() == nil { // the pool is closing, and the VM goes on without us
+			s.process.Forget()
+			_ = s.ns.Close()
+			return
+		}
+		s.stop()
+		s.release()
+	})
+}
+
+// KillAll ends every slot, in use or not, giving reason as the cause.
+func (p *Pool) KillAll(reason string) {
+	p.mu.Lock()
+	slots := slices.Collect(maps.Values(p.slots))
+	p.mu.Unlock()
+	for _, s := range slots {
+		s.KillBecause(reason)
+	}
+}
+
+// Close releases the idle and stopped slots. Running VMs are left for the next process to adopt.
+func (p *Pool) Close() {
+	p.stopFilling()
+	for s := p.takeIdle(); s != nil; s = p.takeIdle() {
+		s.Kill()
+	}
+	p.cancel()
+	p.wg.Wait()
+}

@@ -1,0 +1,206 @@
+package vmunit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"agentenv/vmunit/network"
+)
+
+// ErrStopped means that the slot's VM has been killed or has exited.
+var ErrStopped = errors.New("the VM has stopped")
+
+// Slot is one VMM with its files and network.
+type Slot struct {
+	Machine
+	Name string
+
+	pool    *Pool
+	link    int
+	process *Process
+	ns      *network.Namespace
+	// life ends, with the reason as its cause, when the VMM is killed or exits.
+	life     context.Context
+	end      context.CancelCauseFunc
+	released chan struct{}
+
+	mu    sync.Mutex
+	conns map[*conn]struct{} // nil once the VM has stopped
+}
+
+// Life is a context that ends when the VM does. Its cause says why.
+func (s *Slot) Life() context.Context { return s.life }
+
+// Kill ends the VM and its connections at once. The rest is cleared away in the background.
+func (s *Slot) Kill() {
+	s.end(ErrStopped)
+	s.stop()
+}
+
+// KillBecause is Kill with a reason for those who watch Life.
+func (s *Slot) KillBecause(reason string) {
+	s.end(fmt.Errorf("%w: %s", ErrStopped, reason))
+	s.stop()
+}
+
+// Released is closed when nothing is left of the slot.
+func (s *Slot) Released() <-chan struct{} { return s.released }
+
+// Explain replaces the error of a call that failed because the VMM died with the reason for that.
+func (s *Slot) Explain(err error) error {
+	// A dying process closes its sockets a moment before it is seen to have exited.
+	select {
+	case <-s.life.Done():
+		return context.Cause(s.life)
+	case <-time.After(200 * time.Millisecond):
+		return err
+	}
+}
+
+// Dial connects to a port of the guest. The connection is closed when the VM stops.
+func (s *Slot) Dial(ctx context.Context, port int) (net.Conn, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.life, func() { cancel(context.Cause(s.life)) })()
+	raw, err := s.ns.Dial(ctx, port)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.conns == nil {
+		if err == nil {
+			_ = raw.Close()
+		}
+		return nil, context.Cause(s.life)
+	}
+	if err != nil {
+		return nil, err
+	}
+	c := &conn{TCPConn: raw.(*net.TCPConn), slot: s}
+	s.conns[c] = struct{}{}
+	return c, nil
+}
+
+type conn struct {
+	*net.TCPConn
+	slot *Slot
+}
+
+func (c *conn) Close() error {
+	c.slot.mu.Lock()
+	delete(c.slot.conns, c)
+	c.slot.mu.Unlock()
+	return c.TCPConn.Close()
+}
+
+func (s *Slot) closeConns() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.conns {
+		// A socket that waited to send its last bytes would keep the namespace alive.
+		_ = c.SetLinger(0)
+		_ = c.TCPConn.Close()
+	}
+	s.conns = nil
+}
+
+func (s *Slot) dir() string    { return filepath.Join(s.pool.Dir, s.Name) }
+func (s *Slot) socket() string { return filepath.Join(s.dir(), SocketPath) }
+
+func (s *Slot) start(ctx context.Context, program Program) error {
+	p := s.pool
+	vm, images := p.Files.SlotDirs(s.Name)
+	sockets := filepath.Dir(s.socket())
+	spec := unitSpec{
+		Name: s.Name, Dir: s.dir(), Link: s.link, Program: program, Output: Endpoint{VMDir: vm}.HostPath(ConsolePath),
+		Binds: append(programBinds(program),
+			bind{vm, vmDir, false}, bind{images, imagesDir, true}, bind{p.KernelsDir, kernelsDir, true}, bind{sockets, socketDir, false}),
+	}
+	// The VMM's user is not known yet. The folder above keeps everyone else out.
+	if err := errors.Join(
+		os.MkdirAll(spec.root(), 0o755), os.Chmod(spec.root(), 0o755), os.Mkdir(sockets, 0o700), os.Chmod(sockets, 0o777),
+	); err != nil {
+		return err
+	}
+	if err := p.Files.OpenSlot(ctx, s.Name); err != nil {
+		return err
+	}
+	process, uid, gid, err := p.Supervisor.startVM(ctx, spec)
+	if err != nil {
+		return err
+	}
+	s.process = process
+	if s.ns, err = network.OpenNamespace(process.PID); err != nil {
+		return err
+	}
+	if err := p.Network.Connect(s.link, s.ns, uid, gid); err != nil {
+		return err
+	}
+	return awaitSocket(ctx, s.socket(), process)
+}
+
+func (s *Slot) lastWords() error {
+	ctx, cancel := context.WithTimeout(context.Background(), storeLimit)
+	defer cancel()
+	console, _ := s.pool.Files.Console(ctx, s.Name) // a dead store has none
+	return exitReason(console)
+}
+
+func (s *Slot) stop() {
+	if s.process != nil {
+		s.process.Signal(syscall.SIGKILL)
+	}
+	s.closeConns()
+}
+
+// release clears away a stopped slot, however far it got. Its folder goes last, since that is what a later process would find.
+func (s *Slot) release() {
+	p := s.pool
+	ctx, cancel := context.WithTimeout(context.Background(), storeLimit)
+	defer cancel()
+	// First, because a VMM that waits for a read cannot exit.
+	err := p.Files.CloseSlot(ctx, s.Name)
+	if s.process != nil {
+		select {
+		case <-s.process.Exited():
+		case <-ctx.Done():
+			err = errors.Join(err, errors.New("its VMM has not exited"))
+		}
+	}
+	p.Network.Release(s.link)
+	if s.ns != nil {
+		err = errors.Join(err, s.ns.Close())
+	}
+	if err = errors.Join(err, os.RemoveAll(s.dir())); err != nil {
+		slog.Warn("a slot was not cleared away cleanly", "slot", s.Name, "error", err)
+	}
+	p.mu.Lock()
+	delete(p.slots, s.Name)
+	p.mu.Unlock()
+	close(s.released)
+}
+
+// exitReason quotes the VMM's last words, which are the guest's too when its kernel panicked.
+func exitReason(console string) error {
+	var kept []string
+	for line := range strings.Lines(console) {
+		if line = strings.TrimSpace(line); line != "" {
+			kept = append(kept, line[:min(len(line), 300)])
+		}
+		// The cause of a panic comes before its long trace.
+		if strings.Contains(line, "Kernel panic") {
+			break
+		}
+	}
+	if len(kept) == 0 {
+		return fmt.Errorf("%w: its VMM exited or was killed", ErrStopped)
+	}
+	return fmt.Errorf("%w: its VMM exited after printing %q", ErrStopped, strings.Join(kept[max(0, len(kept)-4):], " | "))
+}
