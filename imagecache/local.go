@@ -113,8 +113,9 @@ func RootTar(path string, env ...string) *Local {
 	}
 }
 
-// Stream returns the image as Import takes it: a multipart body of the configuration, then
-// each layer. The first line names the boundary, so that the stream needs no header.
+// Stream returns the image as Import takes it: a multipart body of the configuration, each layer
+// and an end mark, without which a cut between parts would pass for the end. The first
+// line names the boundary, so that the stream needs no header.
 func (l *Local) Stream() io.ReadCloser {
 	r, w := io.Pipe()
 	go func() { w.CloseWithError(l.write(w)) }()
@@ -146,6 +147,9 @@ func (l *Local) write(w io.Writer) error {
 			return fmt.Errorf("send layer %d: %w", i+1, err)
 		}
 	}
+	if _, err := parts.CreateFormField("end"); err != nil {
+		return err
+	}
 	return parts.Close()
 }
 
@@ -167,7 +171,9 @@ func (c *Cache) Import(ctx context.Context, stream io.Reader) (Image, error) {
 	return c.add(ctx, config, func(yield func(layerSource, error) bool) {
 		for {
 			part, err := parts.NextRawPart()
-			if err == io.EOF { //nolint:errorlint // a wrapped EOF is a stream cut short
+			if err != nil {
+				err = localrpc.Invalid("the upload is cut short: %v", err)
+			} else if part.FormName() == "end" {
 				return
 			}
 			if !yield(layerSource{open: func() (io.ReadCloser, error) { return part, nil }}, err) {

@@ -10,25 +10,17 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"sync/atomic"
 
 	"agentenv/vmunit"
 )
 
 // Driver runs the Firecracker at a path.
-type Driver struct {
-	binary string
-	minor  atomic.Int32 // of the version 1.x found by Probe
-}
+type Driver struct{ binary string }
 
 // NewDriver returns a driver for the Firecracker at binary, which need not exist yet.
 func NewDriver(binary string) *Driver { return &Driver{binary: binary} }
 
-const (
-	oldestMinor = 16
-	// noSyncMinor brought sync_snapshot_files.
-	noSyncMinor = 17
-)
+const oldestMinor = 16
 
 var versionLine = regexp.MustCompile(`Firecracker v(1\.(\d+)\.\S+)`)
 
@@ -46,7 +38,6 @@ func (d *Driver) Probe(ctx context.Context) (identity vmunit.Identity, program v
 	if minor < oldestMinor {
 		return identity, program, fmt.Errorf("%s is Firecracker %s, and agentenv needs 1.%d or later", d.binary, match[1], oldestMinor)
 	}
-	d.minor.Store(int32(minor))
 	dynamic, err := vmunit.IsDynamic(d.binary)
 	if err != nil {
 		return identity, program, err

@@ -25,15 +25,14 @@ const kernelParams = "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=nof
 // machine uses the SDK's generated operations on a transport of our own. The SDK's
 // Machine and Client types would own the process and cap each call at 500 ms.
 type machine struct {
-	driver    *Driver
 	conns     *http.Transport
 	transport *openapi.Runtime
 	api       *operations.Client
 }
 
 // Machine implements vmunit.Driver.
-func (d *Driver) Machine(e vmunit.Endpoint) vmunit.Machine {
-	m := &machine{driver: d, conns: localrpc.Transport(e.Socket), transport: openapi.New("localhost", "/", []string{"http"})}
+func (*Driver) Machine(e vmunit.Endpoint) vmunit.Machine {
+	m := &machine{conns: localrpc.Transport(e.Socket), transport: openapi.New("localhost", "/", []string{"http"})}
 	m.transport.Transport = m.conns
 	m.api = operations.New(m.transport, strfmt.Default)
 	return m
@@ -99,7 +98,7 @@ func (m *machine) Resume(ctx context.Context) error {
 	return m.setState(ctx, "resume the VM", models.VMStateResumed)
 }
 
-// The SDK's models date from Firecracker 1.0, so the snapshot calls have bodies of our own.
+// The SDK's models date from Firecracker 1.0, so a load has a body of our own.
 type (
 	memoryBackend struct {
 		Type string `json:"backend_type"`
@@ -111,10 +110,6 @@ type (
 		TrackDirtyPages bool          `json:"track_dirty_pages"` // a snapshot does not record it
 		Resume          bool          `json:"resume_vm"`
 	}
-	createParams struct {
-		models.SnapshotCreateParams
-		Sync *bool `json:"sync_snapshot_files,omitempty"`
-	}
 )
 
 func (m *machine) Load(ctx context.Context, _ vmunit.Size) error {
@@ -124,16 +119,15 @@ func (m *machine) Load(ctx context.Context, _ vmunit.Size) error {
 }
 
 func (m *machine) Save(ctx context.Context, full bool) error {
-	params := createParams{SnapshotCreateParams: models.SnapshotCreateParams{
-		SnapshotPath: new(vmunit.StateOutPath), MemFilePath: new(vmunit.MemoryOutPath), SnapshotType: models.SnapshotCreateParamsSnapshotTypeDiff,
-	}}
+	kind := models.SnapshotCreateParamsSnapshotTypeDiff
 	if full {
-		params.SnapshotType = models.SnapshotCreateParamsSnapshotTypeFull
+		kind = models.SnapshotCreateParamsSnapshotTypeFull
 	}
-	if m.driver.minor.Load() >= noSyncMinor {
-		params.Sync = new(false) // the store syncs later, with the VM running
-	}
-	return checked("save the VM", m.put(ctx, "/snapshot/create", params))
+	// Firecracker syncs these files and the drives. That costs nothing, since the store syncs later, with the VM running.
+	_, err := m.api.CreateSnapshot(operations.NewCreateSnapshotParamsWithContext(ctx).WithBody(&models.SnapshotCreateParams{
+		SnapshotPath: new(vmunit.StateOutPath), MemFilePath: new(vmunit.MemoryOutPath), SnapshotType: kind,
+	}))
+	return checked("save the VM", err)
 }
 
 // put submits a call that the SDK has no operation for.

@@ -1,0 +1,200 @@
+"""What the tests use to look at a server from outside. They run under scripts/with-server."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from e2b import Sandbox
+
+T = TypeVar("T")
+
+MIB = 1 << 20
+# Limits on waiting only keep a broken run from hanging. Nested emulation needs them longer.
+PATIENCE = 120 * int(os.environ.get("TEST_PATIENCE", "1"))
+# Scenarios run at their full counts only on request.
+FULL = os.environ.get("TEST_FULL") == "1"
+
+
+def count(everyday: int, full: int) -> int:
+    return full if FULL else everyday
+
+
+def eventually(probe: Callable[[], T], what: str, patience: float = PATIENCE) -> T:
+    """Return probe's first true result."""
+    deadline = time.monotonic() + patience
+    while not (result := probe()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"gave up waiting until {what}")
+        time.sleep(0.05)
+    return result
+
+
+def sh(sandbox: Sandbox, script: str, user: str | None = None) -> str:
+    return sandbox.commands.run(script, user=user, timeout=PATIENCE, request_timeout=PATIENCE).stdout.strip()
+
+
+def spawn(sandbox: Sandbox, script: str) -> int:
+    """Start a command that outlives its stream, and return its PID."""
+    handle = sandbox.commands.run(script, background=True, timeout=0, request_timeout=PATIENCE)
+    handle.disconnect()
+    return handle.pid
+
+
+def upload_program(sandbox: Sandbox, name: str) -> str:
+    """Copy a program of e2e/guest into a sandbox and return the command that runs it."""
+    sandbox.files.write(f"/tmp/{name}", (Path(__file__).parent / "guest" / name).read_bytes())
+    return f"python3 -IS /tmp/{name}"
+
+
+def fork(sandbox: Sandbox, children: int) -> list[Sandbox]:
+    forked = []
+    for child in sandbox.fork(count=children, timeout=3600, request_timeout=5 * PATIENCE):
+        if isinstance(child, Exception):
+            raise child
+        forked.append(child)
+    return forked
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: dict[str, str]
+    body: Any
+
+
+@dataclass
+class Server:
+    """A running server, known by the variables that point the SDKs and the CLI at it."""
+
+    env: dict[str, str]
+
+    @property
+    def data_dir(self) -> Path:
+        return Path(self.env["AGENTENV_DATA_DIR"])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The SDK's connection options."""
+        url = self.env["E2B_API_URL"]
+        return {"api_url": url, "sandbox_url": url, "api_key": self.env["E2B_API_KEY"], "request_timeout": PATIENCE}
+
+    def create(self, template: str = "base", **options: Any) -> Sandbox:
+        return Sandbox.create(template, **{"timeout": 3600, **self.options, **options})
+
+    def run(self, *args: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(["agentenv", *args], env=self.env, capture_output=True, text=True, check=False)
+
+    def cli(self, *args: str) -> str:
+        done = self.run(*args)
+        assert done.returncode == 0, f"agentenv {' '.join(args)}: {done.stderr}"
+        return done.stdout.strip()
+
+    def status(self) -> Any:
+        return json.loads(self.cli("status"))
+
+    def request(self, method: str, path: str, body: Any = None, headers: dict[str, str] | None = None) -> Reply:
+        """Make one call. It carries the key unless headers are given."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        if headers is None:
+            headers = {"X-API-Key": self.env["E2B_API_KEY"]}
+        request = urllib.request.Request(self.env["E2B_API_URL"] + path, data, headers, method=method)
+        try:
+            response = urllib.request.urlopen(request, timeout=PATIENCE)
+        except urllib.error.HTTPError as refusal:
+            response = refusal
+        with response:
+            content = response.read()
+            is_json = content and response.headers.get_content_type() == "application/json"
+            return Reply(response.status, dict(response.headers), json.loads(content) if is_json else content)
+
+    def layers(self) -> dict[str, int]:
+        """The size of each layer file."""
+        sizes = {}
+        for entry in os.scandir(self.data_dir / "snapshots" / "layers"):
+            with contextlib.suppress(FileNotFoundError):
+                sizes[entry.name] = entry.stat().st_size
+        return sizes
+
+    def stored_since(self, before: dict[str, int]) -> int:
+        return sum(size for name, size in self.layers().items() if name not in before)
+
+    def fuse_reads(self) -> int:
+        return sum(self.status()["store"]["fuseReads"].values())
+
+    def pid_of(self, role: str) -> int:
+        """The process that listens on one of the server's sockets."""
+        with socket.socket(socket.AF_UNIX) as conn:
+            conn.connect(str(self.data_dir.parent / "run" / f"{role}.sock"))
+            return int.from_bytes(conn.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[:4], sys.byteorder)
+
+    def await_successor(self, pid: int) -> None:
+        """Wait for scripts/with-server to replace an API service that has been killed."""
+
+        def replaced() -> bool:
+            done = self.run("status")
+            return done.returncode == 0 and json.loads(done.stdout)["pid"] != pid
+
+        eventually(replaced, "the API service is back")
+
+    def crash(self) -> None:
+        pid = self.pid_of("admin")
+        os.kill(pid, signal.SIGKILL)
+        self.await_successor(pid)
+
+    def kill_all(self) -> None:
+        if ids := self.cli("ls", "--quiet").split():
+            self.run("rm", *ids)  # one may reach its deadline meanwhile
+
+
+class OwnServer(Server):
+    """A second server with settings of its own, in a network namespace of its own, on a socket passed as systemd would."""
+
+    def __init__(self, work: Path, settings: str) -> None:
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.process: subprocess.Popen[bytes] | None = None
+        (work / "config.toml").write_text(f'run_dir = "{work}/run"\nsupervisor = "plain"\nnetwork.dns = []\n{settings}')
+        super().__init__({**os.environ, "AGENTENV_CONFIG": f"{work}/config.toml", "AGENTENV_DATA_DIR": f"{work}/data"})
+
+    def start(self) -> None:
+        script = 'LISTEN_PID=$$ LISTEN_FDS=1 exec agentenv serve 3<&0 </dev/null >>"$AGENTENV_LOG" 2>&1'
+        self.process = subprocess.Popen(
+            ["unshare", "--net", "sh", "-c", script], env=self.env, stdin=self.listener.fileno()
+        )
+        eventually(lambda: self.run("status").returncode == 0, "the second server answers")
+        for line in self.cli("env").splitlines():
+            name, value = line.removeprefix("export ").split("=", 1)
+            self.env[name] = value
+
+    def stop(self) -> None:
+        if self.process:
+            self.process.terminate()
+            assert self.process.wait(PATIENCE) == 0
+            self.process = None
+
+
+@contextlib.contextmanager
+def own_server(settings: str = "", set_up: bool = True) -> Iterator[OwnServer]:
+    with tempfile.TemporaryDirectory(dir=Path(os.environ["AGENTENV_CONFIG"]).parent) as work:
+        if set_up:
+            shutil.copytree(os.environ["AGENTENV_PREPARED"], f"{work}/data")
+        server = OwnServer(Path(work), settings)
+        with server.listener:
+            server.start()
+            try:
+                yield server
+            finally:
+                server.kill_all()
+                server.stop()
