@@ -12,7 +12,7 @@ build:
 	CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w' -o bin/ ./cmd/...
 
 deps:
-	scripts/install-deps server python node lint
+	scripts/install-deps server python node registry lint
 
 demo:
 	scripts/install-deps server python

@@ -50,7 +50,7 @@ def spawn(sandbox: Sandbox, script: str) -> int:
     """Start a command that outlives its stream, and return its PID."""
     handle = sandbox.commands.run(script, background=True, timeout=0, request_timeout=PATIENCE)
     handle.disconnect()
-    return handle.pid
+    return int(handle.pid)
 
 
 def upload_program(sandbox: Sandbox, name: str) -> str:
@@ -160,7 +160,7 @@ class Server:
 
 
 class OwnServer(Server):
-    """A second server with settings of its own, in a network namespace of its own, on a socket passed as systemd would."""
+    """A second server, with its own settings and network namespace, on a socket passed as systemd would."""
 
     def __init__(self, work: Path, settings: str) -> None:
         self.listener = socket.create_server(("127.0.0.1", 0))

@@ -4,9 +4,9 @@ import gzip
 import hashlib
 import io
 import json
-import sys
 import re
 import subprocess
+import sys
 import tarfile
 import urllib.request
 from pathlib import Path
@@ -169,7 +169,12 @@ def test_pull(server, form, tmp_path, request):
     server.cli("pull", reference, "--name", "Small:v1", "--disk", "512")
 
     sandbox = server.create("small:v1")
-    assert sh(sandbox, "echo $FLAVOUR $PATH $PWD; id -un").split() == ["small", "/opt/bin:/bin:/usr/bin", "/app", "user"]
+    assert sh(sandbox, "echo $FLAVOUR $PATH $PWD; id -un").split() == [
+        "small",
+        "/opt/bin:/bin:/usr/bin",
+        "/app",
+        "user",
+    ]
     facts = sh(sandbox, "cd /data; stat -c '%n %h %u %a' *; cat twin replaced", user="root")
     assert facts.split("\n") == ["original 2 1234 4750", "replaced 1 0 755", "twin 2 1234 4750", "firstsecond"]
     assert sh(sandbox, "echo more >>/data/twin; cat /data/original", user="root") == "firstmore"

@@ -103,7 +103,9 @@ def test_commands(sandbox):
         "root",
         "Python 3",
     ]
-    assert sandbox.commands.run("echo $A; pwd", envs={"A": "$B `x`"}, cwd="/tmp", user="root").stdout == "$B `x`\n/tmp\n"
+    assert (
+        sandbox.commands.run("echo $A; pwd", envs={"A": "$B `x`"}, cwd="/tmp", user="root").stdout == "$B `x`\n/tmp\n"
+    )
     with pytest.raises(CommandExitException) as failure:
         sandbox.commands.run("echo out; echo err >/dev/stderr; exit 3")
     assert (failure.value.exit_code, failure.value.stdout, failure.value.stderr) == (3, "out\n", "err\n")
@@ -134,7 +136,7 @@ def test_files(sandbox):
 
 
 def test_kernel_modules_load_on_demand(sandbox):
-    script = "ip link add a type veth peer name b && ip tuntap add t mode tun && modprobe nf_tables && lsmod"
+    script = "ip link add one type veth peer name two && ip tuntap add three mode tun && modprobe nf_tables && lsmod"
     assert {"veth", "tun", "nf_tables"} <= set(sh(sandbox, script, user="root").split())
 
 

@@ -26,7 +26,7 @@ def serve(*prefix):
 def internet():
     routes = subprocess.check_output(["ip", "route", "show", "default"])
     assert not routes, "this namespace has a way out, so the stand-in's addresses could be real ones"
-    outside, on_host = serve("unshare", "--net"), serve()
+    outside, on_host = serve("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"), serve()
     there = ("nsenter", f"--net=/proc/{outside.pid}/ns/net")
     ip(f"link add wan type veth peer name lan netns {outside.pid}")
     ip(f"address add {HOST}/24 dev wan")

@@ -61,7 +61,9 @@ def test_stopping_a_plain_server_pauses_its_sandboxes():
 @pytest.mark.firecracker
 def test_a_vmm_is_confined_and_its_death_is_explained(server, sandbox):
     (pid,) = eventually(lambda: len(found := vmms(server)) == 1 and found, "only this sandbox has a VMM")
-    status = dict(line.split(":\t", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines() if ":\t" in line)
+    status = dict(
+        line.split(":\t", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines() if ":\t" in line
+    )
     assert (int(status["CapEff"], 16), status["NoNewPrivs"]) == (0, "1")
     assert "0" not in status["Uid"].split()
     assert not Path(f"/proc/{pid}/root{server.data_dir}").exists()

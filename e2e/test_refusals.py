@@ -61,7 +61,7 @@ def test_the_handshake_is_out_of_every_clients_reach(server, sandbox):
         headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": port, "X-Access-Token": token}
         assert server.request("POST", "/v1/freeze", {"token": "x"}, headers).status == status
     # From inside, the agent would be a way to become root.
-    script = "for a in 127.0.0.1 169.254.77.2; do for p in 49982 49983; do curl -so /dev/null -w '%{http_code} ' $a:$p/envs; done; done; true"
+    script = "for url in {127.0.0.1,169.254.77.2}:{49982,49983}; do curl -s -w '%{http_code} ' $url/envs; done; true"
     assert sh(sandbox, script) == "000 000 000 000"
 
 
@@ -110,7 +110,9 @@ def test_operations_in_the_wrong_state(server, unchanged):
     paused = server.create()
     paused.pause()
     for route, status in (("pause", 409), ("fork", 409), ("timeout", 404), ("snapshots", 404)):
-        expect_error(server.request("POST", f"/sandboxes/{paused.sandbox_id}/{route}", {"timeout": 5}), status, "paused")
+        expect_error(
+            server.request("POST", f"/sandboxes/{paused.sandbox_id}/{route}", {"timeout": 5}), status, "paused"
+        )
     assert paused.pause() is False
     reply = server.request("GET", "/health", headers={"E2b-Sandbox-Id": paused.sandbox_id})
     assert reply.body == {"sandboxId": paused.sandbox_id, "message": "The sandbox was not found", "code": 502}

@@ -139,7 +139,9 @@ def test_no_guest_sees_another_template_or_an_earlier_sandbox(server):
     block = "/dev/vdb bs=4096 count=1 status=none"
 
     def write(sandbox, label):
-        script = f"echo {label} | tee -a /dev/shm/marks >>/marks; dd of={block} seek=3000000 conv=sync oflag=direct </marks"
+        script = (
+            f"echo {label} | tee -a /dev/shm/marks >>/marks; dd of={block} seek=3000000 conv=sync oflag=direct </marks"
+        )
         sh(sandbox, script, user="root")
 
     def marks(sandbox):
@@ -276,7 +278,10 @@ def test_a_small_change_is_stored_small_and_resumes_warm(server, sandbox):
 def test_a_fork_of_64_stores_one_capture(server, sandbox):
     sh(sandbox, "head -c 8M /dev/urandom >/dev/shm/shared; echo parent >/dev/shm/name")
     before, captures = server.layers(), server.status()["store"]["captures"]
-    children = fork(sandbox, 64)
+    # The SDKs ask for 20 at most.
+    children = [
+        Sandbox.connect(name, **server.options) for name in server.cli("fork", sandbox.sandbox_id, "-n", "64").split()
+    ]
     assert server.status()["store"]["captures"] == captures + 1
     assert 8 * MIB < server.stored_since(before) < 32 * MIB
     with ThreadPoolExecutor(4) as pool:

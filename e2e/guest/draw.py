@@ -1,4 +1,4 @@
-"""Runs in a guest: prints the time and fresh bytes of /dev/urandom, a line at a time, so a fork can split one line at most."""
+"""Runs in a guest: prints the time and fresh bytes of /dev/urandom. A fork can split one line at most."""
 
 import time
 

@@ -106,7 +106,8 @@ func (n network) configure() error {
 		netlink.LinkSetUp(loopback),
 		netlink.AddrAdd(link, &netlink.Addr{IPNet: address}),
 		netlink.LinkSetUp(link),
-		netlink.NeighAdd(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: gateway, HardwareAddr: n.gatewayMAC}),
+		// Set, not added: the host is already knocking, so a dynamic entry may have come first.
+		netlink.NeighSet(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: gateway, HardwareAddr: n.gatewayMAC}),
 		netlink.RouteAdd(&netlink.Route{LinkIndex: index, Gw: gateway}),
 	)
 }

@@ -47,7 +47,7 @@ func (d *Driver) Probe(ctx context.Context) (identity vmunit.Identity, program v
 		return identity, program, err
 	}
 	return vmunit.Identity{VMM: "firecracker", Version: match[1], CPU: cpuModel(string(cpuinfo))}, vmunit.Program{
-		Path: d.binary, Args: []string{"--api-sock", vmunit.SocketPath, "--level", "Warning"},
+		Path: d.binary, Args: []string{"--api-sock", vmunit.SocketPath, "--level", "Error"},
 		Devices: []string{"/dev/kvm", "/dev/net/tun", "/dev/urandom"}, Libraries: dynamic, OverheadMiB: 64,
 	}, nil
 }

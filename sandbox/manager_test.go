@@ -1,0 +1,229 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+)
+
+// checkAtRest verifies that memory, the records, the VMs, the holds and the count of running sandboxes agree.
+func (w *world) checkAtRest() {
+	w.t.Helper()
+	stored, err := w.table.All()
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	holds, slots := map[string]int{template: 1}, map[string]bool{}
+	for id, e := range w.entries {
+		inMemory, _ := json.Marshal(e.record)
+		onDisk, _ := json.Marshal(stored[id])
+		if string(inMemory) != string(onDisk) {
+			w.t.Errorf("in memory %s, on disk %s", inMemory, onDisk)
+		}
+		if running := e.record.State == Running; running != (e.vm != nil) || running && slots[e.record.Slot] {
+			w.t.Errorf("%s is %s with the VM %v", id, e.record.State, e.vm)
+		} else if running {
+			slots[e.record.Slot] = true
+		}
+		if e.record.Snapshot != "" {
+			holds[e.record.Snapshot]++
+		}
+		if e.record.State == Paused && !w.fake.synced[e.record.Snapshot] {
+			w.t.Errorf("%s is paused, but its snapshot is not on disk", id)
+		}
+	}
+	for _, vm := range w.fake.alive() {
+		if !slots[vm.name] || vm.stopped {
+			w.t.Errorf("%s has no sandbox, or was left stopped (%v)", vm.name, vm.stopped)
+		}
+	}
+	if len(stored) != len(w.entries) || w.admission.running != len(slots) || !maps.Equal(holds, w.collector.held()) {
+		w.t.Errorf("%d records for %d sandboxes; %d counted for %d running; holds %v, want %v",
+			len(stored), len(w.entries), w.admission.running, len(slots), w.collector.held(), holds)
+	}
+}
+
+// history is what the callers of one sandbox were told.
+type history struct {
+	id                      string
+	pauses, resumes, killed atomic.Int32
+	// unattended is set once a deadline or a dying VM may have acted on it too.
+	unattended atomic.Bool
+}
+
+// TestRandomSchedules has several callers do everything at once to a few sandboxes, while VMs fail and die.
+func TestRandomSchedules(t *testing.T) {
+	for seed := range uint64(40) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			w := newWorld(t, seed, 6)
+			var all []*history
+			for i := range 3 {
+				all = append(all, &history{id: w.mustCreate(Spec{AutoPause: i == 0}).ID})
+			}
+			w.fake.failures = 10
+			var wg sync.WaitGroup
+			for caller := range uint64(5) {
+				wg.Go(func() {
+					r := rand.New(rand.NewPCG(seed, 2+caller))
+					for range 25 {
+						w.randomCall(r, all[r.IntN(len(all))])
+					}
+				})
+			}
+			wg.Wait()
+			w.Close()
+			w.checkAtRest()
+			for _, h := range all {
+				// Told in some order, pauses and resumes must alternate and end in the state that it has.
+				ahead, state := h.pauses.Load()-h.resumes.Load(), w.state(h.id)
+				if h.killed.Load() > 1 || h.killed.Load() == 1 && state != absent ||
+					!h.unattended.Load() && state != absent && ahead != map[State]int32{Running: 0, Paused: 1}[state] {
+					t.Errorf("%s is %q after %d more pauses than resumes and %d kills", h.id, state, ahead, h.killed.Load())
+				}
+			}
+			w.open(6)
+		})
+	}
+}
+
+func (w *world) randomCall(r *rand.Rand, h *history) {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	if r.IntN(8) == 0 {
+		go cancel()
+	}
+	count := func(n *atomic.Int32, err error) error {
+		if err == nil {
+			n.Add(1)
+		}
+		return err
+	}
+	var err error
+	switch op := r.IntN(200); {
+	case op < 60:
+		err = count(&h.pauses, w.Pause(ctx, h.id))
+	case op < 130:
+		var resumed bool
+		if _, resumed, err = w.Connect(ctx, h.id, time.Hour); resumed {
+			err = count(&h.resumes, err)
+		}
+	case op < 165:
+		var children []Forked
+		children, err = w.Fork(ctx, h.id, 1+r.IntN(3), time.Hour)
+		for _, child := range children {
+			if child.Err == nil && r.IntN(8) > 0 {
+				err = w.Kill(ctx, child.Sandbox.ID)
+			}
+		}
+	case op < 192:
+		err = w.Snapshot(ctx, h.id, func(Sandbox, string) error { return nil })
+	case op < 196:
+		h.unattended.Store(true)
+		err = w.SetTimeout(ctx, h.id, time.Duration(r.IntN(200))*time.Microsecond)
+	case op < 198:
+		h.unattended.Store(true)
+		if _, _, vm := w.lookUp(h.id); vm != nil {
+			vm.Kill()
+		}
+	default:
+		err = count(&h.killed, w.Kill(ctx, h.id))
+	}
+	_, wrongState := errors.AsType[*StateError](err)
+	if err != nil && !wrongState && !errors.Is(err, errInjected) && !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrFull) && !errors.Is(err, context.Canceled) {
+		w.t.Errorf("a caller got the undefined outcome %v", err)
+	}
+}
+
+// duringCapture runs first, and once that is inside its capture, starts second.
+func (w *world) duringCapture(first, second func() error) (firstErr, secondErr error) {
+	var wg sync.WaitGroup
+	w.fake.gate = sync.OnceFunc(func() {
+		wg.Go(func() { secondErr = second() })
+		time.Sleep(20 * time.Millisecond) // lets it queue; the outcome is the same if it comes later
+	})
+	firstErr = first()
+	wg.Wait()
+	return firstErr, secondErr
+}
+
+func TestAKillDuringAPauseComesAfterIt(t *testing.T) {
+	w, ctx := newWorld(t, 0, 9), t.Context()
+	id := w.mustCreate(Spec{}).ID
+	paused, killed := w.duringCapture(func() error { return w.Pause(ctx, id) }, func() error { return w.Kill(ctx, id) })
+	if paused != nil || killed != nil || w.state(id) != absent {
+		t.Errorf("pause: %v; kill: %v; state %q", paused, killed, w.state(id))
+	}
+	w.checkAtRest()
+}
+
+func TestAForkUnderWayAtTheDeadlineFinishes(t *testing.T) {
+	w, ctx := newWorld(t, 0, 9), t.Context()
+	id := w.mustCreate(Spec{}).ID
+	var children []Forked
+	forked, _ := w.duringCapture(
+		func() (err error) { children, err = w.Fork(ctx, id, 2, time.Hour); return err },
+		func() error { return w.SetTimeout(ctx, id, 0) })
+	w.await("the source expires", func() bool { return w.state(id) == absent })
+	if forked != nil || w.state(children[0].Sandbox.ID) != Running || children[1].Sandbox.ParentID != id {
+		t.Errorf("fork: %v, %+v", forked, children)
+	}
+}
+
+func TestOfManyResumesOneStartsAVM(t *testing.T) {
+	w := newWorld(t, 0, 9)
+	id := w.mustCreate(Spec{}).ID
+	if err := w.Pause(t.Context(), id); err != nil {
+		t.Fatal(err)
+	}
+	var wg sync.WaitGroup
+	var resumes atomic.Int32
+	for range 8 {
+		wg.Go(func() {
+			if _, resumed, err := w.Connect(t.Context(), id, time.Hour); err != nil {
+				t.Error(err)
+			} else if resumed {
+				resumes.Add(1)
+			}
+		})
+	}
+	wg.Wait()
+	if resumes.Load() != 1 {
+		t.Errorf("%d callers were told that they resumed it", resumes.Load())
+	}
+	w.checkAtRest()
+}
+
+func TestACreateThatItsCallerLeftLeavesNoOrphan(t *testing.T) {
+	w := newWorld(t, 0, 9)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if _, err := w.Create(ctx, template, Spec{}, time.Hour); !errors.Is(err, context.Canceled) || len(w.entries) != 0 {
+		t.Errorf("Create = %v, leaving %d sandboxes", err, len(w.entries))
+	}
+	w.checkAtRest()
+}
+
+func TestARestartAdoptsWhatRunsAndRecordsWhatDoesNot(t *testing.T) {
+	w := newWorld(t, 0, 9)
+	kept, lost := w.mustCreate(Spec{}), w.mustCreate(Spec{})
+	w.Close()
+	w.fake.vms[0].stopped = true // the server died in a capture
+	w.fake.vms[1].Kill()
+	w.open(9)
+	w.restart()
+	if _, _, err := w.Connect(t.Context(), kept.ID, time.Minute); err != nil {
+		t.Error(err)
+	}
+	if _, err := w.Get(lost.ID); !errors.Is(err, ErrNotFound) || !strings.Contains(err.Error(), "while the server was not running") {
+		t.Errorf("Get of the lost sandbox = %v", err)
+	}
+	w.checkAtRest()
+}

@@ -1,0 +1,67 @@
+package settings
+
+import (
+	"os"
+	"path/filepath"
+	"reflect"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+func load(t *testing.T, content string) (Settings, error) {
+	t.Setenv(DataDirVariable, "")
+	file := filepath.Join(t.TempDir(), "config.toml")
+	if err := os.WriteFile(file, []byte(content), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	s, err := Load(file)
+	s.File = ""
+	return s, err
+}
+
+func TestTheManualShowsTheDefaults(t *testing.T) {
+	manual, err := os.ReadFile("../docs/settings.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	example := string(regexp.MustCompile("(?s)```toml\n(.*?)```").FindSubmatch(manual)[1])
+	want, _ := load(t, "")
+	for name, content := range map[string]string{"as printed": example, "saved on Windows": "\ufeff" + strings.ReplaceAll(example, "\n", "\r\n")} {
+		if got, err := load(t, content); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%s: got %+v, %v\nwant %+v", name, got, err, want)
+		}
+	}
+}
+
+func TestMistakesAreNamed(t *testing.T) {
+	for content, want := range map[string]string{
+		"\n[sandbox]\nmemory = 5":                "line 3: there is no setting sandbox.memory",
+		"vmm = \"qemu\"\nsandbox.cpus = \"two\"": "line 2",
+		"listen = 8000":                          "line 1",
+		"vmm = qemu":                             "line 1",
+		"vmm = \"xen\"":                          "vmm must be one of",
+		"data_dir = \"here\"":                    "data_dir must be an absolute path",
+		"limits.max_running = 0":                 "limits.max_running must be from 1",
+		"network.subnet = \"10.0.0.0/30\"":       "/24 or larger",
+		"network.subnet = \"ten\"":               "line 1",
+		"network.dns = [\"127.0.0.53\"]":         "none on loopback",
+		"setup.debian_mirror = \"http://a b\"":   "must be an http",
+		"\xff\xfev\x00":                          "UTF-16",
+	} {
+		if _, err := load(t, content); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q gave %v, want %q", content, err, want)
+		}
+	}
+	if _, err := Load("/nowhere.toml"); err == nil {
+		t.Error("a file that was asked for and is missing was passed over")
+	}
+}
+
+func TestAnotherDataFolderGetsItsOwnSocketsAndUnits(t *testing.T) {
+	usual, _ := load(t, "")
+	other, _ := load(t, `data_dir = "/srv/agentenv"`)
+	if usual.ServiceName("store") != "agentenv-store" || other.ServiceName("store") == "agentenv-store" || other.RunDir == usual.RunDir {
+		t.Errorf("%s in %s, and %s in %s", usual.ServiceName("store"), usual.RunDir, other.ServiceName("store"), other.RunDir)
+	}
+}
