@@ -16,7 +16,8 @@ import (
 
 const (
 	// maxReply bounds what is read from a guest, which is untrusted.
-	maxReply = 4 << 10
+	maxReply    = 4 << 10
+	maxActivity = 2 << 20
 	// clockSlack is how stale the time may get on its way to the guest before it is sent again.
 	clockSlack = 250 * time.Millisecond
 )
@@ -45,6 +46,11 @@ func NewClient(dial Dialer) *Client {
 }
 
 func (c *Client) call(ctx context.Context, path string, in any) error {
+	return c.query(ctx, path, in, nil)
+}
+
+// query decodes the answer into out, unless that is nil.
+func (c *Client) query(ctx context.Context, path string, in, out any) error {
 	body, err := json.Marshal(in)
 	if err != nil {
 		return err
@@ -58,6 +64,9 @@ func (c *Client) call(ctx context.Context, path string, in any) error {
 		return fmt.Errorf("the guest does not answer: %w", err)
 	}
 	defer resp.Body.Close()
+	if out != nil && resp.StatusCode == http.StatusOK {
+		return json.NewDecoder(io.LimitReader(resp.Body, maxActivity)).Decode(out)
+	}
 	if resp.StatusCode != http.StatusNoContent {
 		text, _ := io.ReadAll(io.LimitReader(resp.Body, maxReply))
 		return fmt.Errorf("the guest refused %s: %q", path, bytes.TrimSpace(text))
@@ -65,10 +74,10 @@ func (c *Client) call(ctx context.Context, path string, in any) error {
 	return nil
 }
 
-// Wake gives a restored or booted guest the time, entropy of its own and its variables, then lets it run.
-func (c *Client) Wake(ctx context.Context, env map[string]string) error {
+// Wake gives a restored or booted guest the time, entropy of its own and the rest of wake.
+func (c *Client) Wake(ctx context.Context, wake Wake) error {
 	sent := time.Now()
-	wake := Wake{UnixNano: sent.UnixNano(), Entropy: make([]byte, 64), Env: env}
+	wake.UnixNano, wake.Entropy = sent.UnixNano(), make([]byte, 64)
 	_, _ = rand.Read(wake.Entropy) // never fails
 	if err := c.call(ctx, CallWake, wake); err != nil {
 		return err
@@ -98,6 +107,16 @@ func (c *Client) Thaw(ctx context.Context, token string) error {
 	}
 	// The guest's clock may have stood still with its CPUs.
 	return c.setClock(ctx)
+}
+
+// Flush writes the guest's cache out to its disk.
+func (c *Client) Flush(ctx context.Context) error { return c.call(ctx, CallFlush, struct{}{}) }
+
+// Activity returns the guest's own account of its metrics or commands.
+func (c *Client) Activity(ctx context.Context, q ActivityQuery) (a Activity, err error) {
+	err = c.query(ctx, CallActivity, q, &a)
+	a.Samples, a.Log = a.Samples[:min(len(a.Samples), MaxSamples)], a.Log[:min(len(a.Log), MaxLogLines)]
+	return a, err
 }
 
 // Processes returns a client of the guest's process service.

@@ -1,6 +1,8 @@
 // Package guest is the host's side of the agent that runs as PID 1 in every VM: its control protocol and a client.
 package guest
 
+import "time"
+
 const (
 	// EnvdPort serves E2B's envd protocol. The proxy forwards clients to it.
 	EnvdPort = 49983
@@ -12,12 +14,20 @@ const (
 
 // Version 1 of the control protocol. Agents live on inside snapshots, so these calls keep their meaning for good.
 const (
-	CallWake   = "/v1/wake"
-	CallMount  = "/v1/mount"
-	CallFreeze = "/v1/freeze"
-	CallThaw   = "/v1/thaw"
-	CallClock  = "/v1/clock"
+	CallWake     = "/v1/wake"
+	CallMount    = "/v1/mount"
+	CallFreeze   = "/v1/freeze"
+	CallThaw     = "/v1/thaw"
+	CallClock    = "/v1/clock"
+	CallFlush    = "/v1/flush"
+	CallActivity = "/v1/activity"
+	// CallTunnel takes ?port=. If a service listens there on loopback, the agent answers TunnelOpen and then only relays bytes.
+	CallTunnel = "/v1/tunnel"
+	TunnelOpen = "HTTP/1.1 101 Switching Protocols\r\n\r\n"
 )
+
+// IDVariable names the sandbox. By a change in it the agent knows that it has become another.
+const IDVariable = "E2B_SANDBOX_ID"
 
 // Kernel parameters that tell the agent about its network. The kernel hands them to init as its environment.
 const (
@@ -41,6 +51,8 @@ type Wake struct {
 	Entropy  []byte `json:"entropy"`
 	// Env is added to the variables that new processes get.
 	Env map[string]string `json:"env,omitempty"`
+	// StayFrozen is for a guest that is woken only to flush its disk.
+	StayFrozen bool `json:"stayFrozen,omitempty"`
 }
 
 // Root asks the agent to mount the image and the writable drive, and gives the image's defaults.
@@ -53,4 +65,41 @@ type Root struct {
 // Freeze names one freeze and its thaw, so that a freeze which arrives after the host gave up is ignored.
 type Freeze struct {
 	Token string `json:"token"`
+}
+
+// The agent keeps this much of a sandbox's activity: an hour of samples, and the last lines of its log.
+const (
+	MaxSamples  = 720
+	MaxLogLines = 500
+)
+
+// ActivityQuery asks for the log, or else for the samples in a range of Unix seconds.
+type ActivityQuery struct {
+	Log  bool  `json:"log"`
+	From int64 `json:"from"`
+	To   int64 `json:"to"`
+}
+
+// Activity is what a sandbox has been doing, oldest first.
+type Activity struct {
+	Samples []Sample  `json:"samples,omitempty"`
+	Log     []LogLine `json:"log,omitempty"`
+}
+
+// Sample is the guest's use of its resources, in bytes.
+type Sample struct {
+	Unix       int64   `json:"timestampUnix"`
+	CPUs       int     `json:"cpuCount"`
+	CPUUsedPct float64 `json:"cpuUsedPct"`
+	MemUsed    uint64  `json:"memUsed"`
+	MemTotal   uint64  `json:"memTotal"`
+	MemCache   uint64  `json:"memCache"`
+	DiskUsed   uint64  `json:"diskUsed"`
+	DiskTotal  uint64  `json:"diskTotal"`
+}
+
+// LogLine is one thing that happened.
+type LogLine struct {
+	Time    time.Time `json:"time"`
+	Message string    `json:"message"`
 }

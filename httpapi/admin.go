@@ -7,8 +7,6 @@ import (
 	"net/http"
 	"strconv"
 
-	"github.com/julienschmidt/httprouter"
-
 	"agentenv/imagecache"
 	"agentenv/snapshots"
 	"agentenv/templates"
@@ -47,36 +45,36 @@ type NewKey struct {
 
 func (a *API) adminRoutes() []route {
 	return []route{
-		{http.MethodGet, AdminStatus, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+		{http.MethodGet, AdminStatus, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			status, err := a.Status(r.Context())
 			if err != nil {
 				return err
 			}
 			return writeJSON(w, http.StatusOK, status)
 		}},
-		{http.MethodPost, AdminKeys, func(w http.ResponseWriter, _ *http.Request, _ httprouter.Params) error {
+		{http.MethodPost, AdminKeys, func(w http.ResponseWriter, _ *http.Request, _ string) error {
 			key, err := a.Keys.Create()
 			if err != nil {
 				return err
 			}
 			return writeJSON(w, http.StatusCreated, NewKey{key})
 		}},
-		{http.MethodPost, AdminKernel, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+		{http.MethodPost, AdminKernel, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			defer drain(r)
-			return noContent(w, a.Builder.InstallKernel(r.Context(), r.URL.Query().Get("id"), r.Body))
+			return noContent(w, a.Launcher.InstallKernel(r.Context(), r.URL.Query().Get("id"), r.Body))
 		}},
-		{http.MethodPost, AdminPull, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+		{http.MethodPost, AdminPull, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			remote, err := readJSON[imagecache.Remote](w, r)
 			if err != nil {
 				return err
 			}
 			return a.pull(w, r, templates.Source{Remote: &remote})
 		}},
-		{http.MethodPost, AdminImport, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+		{http.MethodPost, AdminImport, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			defer drain(r)
 			return a.pull(w, r, templates.Source{Stream: r.Body})
 		}},
-		{http.MethodPost, AdminGC, func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+		{http.MethodPost, AdminGC, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			return noContent(w, a.Collector.Collect(r.Context()))
 		}},
 	}

@@ -1,14 +1,12 @@
 package httpapi
 
 import (
+	"context"
 	"encoding/json"
 	"maps"
 	"net/http"
-	"slices"
 	"strings"
 	"time"
-
-	"github.com/julienschmidt/httprouter"
 
 	"agentenv/sandbox"
 )
@@ -49,12 +47,12 @@ type createRequest struct {
 	AutoResume      struct {
 		Enabled bool `json:"enabled"`
 	} `json:"autoResume"`
-	PausedRetention     *int64                     `json:"pausedRetentionSeconds"`
-	AllowInternetAccess *bool                      `json:"allow_internet_access"`
-	Network             map[string]json.RawMessage `json:"network"`
-	VolumeMounts        json.RawMessage            `json:"volumeMounts"`
-	MCP                 json.RawMessage            `json:"mcp"`
-	IAM                 json.RawMessage            `json:"iam"`
+	retention
+	AllowInternetAccess *bool           `json:"allow_internet_access"`
+	Network             networkOptions  `json:"network"`
+	VolumeMounts        json.RawMessage `json:"volumeMounts"`
+	MCP                 json.RawMessage `json:"mcp"`
+	IAM                 json.RawMessage `json:"iam"`
 }
 
 func isFalse(option *bool) bool { return option != nil && !*option }
@@ -71,18 +69,16 @@ func (req *createRequest) check() error {
 		{"mcp", req.MCP != nil && string(req.MCP) != "null"},
 		{"iam", given(req.IAM)},
 		{"allow_internet_access: false", isFalse(req.AllowInternetAccess)},
-		{"autoPauseMemory: false", isFalse(req.AutoPauseMemory)},
-		{"autoResume", req.AutoResume.Enabled},
-		{"pausedRetentionSeconds", req.PausedRetention != nil},
 	} {
 		if option.asked {
 			return unsupported(option.name)
 		}
 	}
-	for _, name := range slices.Sorted(maps.Keys(req.Network)) {
-		if given(req.Network[name]) {
-			return unsupported("network." + name[:min(len(name), 64)])
-		}
+	if isFalse(req.AutoPauseMemory) && (!req.AutoPause || req.AutoResume.Enabled) {
+		return badRequest("autoPauseMemory: false needs autoPause, and rules out autoResume, since traffic cannot wake processes that are gone")
+	}
+	if err := req.Network.check(); err != nil {
+		return err
 	}
 	if size := textSize(req.Metadata); size > maxMetadataBytes {
 		return badRequest("metadata has %d bytes, and the limit is %d", size, maxMetadataBytes)
@@ -124,13 +120,10 @@ func (a *API) timeout(seconds *int64, fallback time.Duration) (time.Duration, er
 }
 
 func (a *API) create(defaultTimeout time.Duration) handler {
-	return func(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+	return func(w http.ResponseWriter, r *http.Request, _ string) error {
 		req, err := readJSON[createRequest](w, r)
 		if err != nil {
 			return err
-		}
-		if r.Header.Get("Idempotency-Key") != "" {
-			return unsupported("Idempotency-Key")
 		}
 		if err := req.check(); err != nil {
 			return err
@@ -139,16 +132,50 @@ func (a *API) create(defaultTimeout time.Duration) handler {
 		if err != nil {
 			return err
 		}
-		s, err := a.Templates.Create(r.Context(), req.TemplateID, timeout, req.apply)
+		var answer Connection
+		if key := r.Header.Get("Idempotency-Key"); key != "" {
+			answer, err = a.createOnce(r.Context(), key, &req, timeout)
+		} else {
+			answer, err = a.start(r.Context(), &req, timeout, "")
+		}
 		if err != nil {
 			return err
 		}
-		return writeJSON(w, http.StatusCreated, connection(s))
+		return writeJSON(w, http.StatusCreated, answer)
 	}
 }
 
-func (req *createRequest) apply(spec *sandbox.Spec) error {
-	spec.Metadata, spec.AutoPause = req.Metadata, req.AutoPause
+func (a *API) createOnce(ctx context.Context, key string, req *createRequest, timeout time.Duration) (Connection, error) {
+	if !validIdempotencyKey.MatchString(key) {
+		return Connection{}, badRequest("Idempotency-Key must be 1 to 255 lower-case letters, digits and hyphens")
+	}
+	request := fingerprint(key, req)
+	return a.Replays.once(key, request, func() (Connection, error) {
+		// The server may have died between making the sandbox and storing the answer.
+		if made := a.Sandboxes.List(func(s *sandbox.Sandbox) bool { return s.Request == request }); made != nil {
+			return connection(made[0]), nil
+		}
+		// A client that leaves can come back for this one, so it is not killed.
+		return a.start(context.WithoutCancel(ctx), req, timeout, request)
+	})
+}
+
+func (a *API) start(ctx context.Context, req *createRequest, timeout time.Duration, request string) (Connection, error) {
+	s, err := a.Templates.Create(ctx, req.TemplateID, timeout, func(spec *sandbox.Spec) error {
+		if spec.Request = request; req.AutoResume.Enabled {
+			spec.AutoResume = min(max(timeout, v2Timeout), a.MaxTimeout)
+		}
+		return req.apply(spec)
+	})
+	return connection(s), err
+}
+
+func (req *createRequest) apply(spec *sandbox.Spec) (err error) {
+	spec.Metadata, spec.Ingress = req.Metadata, req.Network.ingress()
+	spec.AutoPause, spec.AutoPauseDiskOnly = req.AutoPause, isFalse(req.AutoPauseMemory)
+	if spec.Retention, err = req.duration(); err != nil {
+		return err
+	}
 	if spec.Env == nil {
 		spec.Env = map[string]string{}
 	}

@@ -18,6 +18,8 @@ import (
 type Error struct {
 	Code    int    `json:"code"`
 	Message string `json:"message"`
+	// Reason is set for the few errors that a client tells apart by more than the status.
+	Reason string `json:"error_code,omitempty"`
 }
 
 func (e *Error) Error() string { return e.Message }
@@ -40,6 +42,9 @@ func toError(err error) *Error {
 	}
 	if _, ok := errors.AsType[*sandbox.StateError](err); ok {
 		return refuse(http.StatusConflict, "%v", err)
+	}
+	if errors.Is(err, sandbox.ErrPausedSilent) {
+		return &Error{http.StatusConflict, err.Error(), "sandbox_snapshot_guest_agent_unresponsive"}
 	}
 	for _, kind := range []struct {
 		cause  error

@@ -7,8 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/julienschmidt/httprouter"
-
 	"agentenv/sandbox"
 )
 
@@ -78,7 +76,7 @@ func (a *API) parseFilter(query url.Values) (f filter, err error) {
 
 func started(s sandbox.Sandbox) cursor { return cursorAt(s.StartedAt, s.ID) }
 
-func (a *API) list(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
 	f, err := a.parseFilter(r.URL.Query())
 	if err != nil {
 		return err
@@ -87,13 +85,11 @@ func (a *API) list(w http.ResponseWriter, r *http.Request, _ httprouter.Params) 
 }
 
 // listRunning is the first version of list, which has no pages and no paused sandboxes.
-func (a *API) listRunning(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+func (a *API) listRunning(w http.ResponseWriter, r *http.Request, _ string) error {
 	f, err := a.parseFilter(r.URL.Query())
 	if err != nil {
 		return err
 	}
 	f.states = []sandbox.State{sandbox.Running}
-	running := a.Sandboxes.List(f.match)
-	slices.SortFunc(running, func(a, b sandbox.Sandbox) int { return started(b).compare(started(a)) })
-	return writeJSON(w, http.StatusOK, renderAll(running, listed))
+	return writeAll(w, a.Sandboxes.List(f.match), started, listed)
 }

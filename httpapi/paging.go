@@ -65,6 +65,12 @@ func writePage[T, Out any](w http.ResponseWriter, query url.Values, items []T, p
 	return writeJSON(w, http.StatusOK, renderAll(items, render))
 }
 
+// writeAll is for the older lists, which have no pages.
+func writeAll[T, Out any](w http.ResponseWriter, items []T, place func(T) cursor, render func(T) Out) error {
+	slices.SortFunc(items, func(a, b T) int { return place(b).compare(place(a)) })
+	return writeJSON(w, http.StatusOK, renderAll(items, render))
+}
+
 // renderAll never returns nil, which would be sent as null.
 func renderAll[T, Out any](items []T, render func(T) Out) []Out {
 	out := make([]Out, len(items))

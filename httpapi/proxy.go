@@ -3,14 +3,19 @@ package httpapi
 import (
 	"cmp"
 	"context"
-	"crypto/subtle"
+	"crypto/tls"
 	"errors"
+	"fmt"
+	"html"
 	"log/slog"
 	"net"
 	"net/http"
 	"net/http/httputil"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"agentenv/guest"
@@ -22,11 +27,16 @@ import (
 const (
 	SandboxHeader = "E2b-Sandbox-Id"
 	PortHeader    = "E2b-Sandbox-Port"
-	TokenHeader   = "X-Access-Token" //nolint:gosec // a header's name
+	TokenHeader   = "X-Access-Token"
+	trafficHeader = "E2B-Traffic-Access-Token"
 )
 
-// dialLimit bounds the wait for a guest to accept a connection.
-const dialLimit = time.Minute
+const (
+	// dialLimit bounds the wait for a guest to accept a connection.
+	dialLimit = time.Minute
+	// A refused port is tried again, since its server may be starting.
+	dialTries, dialPause = 5, 250 * time.Millisecond
+)
 
 // proxy carries traffic into sandboxes. It buffers neither direction and sets no deadline on a stream.
 type proxy struct {
@@ -35,20 +45,33 @@ type proxy struct {
 }
 
 func newProxy(sandboxes *sandbox.Manager) *proxy {
-	return &proxy{sandboxes: sandboxes, transport: &http.Transport{
-		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-			host, portText, _ := net.SplitHostPort(address)
-			id, _, _ := strings.Cut(host, ".")
-			port, _ := strconv.Atoi(portText)
-			ctx, cancel := context.WithTimeout(ctx, dialLimit)
-			defer cancel()
-			return sandboxes.Dial(ctx, id, port)
-		},
+	p := &proxy{sandboxes: sandboxes}
+	p.transport = &http.Transport{
+		DialContext: p.dial,
+		// A guest's certificate names nothing that could be checked, and the link never leaves the host.
+		TLSClientConfig:        &tls.Config{InsecureSkipVerify: true},
+		TLSHandshakeTimeout:    dialLimit,
 		MaxIdleConnsPerHost:    8,
 		IdleConnTimeout:        time.Minute,
 		DisableCompression:     true,
 		MaxResponseHeaderBytes: 256 << 10,
-	}}
+	}
+	return p
+}
+
+func (p *proxy) dial(ctx context.Context, _, address string) (net.Conn, error) {
+	host, portText, _ := net.SplitHostPort(address)
+	id, _, _ := strings.Cut(host, ".")
+	port, _ := strconv.Atoi(portText)
+	ctx, cancel := context.WithTimeout(ctx, dialLimit)
+	defer cancel()
+	for try := 1; ; try++ {
+		conn, err := p.sandboxes.Dial(ctx, id, port)
+		if try == dialTries || !errors.Is(err, syscall.ECONNREFUSED) {
+			return conn, err
+		}
+		time.Sleep(dialPause)
+	}
 }
 
 // proxyError is the shape of the proxy's own answers. The SDKs look for certain words in them.
@@ -59,38 +82,87 @@ type proxyError struct {
 	Port      int    `json:"port,omitempty"`
 }
 
-func (e proxyError) write(w http.ResponseWriter) { _ = writeJSON(w, e.Code, e) }
+func (e proxyError) write(w http.ResponseWriter, r *http.Request) {
+	if r.Method != http.MethodGet || !strings.HasPrefix(r.Header.Get("Accept"), "text/html") {
+		_ = writeJSON(w, e.Code, e)
+		return
+	}
+	w.Header().Set("Content-Type", "text/html; charset=utf-8")
+	w.WriteHeader(e.Code)
+	_, _ = fmt.Fprintf(w, "<!doctype html><title>%[1]s</title><h1>%[1]s</h1><p>Sandbox %s</p>\n", html.EscapeString(e.Message), html.EscapeString(e.SandboxID))
+}
 
 // notRunning is never a 404, which the SDKs would take for a missing file or method.
 func notRunning(id string) proxyError {
 	return proxyError{SandboxID: id, Code: http.StatusBadGateway, Message: "The sandbox was not found"}
 }
 
-func sameToken(offered, token string) bool {
-	return subtle.ConstantTimeCompare([]byte(offered), []byte(token)) == 1
+// sandboxHost matches PORT-ID.DOMAIN. The length keeps it from a host such as 10-1.example.
+var sandboxHost = regexp.MustCompile(`^(\d{1,5})-([a-z0-9]{12,})\.`)
+
+// target finds whom a request is for. A host name outranks the headers.
+func (p *proxy) target(r *http.Request) (id, port string, found bool) {
+	envd := strconv.Itoa(guest.EnvdPort)
+	if match := sandboxHost.FindStringSubmatch(strings.ToLower(r.Host)); match != nil {
+		return match[2], match[1], true
+	}
+	if id := r.Header.Get(SandboxHeader); id != "" {
+		return id, cmp.Or(r.Header.Get(PortHeader), envd), true
+	}
+	// With one URL for all sandboxes, only its signature says whose a file is.
+	if signed, ok := parseSignedURL(r); ok {
+		for _, s := range p.sandboxes.List(func(s *sandbox.Sandbox) bool { return signed.signedWith(s.AccessToken) }) {
+			id = s.ID
+		}
+		return id, envd, true
+	}
+	// A browser's preflight names the headers that it means to send, but not their values.
+	return "", envd, r.Method == http.MethodOptions && strings.Contains(strings.ToLower(r.Header.Get("Access-Control-Request-Headers")), "e2b-sandbox-id")
 }
 
-// serve handles a request that names a sandbox, and reports whether it did.
+// serve handles a request that is meant for a sandbox, and reports whether it was.
 func (p *proxy) serve(w http.ResponseWriter, r *http.Request) bool {
-	id := r.Header.Get(SandboxHeader)
-	if id == "" {
+	id, portText, found := p.target(r)
+	if !found {
 		return false
 	}
-	s, err := p.sandboxes.Get(id)
-	health := r.Method == http.MethodGet && r.URL.EscapedPath() == "/health"
-	switch envd := strconv.Itoa(guest.EnvdPort); {
-	case err != nil:
-		notRunning(id).write(w)
-	case !health && !sameToken(r.Header.Get(TokenHeader), s.AccessToken):
-		proxyError{SandboxID: id, Code: http.StatusUnauthorized, Message: "the sandbox's access token is missing or wrong"}.write(w)
-	case cmp.Or(r.Header.Get(PortHeader), envd) != envd:
-		proxyError{SandboxID: id, Code: http.StatusBadRequest, Message: unsupported("guest ports").Message}.write(w)
-	case s.State != sandbox.Running:
-		notRunning(id).write(w)
+	port, err := strconv.ParseUint(portText, 10, 16)
+	switch {
+	case err != nil || port == 0:
+		proxyError{SandboxID: id, Code: http.StatusBadRequest, Message: "The port must be from 1 to 65535"}.write(w, r)
+	case port == guest.EnvdPort && allowBrowsers(w, r):
+	case id == "":
+		writeError(w, r, errBadSignature)
 	default:
-		p.forward(w, r, s, guest.EnvdPort)
+		p.admit(w, r, id, int(port))
 	}
 	return true
+}
+
+func (p *proxy) admit(w http.ResponseWriter, r *http.Request, id string, port int) {
+	s, err := p.sandboxes.Get(id)
+	if err != nil {
+		notRunning(id).write(w, r)
+		return
+	}
+	proven, refusal := authorize(r, s, port)
+	if refusal != nil && port == guest.EnvdPort {
+		writeError(w, r, refusal) // in envd's shape
+		return
+	}
+	if proven {
+		if s, err = p.sandboxes.Wake(r.Context(), id); err != nil && !errors.Is(err, sandbox.ErrNotFound) {
+			refusal = toError(err)
+		}
+	}
+	switch {
+	case refusal != nil:
+		proxyError{SandboxID: id, Code: refusal.Code, Message: refusal.Message}.write(w, r)
+	case s.State != sandbox.Running:
+		notRunning(id).write(w, r)
+	default:
+		p.forward(w, r, s, port)
+	}
 }
 
 func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbox, port int) {
@@ -99,20 +171,36 @@ func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbo
 		Transport:     p.transport,
 		FlushInterval: -1,
 		ErrorLog:      slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
-		Rewrite: func(pr *httputil.ProxyRequest) {
-			// With the slot in the name, no connection is kept across a pause.
-			pr.Out.URL.Scheme, pr.Out.URL.Host = "http", net.JoinHostPort(s.ID+"."+s.Slot, strconv.Itoa(port))
-			pr.Out.URL.RawQuery = pr.In.URL.RawQuery
-			// What a guest sees is cloned with it.
-			pr.Out.Header.Del(TokenHeader)
-			pr.Out.Header.Del("X-API-Key")
-		},
-		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
+		Rewrite:       func(pr *httputil.ProxyRequest) { rewrite(pr, s, port) },
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			if now, _ := p.sandboxes.Get(s.ID); now.Slot != s.Slot || errors.Is(err, vmunit.ErrStopped) {
-				notRunning(s.ID).write(w)
+				notRunning(s.ID).write(w, r)
 				return
 			}
-			proxyError{SandboxID: s.ID, Code: http.StatusBadGateway, Message: "The sandbox is running but port is not open", Port: port}.write(w)
+			proxyError{SandboxID: s.ID, Code: http.StatusBadGateway, Message: "The sandbox is running but port is not open", Port: port}.write(w, r)
 		},
 	}).ServeHTTP(w, r)
+}
+
+func rewrite(pr *httputil.ProxyRequest, s sandbox.Sandbox, port int) {
+	out := pr.Out
+	// With the slot in the name, no connection is kept across a pause.
+	out.URL.Scheme, out.URL.Host = "http", net.JoinHostPort(s.ID+"."+s.Slot, strconv.Itoa(port))
+	out.URL.RawQuery = pr.In.URL.RawQuery
+	// What a guest sees is cloned with it, so our secrets stay outside. An application's own headers pass.
+	out.Header.Del(trafficHeader)
+	if out.Header.Get(TokenHeader) == s.AccessToken {
+		out.Header.Del(TokenHeader)
+	}
+	if port == guest.EnvdPort {
+		out.Header.Del("X-API-Key")
+		return
+	}
+	pr.SetXForwarded()
+	if slices.Contains(s.Ingress.TLSPorts, port) {
+		out.URL.Scheme = "https"
+	}
+	if s.Ingress.MaskHost != "" {
+		out.Host = maskedHost(s.Ingress.MaskHost, strconv.Itoa(port))
+	}
 }

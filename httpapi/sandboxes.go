@@ -4,27 +4,25 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/julienschmidt/httprouter"
-
 	"agentenv/sandbox"
 )
 
 // MaxFork is the most children that one fork can have.
 const MaxFork = 256
 
-func (a *API) get(w http.ResponseWriter, _ *http.Request, p httprouter.Params) error {
-	s, err := a.Sandboxes.Get(p.ByName("id"))
+func (a *API) get(w http.ResponseWriter, _ *http.Request, id string) error {
+	s, err := a.Sandboxes.Get(id)
 	if err != nil {
 		return err
 	}
 	return writeJSON(w, http.StatusOK, detail(s))
 }
 
-func (a *API) kill(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
-	return noContent(w, a.Sandboxes.Kill(r.Context(), p.ByName("id")))
+func (a *API) kill(w http.ResponseWriter, r *http.Request, id string) error {
+	return noContent(w, a.Sandboxes.Kill(r.Context(), id))
 }
 
-func (a *API) connect(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+func (a *API) connect(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Timeout *int64 `json:"timeout"`
 		Memory  *bool  `json:"memory"`
@@ -37,15 +35,12 @@ func (a *API) connect(w http.ResponseWriter, r *http.Request, p httprouter.Param
 	if err != nil {
 		return err
 	}
-	if isFalse(req.Memory) {
-		return unsupported("memory: false")
-	}
-	if s, err := a.Sandboxes.Get(p.ByName("id")); err == nil && s.State == sandbox.Paused {
+	if s, err := a.Sandboxes.Get(id); err == nil && s.State == sandbox.Paused {
 		if err := req.check(s.Shape); err != nil {
 			return err
 		}
 	}
-	s, resumed, err := a.Sandboxes.Connect(r.Context(), p.ByName("id"), timeout)
+	s, resumed, err := a.Sandboxes.Connect(r.Context(), id, sandbox.ConnectOptions{Timeout: timeout, FromDisk: isFalse(req.Memory)})
 	if err != nil {
 		return err
 	}
@@ -55,7 +50,7 @@ func (a *API) connect(w http.ResponseWriter, r *http.Request, p httprouter.Param
 	return writeJSON(w, http.StatusOK, connection(s))
 }
 
-func (a *API) setTimeout(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+func (a *API) setTimeout(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Timeout *int64 `json:"timeout"`
 	}](w, r)
@@ -66,23 +61,49 @@ func (a *API) setTimeout(w http.ResponseWriter, r *http.Request, p httprouter.Pa
 		return badRequest("timeout is required, in seconds from now")
 	}
 	timeout := time.Duration(min(*req.Timeout, int64(a.MaxTimeout.Seconds()))) * time.Second
-	return noContent(w, notFoundIfPaused(a.Sandboxes.SetTimeout(r.Context(), p.ByName("id"), timeout)))
+	return noContent(w, notFoundIfPaused(a.Sandboxes.SetTimeout(r.Context(), id, timeout)))
 }
 
-func (a *API) pause(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+func (a *API) pause(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
-		Memory *bool `json:"memory"`
+		Memory              *bool `json:"memory"`
+		RequireHealthyGuest bool  `json:"requireHealthyGuest"`
 	}](w, r)
 	if err != nil {
 		return err
 	}
-	if isFalse(req.Memory) {
-		return unsupported("memory: false")
-	}
-	return noContent(w, a.Sandboxes.Pause(r.Context(), p.ByName("id")))
+	return noContent(w, a.Sandboxes.Pause(r.Context(), id, sandbox.PauseOptions{DiskOnly: isFalse(req.Memory), RequireAnswer: req.RequireHealthyGuest}))
 }
 
-func (a *API) fork(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+// retention is the option that bounds how long a sandbox stays paused. Null means no bound.
+type retention struct {
+	Seconds *int64 `json:"pausedRetentionSeconds"`
+}
+
+func (r retention) duration() (time.Duration, error) {
+	const hour, century = 3600, 100 * 365.25 * 24 * 3600
+	if r.Seconds == nil {
+		return 0, nil
+	}
+	if *r.Seconds < hour || *r.Seconds > century {
+		return 0, badRequest("pausedRetentionSeconds must be from 1 hour to 100 years, or null, not %d", *r.Seconds)
+	}
+	return time.Duration(*r.Seconds) * time.Second, nil
+}
+
+func (a *API) setRetention(w http.ResponseWriter, r *http.Request, id string) error {
+	req, err := readJSON[retention](w, r)
+	if err != nil {
+		return err
+	}
+	duration, err := req.duration()
+	if err != nil {
+		return err
+	}
+	return noContent(w, a.Sandboxes.SetRetention(r.Context(), id, duration))
+}
+
+func (a *API) fork(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Timeout *int64 `json:"timeout"`
 		Count   *int   `json:"count"`
@@ -101,7 +122,7 @@ func (a *API) fork(w http.ResponseWriter, r *http.Request, p httprouter.Params) 
 	if count < 1 || count > MaxFork {
 		return badRequest("count must be from 1 to %d, not %d", MaxFork, count)
 	}
-	children, err := a.Sandboxes.Fork(r.Context(), p.ByName("id"), count, timeout)
+	children, err := a.Sandboxes.Fork(r.Context(), id, count, timeout)
 	if err != nil {
 		return err
 	}

@@ -34,7 +34,7 @@ func TestEveryRouteNeedsAKey(t *testing.T) {
 	}
 	a := New(Config{Keys: keys})
 	expect := func(rt route, key string, want int) {
-		req := httptest.NewRequestWithContext(t.Context(), rt.method, strings.NewReplacer(":", "", "*", "").Replace(rt.path), nil)
+		req := httptest.NewRequestWithContext(t.Context(), rt.method, strings.NewReplacer("{", "", "}", "").Replace(rt.path), nil)
 		req.Header.Set("X-API-Key", key)
 		w := httptest.NewRecorder()
 		a.Public().ServeHTTP(w, req)

@@ -27,10 +27,13 @@ func summarize(s sandbox.Sandbox) summary {
 // Connection is the answer to create and connect.
 type Connection struct {
 	summary
-	EnvdAccessToken string `json:"envdAccessToken"`
+	EnvdAccessToken    string `json:"envdAccessToken"`
+	TrafficAccessToken string `json:"trafficAccessToken,omitempty"`
 }
 
-func connection(s sandbox.Sandbox) Connection { return Connection{summarize(s), s.AccessToken} }
+func connection(s sandbox.Sandbox) Connection {
+	return Connection{summarize(s), s.AccessToken, s.TrafficToken}
+}
 
 // Listed is a sandbox in a list.
 type Listed struct {
@@ -41,25 +44,35 @@ type Listed struct {
 	DiskSizeMB int               `json:"diskSizeMB"`
 	Metadata   map[string]string `json:"metadata,omitempty"`
 	// The Python client needs these two keys even when they are null.
-	PausedRetentionSeconds *int64     `json:"pausedRetentionSeconds"`
-	ExpiresAt              *time.Time `json:"expiresAt"`
+	PausedRetentionSeconds  *int64     `json:"pausedRetentionSeconds"`
+	ExpiresAt               *time.Time `json:"expiresAt"`
+	EnvdUnresponsiveAtPause bool       `json:"envdUnresponsiveAtPause,omitempty"`
 	// ParentID is our extension.
 	ParentID string `json:"parentID,omitempty"`
 }
 
 func listed(s sandbox.Sandbox) Listed {
-	return Listed{
+	l := Listed{
 		summary: summarize(s), State: s.State, StartedAt: s.StartedAt, EndAt: s.EndAt,
-		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, ParentID: s.ParentID,
+		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, ParentID: s.ParentID, EnvdUnresponsiveAtPause: s.Pause.Silent,
 	}
+	if s.Retention != 0 {
+		l.PausedRetentionSeconds = new(int64(s.Retention.Seconds()))
+	}
+	if at := s.ExpiresAt(); !at.IsZero() {
+		l.ExpiresAt = &at
+	}
+	return l
 }
 
 // Detail is the answer to get.
 type Detail struct {
 	Listed
-	EnvdAccessToken     string    `json:"envdAccessToken"`
-	AllowInternetAccess bool      `json:"allowInternetAccess"`
-	Lifecycle           lifecycle `json:"lifecycle"`
+	EnvdAccessToken     string         `json:"envdAccessToken"`
+	AllowInternetAccess bool           `json:"allowInternetAccess"`
+	Lifecycle           lifecycle      `json:"lifecycle"`
+	Network             ingressOptions `json:"network"`
+	PauseMode           string         `json:"pauseMode,omitempty"`
 }
 
 type lifecycle struct {
@@ -68,7 +81,13 @@ type lifecycle struct {
 }
 
 func detail(s sandbox.Sandbox) Detail {
-	d := Detail{Listed: listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: true, Lifecycle: lifecycle{OnTimeout: "kill"}}
+	d := Detail{
+		Listed: listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: true, Network: describeIngress(s.Ingress),
+		Lifecycle: lifecycle{OnTimeout: "kill", AutoResume: s.AutoResume != 0},
+	}
+	if s.State == sandbox.Paused {
+		d.PauseMode = map[bool]string{false: "full", true: "filesystem"}[s.Pause.DiskOnly]
+	}
 	if s.AutoPause {
 		d.Lifecycle.OnTimeout = "pause"
 	}

@@ -3,9 +3,6 @@ package httpapi
 import (
 	"net/http"
 	"slices"
-	"strings"
-
-	"github.com/julienschmidt/httprouter"
 
 	"agentenv/templates"
 )
@@ -31,7 +28,7 @@ func (b taggedBuild) snapshot() Snapshot {
 	return s
 }
 
-func (a *API) snapshot(w http.ResponseWriter, r *http.Request, p httprouter.Params) error {
+func (a *API) snapshot(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Name   string `json:"name"`
 		Memory *bool  `json:"memory"`
@@ -39,23 +36,20 @@ func (a *API) snapshot(w http.ResponseWriter, r *http.Request, p httprouter.Para
 	if err != nil {
 		return err
 	}
-	if isFalse(req.Memory) {
-		return unsupported("memory: false")
-	}
 	var name templates.Name
 	if req.Name != "" {
 		if name, err = templates.ParseName(req.Name); err != nil {
 			return err
 		}
 	}
-	t, err := a.Templates.Snapshot(r.Context(), p.ByName("id"), name)
+	t, err := a.Templates.Snapshot(r.Context(), id, name, isFalse(req.Memory))
 	if err != nil {
 		return notFoundIfPaused(err)
 	}
 	return writeJSON(w, http.StatusCreated, newestBuild(t).snapshot())
 }
 
-func (a *API) listSnapshots(w http.ResponseWriter, r *http.Request, _ httprouter.Params) error {
+func (a *API) listSnapshots(w http.ResponseWriter, r *http.Request, _ string) error {
 	query := r.URL.Query()
 	source, name := query.Get("sandboxID"), templates.SplitName(query.Get("name"))
 	var found []taggedBuild
@@ -68,10 +62,4 @@ func (a *API) listSnapshots(w http.ResponseWriter, r *http.Request, _ httprouter
 		}
 	}
 	return writePage(w, query, found, func(b taggedBuild) cursor { return cursorAt(b.build.CreatedAt, b.build.ID) }, taggedBuild.snapshot)
-}
-
-func reference(p httprouter.Params) string { return strings.TrimPrefix(p.ByName("ref"), "/") }
-
-func (a *API) deleteTemplate(w http.ResponseWriter, _ *http.Request, p httprouter.Params) error {
-	return noContent(w, a.Templates.Delete(reference(p)))
 }

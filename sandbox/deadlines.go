@@ -18,10 +18,20 @@ func (s Sandbox) due() time.Time {
 	switch s.State {
 	case Running:
 		return s.EndAt
+	case Paused:
+		return s.ExpiresAt()
 	case Lost:
 		return s.EndAt.Add(lostRetention)
 	}
 	return time.Time{}
+}
+
+// ExpiresAt returns when a paused sandbox will be deleted, or the zero time if it will not.
+func (s Sandbox) ExpiresAt() time.Time {
+	if s.State != Paused || s.Retention == 0 {
+		return time.Time{}
+	}
+	return s.Pause.RetainedFrom.Add(s.Retention)
 }
 
 func (m *Manager) schedule(e *entry, at time.Time) {
@@ -41,7 +51,10 @@ func (m *Manager) expire(id string) {
 			return nil
 		}
 		if e.record.State == Running && e.record.AutoPause {
-			err = m.pause(ctx, e)
+			// A guest that is silent cannot flush, and then only its memory holds all that it wrote.
+			if err = m.pause(ctx, e, PauseOptions{DiskOnly: e.record.AutoPauseDiskOnly}); errors.Is(err, ErrUnresponsive) {
+				err = m.pause(ctx, e, PauseOptions{})
+			}
 		} else {
 			err = m.commit(e, kill, nil, nil)
 		}
@@ -60,5 +73,16 @@ func (m *Manager) expire(id string) {
 func (m *Manager) SetTimeout(ctx context.Context, id string, timeout time.Duration) error {
 	return m.on(ctx, id, retime, func(_ context.Context, e *entry) error {
 		return m.commit(e, retime, e.vm, func(s *Sandbox) { s.EndAt = time.Now().UTC().Add(timeout) })
+	})
+}
+
+// SetRetention sets how long a sandbox may stay paused, counting from now if it is paused. Zero keeps it for good.
+func (m *Manager) SetRetention(ctx context.Context, id string, retention time.Duration) error {
+	return m.on(ctx, id, retain, func(_ context.Context, e *entry) error {
+		return m.commit(e, retain, e.vm, func(s *Sandbox) {
+			if s.Retention = retention; s.State == Paused {
+				s.Pause.RetainedFrom = time.Now().UTC()
+			}
+		})
 	})
 }

@@ -50,9 +50,16 @@ type Launch struct {
 	Snapshot    string
 	// Env is added to the guest's variables.
 	Env map[string]string
-	// Image and DiskMiB, if set, put an image and an empty disk behind the drives of a blank snapshot.
-	Image   string
-	DiskMiB int
+
+	behind *drives // for a blank snapshot
+	frozen bool    // leaves the user's processes frozen
+}
+
+// drives is what to put behind a blank's drives.
+type drives struct {
+	image   string
+	disk    string // a snapshot, or empty for a new disk
+	diskMiB int
 }
 
 // Restore starts a VM from a snapshot and returns it awake.
@@ -69,15 +76,17 @@ func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
 		return nil, fmt.Errorf("%w: it was taken by %s %s on the CPU %q, and this host has %s %s on %q", ErrIncompatible,
 			machine.VMM, machine.VMMVersion, machine.CPU, identity.VMM, identity.Version, identity.CPU)
 	}
-	if l.Image != "" {
-		machine.Image, machine.DiskMiB = l.Image, l.DiskMiB
-	}
 	attachment := snapshots.Attachment{Snapshot: l.Snapshot, Machine: machine, WriteOpens: identity.Emulated}
+	if d := l.behind; d != nil {
+		attachment.Disk, attachment.Machine.Image, attachment.Machine.DiskMiB = d.disk, d.image, d.diskMiB
+	}
 	return e.start(ctx, l.Description, attachment, func(ctx context.Context, vm *VM) error {
 		if err := vm.slot.Load(ctx, sizeOf(machine)); err != nil {
 			return err
 		}
-		return vm.ask(ctx, 1, func(ctx context.Context) error { return vm.agent.Wake(ctx, l.Env) })
+		return vm.ask(ctx, 1, func(ctx context.Context) error {
+			return vm.agent.Wake(ctx, guest.Wake{Env: l.Env, StayFrozen: l.frozen})
+		})
 	})
 }
 
@@ -112,7 +121,7 @@ func kernelParams() []string {
 func (vm *VM) awaitBoot(ctx context.Context) error {
 	for {
 		// The guest's network is up a moment before its agent listens.
-		if err := vm.agent.Wake(ctx, nil); !errors.Is(err, syscall.ECONNREFUSED) {
+		if err := vm.agent.Wake(ctx, guest.Wake{}); !errors.Is(err, syscall.ECONNREFUSED) {
 			return err
 		}
 		time.Sleep(20 * time.Millisecond)
@@ -179,14 +188,6 @@ func (e *Engine) Sync(ctx context.Context, snapshot string) error {
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
 	return e.store.Sync(ctx, snapshot)
-}
-
-func (e *Engine) restore(ctx context.Context, l Launch) (machine, error) {
-	vm, err := e.Restore(ctx, l)
-	if err != nil {
-		return nil, err
-	}
-	return vm, nil
 }
 
 func (e *Engine) adopt(name string) machine {

@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"agentenv/guest"
 	"agentenv/records"
 )
 
@@ -60,7 +61,7 @@ func (f *fakeEngine) step() error {
 	return nil
 }
 
-func (f *fakeEngine) restore(_ context.Context, l Launch) (machine, error) {
+func (f *fakeEngine) launch(_ context.Context, l launch) (machine, error) {
 	if err := f.step(); err != nil {
 		return nil, err
 	}
@@ -107,7 +108,11 @@ func (vm *fakeVM) Kill()                     { vm.end(errors.New("killed")) }
 
 func (*fakeVM) Dial(context.Context, int) (net.Conn, error) { return nil, errors.ErrUnsupported }
 
-func (vm *fakeVM) Capture(_ context.Context, c Capture) error {
+func (*fakeVM) Activity(context.Context, guest.ActivityQuery) (guest.Activity, error) {
+	return guest.Activity{}, errors.ErrUnsupported
+}
+
+func (vm *fakeVM) Capture(_ context.Context, c Capture) (bool, error) {
 	f := vm.engine
 	f.mu.Lock()
 	if vm.stopped {
@@ -120,12 +125,12 @@ func (vm *fakeVM) Capture(_ context.Context, c Capture) error {
 		gate()
 	}
 	if err := errors.Join(f.step(), context.Cause(vm.life)); err != nil {
-		return err
+		return false, err
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.synced[c.Snapshot] = false
-	return nil
+	return false, nil
 }
 
 func (vm *fakeVM) Continue(context.Context) error {

@@ -6,14 +6,16 @@ import (
 	"log/slog"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"agentenv/guest"
 	"agentenv/records"
 )
 
-// engine and machine are the boundary that tests of the lifecycle cross without VMs. Engine and VM implement them.
+// engine and machine are the boundary that tests of the lifecycle cross without VMs. Launcher and VM implement them.
 type engine interface {
-	restore(context.Context, Launch) (machine, error)
+	launch(context.Context, launch) (machine, error)
 	// adopt returns the VM that an earlier process left in a slot, or nil.
 	adopt(slot string) machine
 	Sync(ctx context.Context, snapshot string) error
@@ -24,7 +26,8 @@ type machine interface {
 	Life() context.Context
 	Released() <-chan struct{}
 	Dial(ctx context.Context, port int) (net.Conn, error)
-	Capture(context.Context, Capture) error
+	Activity(context.Context, guest.ActivityQuery) (guest.Activity, error)
+	Capture(context.Context, Capture) (silent bool, err error)
 	Continue(context.Context) error
 	Kill()
 }
@@ -37,7 +40,8 @@ type entry struct {
 	record Sandbox
 	vm     machine // nil unless running
 
-	timer *time.Timer // guarded by turn
+	timer   *time.Timer // guarded by turn
+	pausing atomic.Bool
 }
 
 // Manager runs the sandboxes of this host. Once an operation has begun it finishes or rolls back, whatever its caller does.
@@ -134,6 +138,9 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 	if edit != nil {
 		edit(&after)
 	}
+	if after.State != before.State {
+		after.History = after.withHistory(before.State)
+	}
 	if after.State == absent {
 		err = m.table.Delete(after.ID)
 		after.Snapshot = ""
@@ -150,7 +157,7 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 		m.collector.Release(before.Snapshot)
 	}
 	if before.State != after.State {
-		slog.Info("sandbox changed", "sandbox_id", after.ID, "event", string(ev), "state", string(after.State), "reason", after.Reason)
+		slog.Info("sandbox changed", "sandbox_id", after.ID, "change", after.describeChange(before.State))
 	}
 	return nil
 }
@@ -191,13 +198,4 @@ func (m *Manager) List(match func(*Sandbox) bool) []Sandbox {
 		}
 	}
 	return list
-}
-
-// Dial connects to a port of a running sandbox. The connection is closed when the sandbox stops.
-func (m *Manager) Dial(ctx context.Context, id string, port int) (net.Conn, error) {
-	_, _, vm := m.lookUp(id)
-	if vm == nil {
-		return nil, Sandbox{}.missing(id)
-	}
-	return vm.Dial(ctx, port)
 }

@@ -55,7 +55,7 @@ func (w *world) checkAtRest() {
 type history struct {
 	id                      string
 	pauses, resumes, killed atomic.Int32
-	// unattended is set once a deadline or a dying VM may have acted on it too.
+	// unattended is set once a deadline, traffic or a dying VM may have acted on it too.
 	unattended atomic.Bool
 }
 
@@ -66,7 +66,7 @@ func TestRandomSchedules(t *testing.T) {
 			w := newWorld(t, seed, 6)
 			var all []*history
 			for i := range 3 {
-				all = append(all, &history{id: w.mustCreate(Spec{AutoPause: i == 0}).ID})
+				all = append(all, &history{id: w.mustCreate(Spec{AutoPause: i == 0, AutoResume: time.Duration(i/2) * time.Hour}).ID})
 			}
 			w.fake.failures = 10
 			var wg sync.WaitGroup
@@ -109,10 +109,10 @@ func (w *world) randomCall(r *rand.Rand, h *history) {
 	var err error
 	switch op := r.IntN(200); {
 	case op < 60:
-		err = count(&h.pauses, w.Pause(ctx, h.id))
+		err = count(&h.pauses, w.Pause(ctx, h.id, PauseOptions{}))
 	case op < 130:
 		var resumed bool
-		if _, resumed, err = w.Connect(ctx, h.id, time.Hour); resumed {
+		if _, resumed, err = w.Connect(ctx, h.id, ConnectOptions{Timeout: time.Hour}); resumed {
 			err = count(&h.resumes, err)
 		}
 	case op < 165:
@@ -123,8 +123,15 @@ func (w *world) randomCall(r *rand.Rand, h *history) {
 				err = w.Kill(ctx, child.Sandbox.ID)
 			}
 		}
+	case op < 172:
+		err = w.SetRetention(ctx, h.id, time.Hour)
+	case op < 180:
+		var s Sandbox
+		if s, err = w.Wake(ctx, h.id); s.AutoResume != 0 || err != nil {
+			h.unattended.Store(true)
+		}
 	case op < 192:
-		err = w.Snapshot(ctx, h.id, func(Sandbox, string) error { return nil })
+		err = w.Snapshot(ctx, h.id, false, func(Sandbox, string) error { return nil })
 	case op < 196:
 		h.unattended.Store(true)
 		err = w.SetTimeout(ctx, h.id, time.Duration(r.IntN(200))*time.Microsecond)
@@ -157,7 +164,7 @@ func (w *world) duringCapture(first, second func() error) (firstErr, secondErr e
 func TestAKillDuringAPauseComesAfterIt(t *testing.T) {
 	w, ctx := newWorld(t, 0, 9), t.Context()
 	id := w.mustCreate(Spec{}).ID
-	paused, killed := w.duringCapture(func() error { return w.Pause(ctx, id) }, func() error { return w.Kill(ctx, id) })
+	paused, killed := w.duringCapture(func() error { return w.Pause(ctx, id, PauseOptions{}) }, func() error { return w.Kill(ctx, id) })
 	if paused != nil || killed != nil || w.state(id) != absent {
 		t.Errorf("pause: %v; kill: %v; state %q", paused, killed, w.state(id))
 	}
@@ -180,14 +187,14 @@ func TestAForkUnderWayAtTheDeadlineFinishes(t *testing.T) {
 func TestOfManyResumesOneStartsAVM(t *testing.T) {
 	w := newWorld(t, 0, 9)
 	id := w.mustCreate(Spec{}).ID
-	if err := w.Pause(t.Context(), id); err != nil {
+	if err := w.Pause(t.Context(), id, PauseOptions{}); err != nil {
 		t.Fatal(err)
 	}
 	var wg sync.WaitGroup
 	var resumes atomic.Int32
 	for range 8 {
 		wg.Go(func() {
-			if _, resumed, err := w.Connect(t.Context(), id, time.Hour); err != nil {
+			if _, resumed, err := w.Connect(t.Context(), id, ConnectOptions{Timeout: time.Hour}); err != nil {
 				t.Error(err)
 			} else if resumed {
 				resumes.Add(1)
@@ -219,11 +226,37 @@ func TestARestartAdoptsWhatRunsAndRecordsWhatDoesNot(t *testing.T) {
 	w.fake.vms[1].Kill()
 	w.open(9)
 	w.restart()
-	if _, _, err := w.Connect(t.Context(), kept.ID, time.Minute); err != nil {
+	if _, _, err := w.Connect(t.Context(), kept.ID, ConnectOptions{Timeout: time.Minute}); err != nil {
 		t.Error(err)
 	}
 	if _, err := w.Get(lost.ID); !errors.Is(err, ErrNotFound) || !strings.Contains(err.Error(), "while the server was not running") {
 		t.Errorf("Get of the lost sandbox = %v", err)
 	}
 	w.checkAtRest()
+}
+
+func TestTrafficDuringAPauseWaitsAndResumes(t *testing.T) {
+	w, ctx := newWorld(t, 0, 9), t.Context()
+	before := w.mustCreate(Spec{AutoResume: time.Hour})
+	var after Sandbox
+	paused, woken := w.duringCapture(
+		func() error { return w.Pause(ctx, before.ID, PauseOptions{}) },
+		func() (err error) { after, err = w.Wake(ctx, before.ID); return err })
+	if paused != nil || woken != nil || after.State != Running || after.Slot == before.Slot {
+		t.Errorf("pause: %v; wake: %v; now %s in %s", paused, woken, after.State, after.Slot)
+	}
+}
+
+func TestRetentionDeletesOnlyWhatStaysPaused(t *testing.T) {
+	w, ctx := newWorld(t, 0, 9), t.Context()
+	running, expiring, spared := w.mustCreate(Spec{Retention: 1}), w.mustCreate(Spec{Retention: time.Hour}), w.mustCreate(Spec{Retention: time.Hour})
+	if err := errors.Join(w.Pause(ctx, expiring.ID, PauseOptions{}), w.Pause(ctx, spared.ID, PauseOptions{}),
+		w.SetRetention(ctx, spared.ID, 0), w.SetRetention(ctx, expiring.ID, 50*time.Millisecond)); err != nil {
+		t.Fatal(err)
+	}
+	w.restart()
+	w.await("the retention runs out", func() bool { return w.state(expiring.ID) == absent })
+	if kept, _ := w.Get(spared.ID); w.state(running.ID) != Running || kept.State != Paused || !kept.ExpiresAt().IsZero() {
+		t.Errorf("the others are %s and %+v", w.state(running.ID), kept)
+	}
 }

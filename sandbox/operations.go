@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"agentenv/guest"
 	"agentenv/internal/ids"
 )
 
@@ -26,9 +27,12 @@ func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, t
 	}
 	defer m.work.Done()
 	record.ID, record.AccessToken = ids.New(), ids.Hex(32)
+	if record.Ingress.Private {
+		record.TrafficToken = ids.Hex(32)
+	}
 	e := newEntry(record)
 	defer func() { <-e.turn }()
-	if err := m.start(ctx, e, create, snapshot, timeout); err != nil {
+	if err := m.start(ctx, e, create, snapshot, ConnectOptions{Timeout: timeout}); err != nil {
 		return Sandbox{}, err
 	}
 	if ctx.Err() != nil {
@@ -38,17 +42,21 @@ func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, t
 }
 
 // start gives a sandbox a VM. A crash before the commit leaves a slot that no record names, which the next start kills.
-func (m *Manager) start(ctx context.Context, e *entry, ev event, snapshot string, timeout time.Duration) error {
+func (m *Manager) start(ctx context.Context, e *entry, ev event, snapshot string, o ConnectOptions) error {
 	if err := m.admission.admit(); err != nil {
 		return err
 	}
 	s := e.record
-	env := map[string]string{"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": s.ID, "E2B_TEMPLATE_ID": s.TemplateID}
+	env := map[string]string{}
 	maps.Copy(env, s.Env)
-	vm, err := m.engine.restore(ctx, Launch{Description: "agentenv sandbox " + s.ID, Snapshot: snapshot, Env: env})
+	env["E2B_SANDBOX"], env[guest.IDVariable], env["E2B_TEMPLATE_ID"] = "true", s.ID, s.TemplateID
+	vm, err := m.engine.launch(ctx, launch{
+		Launch: Launch{Description: "agentenv sandbox " + s.ID, Snapshot: snapshot, Env: env},
+		shape:  s.Shape, fromDisk: o.FromDisk, responsive: !s.Pause.Silent,
+	})
 	if err == nil {
 		now := time.Now().UTC()
-		if err = m.commit(e, ev, vm, func(s *Sandbox) { s.StartedAt, s.EndAt = now, now.Add(timeout) }); err != nil {
+		if err = m.commit(e, ev, vm, func(s *Sandbox) { s.StartedAt, s.EndAt, s.Pause = now, now.Add(o.Timeout), PauseInfo{} }); err != nil {
 			vm.Kill()
 		}
 	}
@@ -58,12 +66,19 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, snapshot string
 	return err
 }
 
-// Connect resumes a paused sandbox, or extends the deadline of a running one to at least timeout from now.
-func (m *Manager) Connect(ctx context.Context, id string, timeout time.Duration) (s Sandbox, resumed bool, err error) {
+// ConnectOptions says how to connect.
+type ConnectOptions struct {
+	Timeout time.Duration
+	// FromDisk starts a paused sandbox afresh from its disk, without its memory and processes.
+	FromDisk bool
+}
+
+// Connect resumes a paused sandbox, or extends the deadline of a running one to at least the timeout from now.
+func (m *Manager) Connect(ctx context.Context, id string, o ConnectOptions) (s Sandbox, resumed bool, err error) {
 	err = m.on(ctx, id, connect, func(ctx context.Context, e *entry) (err error) {
 		if resumed = e.record.State == Paused; resumed {
-			err = m.start(ctx, e, connect, e.record.Snapshot, timeout)
-		} else if end := time.Now().UTC().Add(timeout); end.After(e.record.EndAt) {
+			err = m.resume(ctx, e, o)
+		} else if end := time.Now().UTC().Add(o.Timeout); end.After(e.record.EndAt) {
 			err = m.commit(e, connect, e.vm, func(s *Sandbox) { s.EndAt = end })
 		}
 		s = e.record
@@ -72,19 +87,44 @@ func (m *Manager) Connect(ctx context.Context, id string, timeout time.Duration)
 	return s, resumed, err
 }
 
-// Pause stores a sandbox and ends its VM. It returns once the sandbox is on disk. If it fails, the sandbox runs on.
-func (m *Manager) Pause(ctx context.Context, id string) error { return m.on(ctx, id, pause, m.pause) }
+func (m *Manager) resume(ctx context.Context, e *entry, o ConnectOptions) error {
+	err := ErrPausedSilent
+	if !e.record.Pause.Silent || o.FromDisk {
+		err = m.start(ctx, e, connect, e.record.Snapshot, o)
+	}
+	if errors.Is(err, ErrPausedSilent) || errors.Is(err, ErrIncompatible) && !o.FromDisk {
+		return fmt.Errorf("sandbox %s cannot be resumed: %w; it can start from its disk alone, if you connect with memory set to false", e.record.ID, err)
+	}
+	return err
+}
 
-func (m *Manager) pause(ctx context.Context, e *entry) error {
+// PauseOptions says how to pause.
+type PauseOptions struct {
+	// DiskOnly drops the memory and processes. It needs the guest to answer.
+	DiskOnly bool
+	// RequireAnswer refuses to pause a guest that does not answer.
+	RequireAnswer bool
+}
+
+// Pause stores a sandbox and ends its VM. It returns once the sandbox is on disk. If it fails, the sandbox runs on.
+func (m *Manager) Pause(ctx context.Context, id string, o PauseOptions) error {
+	return m.on(ctx, id, pause, func(ctx context.Context, e *entry) error { return m.pause(ctx, e, o) })
+}
+
+func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) error {
+	e.pausing.Store(true)
+	defer e.pausing.Store(false)
 	snapshot := ids.New()
 	m.collector.Hold(snapshot)
 	defer m.collector.Release(snapshot)
-	err := e.vm.Capture(ctx, Capture{Snapshot: snapshot})
+	silent, err := e.vm.Capture(ctx, Capture{Snapshot: snapshot, DiskOnly: o.DiskOnly, EvenIfSilent: !o.RequireAnswer})
 	if err == nil {
 		err = m.engine.Sync(ctx, snapshot)
 	}
-	if err == nil {
-		err = m.commit(e, pause, nil, func(s *Sandbox) { s.Snapshot, s.EndAt = snapshot, time.Now().UTC() })
+	if now := time.Now().UTC(); err == nil {
+		err = m.commit(e, pause, nil, func(s *Sandbox) {
+			s.Snapshot, s.EndAt, s.Pause = snapshot, now, PauseInfo{DiskOnly: o.DiskOnly, Silent: silent, RetainedFrom: now}
+		})
 	}
 	if err != nil && e.vm.Continue(ctx) == nil {
 		return fmt.Errorf("%w; the sandbox is still running", err)
@@ -101,7 +141,7 @@ func (m *Manager) PauseAll(ctx context.Context) error {
 		turns <- struct{}{}
 		wg.Go(func() {
 			defer func() { <-turns }()
-			if err := m.Pause(ctx, s.ID); err != nil {
+			if err := m.Pause(ctx, s.ID, PauseOptions{}); err != nil {
 				if now, _ := m.Get(s.ID); now.State == Running {
 					errs[i] = fmt.Errorf("pause sandbox %s: %w", s.ID, err)
 				}
@@ -120,65 +160,4 @@ func (m *Manager) Kill(ctx context.Context, id string) error {
 		}
 	}).Stop()
 	return m.on(context.WithoutCancel(ctx), id, kill, func(_ context.Context, e *entry) error { return m.commit(e, kill, nil, nil) })
-}
-
-// branch captures a running sandbox, which goes on. The caller must release the snapshot, even after an error.
-func (m *Manager) branch(ctx context.Context, id string) (source Sandbox, snapshot string, err error) {
-	snapshot = ids.New()
-	m.collector.Hold(snapshot)
-	err = m.on(ctx, id, capture, func(ctx context.Context, e *entry) error {
-		source = e.record
-		return errors.Join(e.vm.Capture(ctx, Capture{Snapshot: snapshot}), e.vm.Continue(ctx))
-	})
-	return source, snapshot, err
-}
-
-// Snapshot captures a running sandbox durably, then calls keep, which must hold the snapshot if it is to last.
-func (m *Manager) Snapshot(ctx context.Context, id string, keep func(source Sandbox, snapshot string) error) error {
-	if err := m.begin(); err != nil {
-		return err
-	}
-	defer m.work.Done()
-	source, snapshot, err := m.branch(ctx, id)
-	defer m.collector.Release(snapshot)
-	if err == nil {
-		err = m.engine.Sync(context.WithoutCancel(ctx), snapshot)
-	}
-	if err != nil {
-		return err
-	}
-	return keep(source, snapshot)
-}
-
-// Forked is the outcome for one child of a fork.
-type Forked struct {
-	Sandbox Sandbox
-	Err     error
-}
-
-// Fork captures a running sandbox once and starts count children from that moment. Nothing waits
-// for the disk, since the children are running VMs like any other.
-func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.Duration) ([]Forked, error) {
-	source, snapshot, err := m.branch(ctx, id)
-	defer m.collector.Release(snapshot)
-	if err != nil {
-		return nil, err
-	}
-	children := make([]Forked, count)
-	var wg sync.WaitGroup
-	for i := range children {
-		wg.Go(func() {
-			children[i].Sandbox, children[i].Err = m.create(ctx, snapshot, Sandbox{Spec: source.Spec, ParentID: id}, timeout)
-		})
-	}
-	wg.Wait()
-	if ctx.Err() != nil { // nobody will learn their IDs
-		for _, child := range children {
-			if child.Err == nil {
-				err = errors.Join(err, m.Kill(ctx, child.Sandbox.ID))
-			}
-		}
-		return nil, errors.Join(context.Cause(ctx), err)
-	}
-	return children, nil
 }

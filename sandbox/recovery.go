@@ -21,8 +21,8 @@ func RunningSlots(db *records.DB) ([]string, error) {
 }
 
 // Open loads the sandboxes and reconciles them with the VMs that an earlier process left. What runs is the truth.
-func Open(db *records.DB, engine *Engine, collector *Collector, limits Limits) (*Manager, error) {
-	return open(db, engine, collector, limits)
+func Open(db *records.DB, launcher *Launcher, limits Limits) (*Manager, error) {
+	return open(db, launcher, launcher.Collector, limits)
 }
 
 func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*Manager, error) {

@@ -31,6 +31,7 @@ const (
 	create  event = "create"
 	connect event = "connect to"
 	retime  event = "set the timeout of"
+	retain  event = "set the retention of"
 	capture event = "capture"
 	pause   event = "pause"
 	kill    event = "kill"
@@ -41,8 +42,8 @@ const (
 // in which they get its lock, and each is judged by the state that the one before left.
 var transitions = map[State]map[event]State{
 	absent:  {create: Running},
-	Running: {connect: Running, retime: Running, capture: Running, pause: Paused, kill: absent, lose: Lost},
-	Paused:  {connect: Running, kill: absent},
+	Running: {connect: Running, retime: Running, retain: Running, capture: Running, pause: Paused, kill: absent, lose: Lost},
+	Paused:  {connect: Running, retain: Paused, kill: absent},
 	Lost:    {kill: absent},
 }
 
@@ -53,6 +54,8 @@ type Sandbox struct {
 	Spec
 	// AccessToken guards the agent's port. It stays the same across pauses.
 	AccessToken string `json:"accessToken"`
+	// TrafficToken guards its other ports, if they are private.
+	TrafficToken string `json:"trafficToken,omitempty"`
 	// ParentID is the sandbox that this one was forked from.
 	ParentID string `json:"parentID,omitempty"`
 	// StartedAt is the time of the create or the last resume.
@@ -63,8 +66,21 @@ type Sandbox struct {
 	Slot string `json:"slot,omitempty"`
 	// Snapshot is its last pause, if it has had one.
 	Snapshot string `json:"snapshot,omitempty"`
+	// Pause describes the pause of a paused sandbox.
+	Pause PauseInfo `json:"pause,omitzero"`
 	// Reason says why it was lost.
 	Reason string `json:"reason,omitempty"`
+	// History is its latest changes of state.
+	History []guest.LogLine `json:"history,omitempty"`
+}
+
+// PauseInfo describes a pause.
+type PauseInfo struct {
+	DiskOnly bool `json:"diskOnly,omitempty"`
+	// Silent means that the guest did not answer, so its memory is not worth resuming.
+	Silent bool `json:"silent,omitempty"`
+	// RetainedFrom is when the retention began to run.
+	RetainedFrom time.Time `json:"retainedFrom"`
 }
 
 // Shape is what a sandbox has from its template, and passes on to its snapshots.
@@ -85,8 +101,27 @@ type Spec struct {
 	Shape
 	Metadata map[string]string `json:"metadata,omitempty"`
 	Env      map[string]string `json:"env,omitempty"`
-	// AutoPause makes the deadline pause the sandbox instead of killing it.
-	AutoPause bool `json:"autoPause,omitempty"`
+	// AutoPause makes the deadline pause the sandbox instead of killing it, and with AutoPauseDiskOnly keep only its disk.
+	AutoPause         bool `json:"autoPause,omitempty"`
+	AutoPauseDiskOnly bool `json:"autoPauseDiskOnly,omitempty"`
+	// AutoResume, if not zero, is the timeout with which traffic resumes it.
+	AutoResume time.Duration `json:"autoResume,omitempty"`
+	// Retention, if not zero, is how long it may stay paused before it is deleted.
+	Retention time.Duration `json:"retention,omitempty"`
+	Ingress   Ingress       `json:"ingress,omitzero"`
+	// Request identifies the create, for a client that repeats it. Forks do not inherit it.
+	Request string `json:"request,omitempty"`
+}
+
+// Ingress says how the proxy treats a sandbox's own ports.
+type Ingress struct {
+	// Private makes them need the traffic token.
+	Private bool `json:"private,omitempty"`
+	// HideLoopback keeps out of reach what listens only on the guest's loopback.
+	HideLoopback bool `json:"hideLoopback,omitempty"`
+	// MaskHost replaces the Host header.
+	MaskHost string `json:"maskHost,omitempty"`
+	TLSPorts []int  `json:"tlsPorts,omitempty"`
 }
 
 // The failures that callers tell apart. The errors that wrap them say more.
@@ -95,6 +130,7 @@ var (
 	ErrFull         = errors.New("the host is full")
 	ErrIncompatible = errors.New("the snapshot cannot run on this host")
 	ErrUnresponsive = errors.New("the guest does not answer")
+	ErrPausedSilent = errors.New("its guest was not answering when it was paused")
 	ErrUnavailable  = errors.New("the server is not ready")
 )
 

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
@@ -24,6 +25,7 @@ type VM struct {
 	agent  *guest.Client
 	// freeze is the token of the latest capture's freeze.
 	freeze atomic.Pointer[string]
+	silent bool // the guest did not answer that freeze
 }
 
 // Name is the name of the VM's slot.
@@ -40,6 +42,12 @@ func (vm *VM) Released() <-chan struct{} { return vm.slot.Released() }
 
 // Dial connects to a port of the guest.
 func (vm *VM) Dial(ctx context.Context, port int) (net.Conn, error) { return vm.slot.Dial(ctx, port) }
+
+// Activity asks the guest for its metrics or its log.
+func (vm *VM) Activity(ctx context.Context, q guest.ActivityQuery) (a guest.Activity, err error) {
+	err = vm.ask(ctx, 1, func(ctx context.Context) (err error) { a, err = vm.agent.Activity(ctx, q); return err })
+	return a, err
+}
 
 // DiskPath is where the host can open the VM's writable drive.
 func (vm *VM) DiskPath() string { return vm.engine.store.DiskPath(vm.slot.Name) }
@@ -67,25 +75,36 @@ func (vm *VM) ask(ctx context.Context, patience time.Duration, call func(context
 // Capture says what to store of a VM.
 type Capture struct {
 	Snapshot string
-	// Baseline makes what the VM has touched so far the working set of all its descendants.
-	Baseline bool
+	// DiskOnly leaves out the memory, after flushing the guest's cache.
+	DiskOnly bool
+	// EvenIfSilent goes ahead with a capture of memory when the guest does not answer.
+	EvenIfSilent bool
 }
 
 // Capture stores the VM's changes as a snapshot that can be restored at once and is durable after Sync.
 // Whether it succeeds or not, the VM is left stopped, for Continue or Kill.
-func (vm *VM) Capture(ctx context.Context, c Capture) error {
+func (vm *VM) Capture(ctx context.Context, c Capture) (silent bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
 	token := ids.New()
 	vm.freeze.Store(&token)
-	err := vm.ask(ctx, 1, func(ctx context.Context) error { return vm.agent.Freeze(ctx, token) })
-	if err == nil {
+	err = vm.ask(ctx, 1, func(ctx context.Context) error { return vm.agent.Freeze(ctx, token) })
+	if silent = err != nil; silent && !errors.Is(err, ErrUnresponsive) {
+		err = fmt.Errorf("%w: %w", ErrUnresponsive, err)
+	}
+	vm.silent = silent
+	switch {
+	case c.DiskOnly && !silent:
+		if err = vm.ask(ctx, slowCall, vm.agent.Flush); err == nil {
+			_, err = vm.engine.store.CommitCapture(ctx, snapshots.Commit{Slot: vm.slot.Name, Snapshot: c.Snapshot, DiskOnly: true})
+		}
+	case !c.DiskOnly && (!silent || c.EvenIfSilent):
 		err = vm.save(ctx, c)
 	}
 	if err != nil {
-		return fmt.Errorf("capture the VM: %w", vm.slot.Explain(err))
+		return silent, fmt.Errorf("capture the VM: %w", vm.slot.Explain(err))
 	}
-	return nil
+	return silent, nil
 }
 
 func (vm *VM) save(ctx context.Context, c Capture) error {
@@ -104,7 +123,7 @@ func (vm *VM) save(ctx context.Context, c Capture) error {
 		}
 		return err
 	}
-	added, err := store.CommitCapture(ctx, snapshots.Commit{Slot: name, Snapshot: c.Snapshot, Baseline: c.Baseline})
+	added, err := store.CommitCapture(ctx, snapshots.Commit{Slot: name, Snapshot: c.Snapshot})
 	slog.Debug("captured", "slot", name, "snapshot", c.Snapshot, "full", full, "memory_bytes", added.MemoryBytes, "disk_bytes", added.DiskBytes)
 	return err
 }
@@ -124,7 +143,7 @@ func (vm *VM) Continue(ctx context.Context) error {
 	if token == nil { // adopted: an earlier process may have left a capture open
 		_ = vm.engine.store.AbortCapture(ctx, vm.slot.Name) // its error is that capture's
 	}
-	if vm.thaw(token) != nil {
+	if vm.silent || vm.thaw(token) != nil {
 		go vm.keepThawing(token)
 	}
 	return nil

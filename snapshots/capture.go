@@ -60,8 +60,8 @@ func (sl *slot) abortCaptureLocked() {
 type Commit struct {
 	Slot     string `json:"slot"`
 	Snapshot string `json:"snapshot"`
-	// Baseline makes all that the VM has touched the working set of every descendant.
-	Baseline bool `json:"baseline,omitempty"`
+	// DiskOnly takes the disk as it is at this instant. It needs no BeginCapture, and no pause of the VM.
+	DiskOnly bool `json:"diskOnly,omitempty"`
 }
 
 // Captured is the space that a capture added.
@@ -83,6 +83,7 @@ func (s *Store) CommitCapture(c Commit) (Captured, error) {
 	defer sl.mu.Unlock()
 	defer sl.abortCaptureLocked()
 	switch {
+	case c.DiskOnly:
 	case sl.capture == nil:
 		return Captured{}, localrpc.Invalid("slot %s has no capture in progress", c.Slot)
 	case sl.capture.err != nil:
@@ -97,29 +98,35 @@ func (s *Store) CommitCapture(c Commit) (Captured, error) {
 		return Captured{}, localrpc.Invalid("snapshot %s exists", c.Snapshot)
 	}
 
-	added := Captured{MemoryBytes: sl.capture.memory.storedBytes(), DiskBytes: sl.top.storedBytes()}
-	memory, disk := sl.capture.memory.seal(), sl.top.seal()
-	sl.memory.close()
+	added, snap := Captured{DiskBytes: sl.top.storedBytes()}, &snapshot{id: c.Snapshot, machine: sl.machine, unsynced: new(manifest)}
+	disk := sl.top.seal()
 	sl.disk.close()
-	sl.memory, sl.disk, sl.top, sl.doubt = memory, disk, newDraft(disk), false
-	// What a boot touched says nothing of what a restore needs.
-	if sl.view.state != nil {
-		sl.hot = sl.hot.next(sl.view.misses(), sl.capture.written, c.Baseline)
+	sl.disk, sl.top, snap.disk = disk, newDraft(disk), disk.layers
+	if snap.machine.DiskOnly = c.DiskOnly; !c.DiskOnly {
+		added.MemoryBytes = sl.capture.memory.storedBytes()
+		sl.sealMemoryLocked()
+		snap.memory, snap.unsynced.State, snap.unsynced.Hot = sl.memory.layers, sl.capture.state, sl.hot
 	}
-
-	snap := &snapshot{
-		id: c.Snapshot, machine: sl.machine, memory: memory.layers, disk: disk.layers,
-		unsynced: &manifest{Machine: sl.machine, State: sl.capture.state, Hot: sl.hot},
-	}
+	snap.unsynced.Machine = snap.machine
 	s.layers.hold(slices.Concat(snap.memory, snap.disk)...)
 	s.mu.Lock()
 	s.snapshots[snap.id] = snap
 	s.mu.Unlock()
 	s.captures.Add(1)
-	if tooDeep(memory.layers) || tooDeep(disk.layers) {
+	if tooDeep(snap.memory) || tooDeep(snap.disk) {
 		s.compactor.wake()
 	}
 	return added, nil
+}
+
+func (sl *slot) sealMemoryLocked() {
+	memory := sl.capture.memory.seal()
+	sl.memory.close()
+	sl.memory, sl.doubt = memory, false
+	// What a boot touched says nothing of what a restore needs.
+	if sl.view.state != nil {
+		sl.hot = sl.hot.next(sl.view.misses(), sl.capture.written)
+	}
 }
 
 // capturing runs fn on the capture in progress and remembers its failure.

@@ -28,6 +28,8 @@ type Machine struct {
 	// Image and Modules are the images behind the read-only drives. A blank has no Image.
 	Image   string `json:"image,omitempty"`
 	Modules string `json:"modules"`
+	// DiskOnly marks a snapshot without memory or VMM state, whose disk any VMM can start from.
+	DiskOnly bool `json:"diskOnly,omitempty"`
 }
 
 // manifest is a snapshot as stored.

@@ -92,6 +92,8 @@ type Attachment struct {
 	Slot string `json:"slot"`
 	// Snapshot is empty for a VM that will boot, which gets zeroed memory and disk.
 	Snapshot string `json:"snapshot,omitempty"`
+	// Disk, if set, is another snapshot whose disk the VM gets instead.
+	Disk string `json:"disk,omitempty"`
 	// Machine is recorded in the VM's captures. It differs from the snapshot's when a blank is given an image.
 	Machine Machine `json:"machine"`
 	// WriteOpens lets the VMM open the memory file for writing. Writes are refused all the same.
@@ -108,11 +110,28 @@ func (s *Store) Attach(a Attachment) error {
 	if err != nil {
 		return err
 	}
-	if err := s.attach(sl, v, a.Machine); err != nil {
-		s.releaseView(v)
-		return err
+	disk, err := s.openDisk(v, a.Disk)
+	if err == nil {
+		defer disk.close()
+		err = s.attach(sl, v, disk, a.Machine)
 	}
-	return nil
+	if err != nil {
+		s.releaseView(v)
+	}
+	return err
+}
+
+// openDisk opens the disk of the snapshot named other, or else that of the view.
+func (s *Store) openDisk(v *view, other string) (*stack, error) {
+	if other == "" {
+		return v.disk.clone(), nil
+	}
+	snap, err := s.lockSnapshot(other)
+	if err != nil {
+		return nil, err
+	}
+	defer snap.mu.Unlock()
+	return s.layers.openStack(snap.disk)
 }
 
 func (s *Store) useView(a Attachment) (*view, error) {
@@ -124,6 +143,9 @@ func (s *Store) useView(a Attachment) (*view, error) {
 		return nil, err
 	}
 	defer snap.mu.Unlock()
+	if snap.machine.DiskOnly {
+		return nil, localrpc.Invalid("snapshot %s has no memory", snap.id)
+	}
 	if snap.view == nil {
 		m, err := s.manifestLocked(snap)
 		if err != nil {
@@ -138,7 +160,7 @@ func (s *Store) useView(a Attachment) (*view, error) {
 	return snap.view, nil
 }
 
-func (s *Store) attach(sl *slot, v *view, machine Machine) error {
+func (s *Store) attach(sl *slot, v *view, disk *stack, machine Machine) error {
 	sl.mu.Lock()
 	defer sl.mu.Unlock()
 	switch {
@@ -153,7 +175,7 @@ func (s *Store) attach(sl *slot, v *view, machine Machine) error {
 	sl.machine = machine
 	s.mu.Unlock()
 	sl.view, sl.hot = v, v.hot
-	sl.memory, sl.disk = v.memory.clone(), v.disk.clone()
+	sl.memory, sl.disk = v.memory.clone(), disk.clone()
 	sl.top = newDraft(sl.disk)
 
 	s.vms.link(sl.dir, memoryFile, v.node)

@@ -408,14 +408,14 @@ func TestANewerManifestIsRefusedByName(t *testing.T) {
 
 func TestTheWorkingSetStaysBoundedAndKeepsItsCore(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 0))
-	set := workingSet{}.next([]uint32{3, 1, 2}, nil, true)
+	set := workingSet{}.next([]uint32{3, 1, 2}, nil)
 	for range 50 {
 		written := map[uint32]int{}
 		for range 1000 {
 			written[r.Uint32N(1<<16)] = 1 + r.IntN(chunkBlocks)
 		}
 		missed := 100 + r.Uint32N(1<<16)
-		set = set.next([]uint32{missed}, written, false)
+		set = set.next([]uint32{missed}, written)
 		chunks := set.chunks()
 		if len(chunks) > 3+maxRecent || len(slices.Compact(slices.Clone(chunks))) != len(chunks) ||
 			!slices.Equal(set.Core, []uint32{3, 1, 2}) || !slices.Contains(chunks, missed) {

@@ -26,14 +26,14 @@ type workingSet struct {
 }
 
 // next returns the working set of a capture. missed lists the chunks read on demand, in order;
-// written counts the dirty pages of each chunk. A baseline capture starts a new core.
-func (w workingSet) next(missed []uint32, written map[uint32]int, baseline bool) workingSet {
+// written counts the dirty pages of each chunk. The first capture after a blank's makes the core.
+func (w workingSet) next(missed []uint32, written map[uint32]int) workingSet {
 	// Thinly written chunks hold the structures of the kernel and runtimes. Full ones are bulk data.
 	dirty := slices.SortedFunc(maps.Keys(written), func(a, b uint32) int {
 		return cmp.Or(cmp.Compare(written[a], written[b]), cmp.Compare(a, b))
 	})
-	if baseline {
-		return workingSet{Core: firstDistinct(slices.Concat(missed, dirty, w.Core, w.Recent), nil, maxCore)}
+	if w.Core == nil {
+		return workingSet{Core: firstDistinct(slices.Concat(missed, dirty), nil, maxCore)}
 	}
 	missed = missed[:min(len(missed), maxRecentMisses)]
 	return workingSet{Core: w.Core, Recent: firstDistinct(slices.Concat(missed, dirty, w.Recent), w.Core, maxRecent)}

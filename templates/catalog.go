@@ -20,7 +20,8 @@ import (
 
 // Catalog is the templates of this host.
 type Catalog struct {
-	builder   *Builder
+	launcher  *sandbox.Launcher
+	defaults  Size
 	sandboxes *sandbox.Manager
 	collector *sandbox.Collector
 	table     records.Table[Template]
@@ -33,10 +34,10 @@ type Catalog struct {
 	byName  map[string]string
 }
 
-// Open loads the templates.
-func Open(db *records.DB, builder *Builder, sandboxes *sandbox.Manager, collector *sandbox.Collector) (*Catalog, error) {
+// Open loads the templates. New ones get the default size unless they ask for another.
+func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager, defaults Size) (*Catalog, error) {
 	c := &Catalog{
-		builder: builder, sandboxes: sandboxes, collector: collector, table: records.NewTable[Template](db, "templates"),
+		launcher: launcher, defaults: defaults, sandboxes: sandboxes, collector: launcher.Collector, table: records.NewTable[Template](db, "templates"),
 		byID: map[string]Template{}, byName: map[string]string{},
 	}
 	all, err := c.table.All()
@@ -101,8 +102,8 @@ func (c *Catalog) hold(reference string) (Template, Build, error) {
 		return t, build, nil
 	case t.ID != "":
 		return t, build, fmt.Errorf("template %.200q was %w: that tag does not exist", reference, sandbox.ErrNotFound)
-	case !c.builder.Installed():
-		return t, build, errNotSetUp
+	case !c.launcher.Installed():
+		return t, build, sandbox.ErrNotSetUp
 	case name.Name == Base:
 		return t, build, fmt.Errorf("%w: it has no template %q; run agentenv setup on the host", sandbox.ErrUnavailable, Base)
 	}
@@ -135,7 +136,7 @@ func (c *Catalog) Create(ctx context.Context, reference string, timeout time.Dur
 // rebuild makes a build again for this host's VMM and CPU. It goes on if the caller leaves, and the caller's retry joins it.
 func (c *Catalog) rebuild(ctx context.Context, templateID string, stale Build) error {
 	_, err, _ := c.rebuilds.Do(stale.Snapshot, func() (any, error) {
-		return nil, c.builder.fromImage(context.WithoutCancel(ctx), stale, func(fresh Build) error {
+		return nil, c.fromImage(context.WithoutCancel(ctx), stale, func(fresh Build) error {
 			_, err := c.change(templateID, func(t Template) (Template, error) {
 				t.Builds = slices.Clone(t.Builds)
 				for i, b := range t.Builds {
@@ -185,8 +186,8 @@ func (c *Catalog) add(name Name, build Build) (Template, error) {
 }
 
 // Snapshot makes a template of a running sandbox, which goes on. The new build is the template's last.
-func (c *Catalog) Snapshot(ctx context.Context, sandboxID string, name Name) (t Template, err error) {
-	err = c.sandboxes.Snapshot(ctx, sandboxID, func(source sandbox.Sandbox, snapshot string) (err error) {
+func (c *Catalog) Snapshot(ctx context.Context, sandboxID string, name Name, diskOnly bool) (t Template, err error) {
+	err = c.sandboxes.Snapshot(ctx, sandboxID, diskOnly, func(source sandbox.Sandbox, snapshot string) (err error) {
 		t, err = c.add(name, Build{Snapshot: snapshot, Shape: source.Shape, SandboxID: source.ID, Env: source.Env})
 		return err
 	})

@@ -44,20 +44,20 @@ func (c *Catalog) Pull(ctx context.Context, reference string, source Source, siz
 	if err != nil {
 		return t, err
 	}
-	defaults := c.builder.Defaults
+	defaults := c.defaults
 	size = Size{cmp.Or(size.VCPUs, defaults.VCPUs), cmp.Or(size.MemoryMiB, defaults.MemoryMiB), cmp.Or(size.DiskMiB, defaults.DiskMiB)}
 	if err := size.Check(); err != nil {
 		return t, err
 	}
-	if !c.builder.Installed() {
-		return t, errNotSetUp
+	if !c.launcher.Installed() {
+		return t, sandbox.ErrNotSetUp
 	}
 	defer c.collector.Importing()()
 	var image imagecache.Image
 	if source.Remote != nil {
-		image, err = c.builder.Images.Pull(ctx, *source.Remote)
+		image, err = c.launcher.Images.Pull(ctx, *source.Remote)
 	} else {
-		image, err = c.builder.Images.Import(ctx, source.Stream)
+		image, err = c.launcher.Images.Import(ctx, source.Stream)
 	}
 	if err != nil {
 		return t, err
@@ -66,7 +66,7 @@ func (c *Catalog) Pull(ctx context.Context, reference string, source Source, siz
 		VCPUs: size.VCPUs, MemoryMiB: size.MemoryMiB, DiskMiB: size.DiskMiB,
 		Root: guest.Root{Env: image.Env, User: image.User, WorkingDir: image.WorkingDir},
 	}}
-	err = c.builder.fromImage(ctx, build, func(build Build) (err error) {
+	err = c.fromImage(ctx, build, func(build Build) (err error) {
 		t, err = c.add(name, build)
 		return err
 	})

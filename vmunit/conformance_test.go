@@ -129,7 +129,8 @@ func (b *bench) expect(dial guest.Dialer, words string) {
 func (b *bench) capture(vm *sandbox.VM) string {
 	b.t.Helper()
 	id := ids.New()
-	b.check(errors.Join(vm.Capture(b.t.Context(), sandbox.Capture{Snapshot: id}), vm.Continue(b.t.Context())))
+	_, err := vm.Capture(b.t.Context(), sandbox.Capture{Snapshot: id})
+	b.check(errors.Join(err, vm.Continue(b.t.Context())))
 	return id
 }
 

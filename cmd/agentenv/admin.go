@@ -16,6 +16,8 @@ import (
 	"agentenv/templates"
 )
 
+const sdkConnections = 20000
+
 func (a *app) envCommand() *cobra.Command {
 	return &cobra.Command{
 		Use: "env", Short: "Make an API key and print the variables for the E2B SDKs", Args: cobra.NoArgs,
@@ -39,6 +41,8 @@ func (a *app) envCommand() *cobra.Command {
 			base := "http://" + net.JoinHostPort(host, port)
 			// Without a domain the SDKs would build sandboxes' host names under E2B's.
 			fmt.Printf("export E2B_API_KEY=%s\nexport E2B_API_URL=%s\nexport E2B_SANDBOX_URL=%[2]s\nexport E2B_DOMAIN=localhost:%s\n", key.Key, base, port)
+			// Each open command holds a connection, and by default the SDKs have 200 for all sandboxes together.
+			fmt.Printf("export E2B_MAX_CONNECTIONS=%d\nexport E2B_ENVD_RPC_CONNECTIONS=%[1]d\n", sdkConnections)
 			return nil
 		},
 	}

@@ -32,8 +32,8 @@ func (c *client) pause(ctx context.Context, id string) error {
 	return c.do(ctx, http.MethodPost, sandboxPath(id, "/pause"), nil)
 }
 
-func (c *client) resume(ctx context.Context, id string, timeout time.Duration) error {
-	return c.do(ctx, http.MethodPost, "/v2"+sandboxPath(id, "/connect"), map[string]any{"timeout": seconds(timeout)})
+func (c *client) resume(ctx context.Context, id string, timeout time.Duration, fromDisk bool) error {
+	return c.do(ctx, http.MethodPost, "/v2"+sandboxPath(id, "/connect"), map[string]any{"timeout": seconds(timeout), "memory": !fromDisk})
 }
 
 // kill goes ahead even when ctx has ended, since it is how commands clean up.
@@ -75,9 +75,11 @@ func (a *app) rmCommand() *cobra.Command {
 
 func (a *app) resumeCommand() *cobra.Command {
 	var timeout *time.Duration
+	var fromDisk bool
 	cmd := a.eachCommand("resume", "Continue paused sandboxes", func(c *client, ctx context.Context, id string) error {
-		return c.resume(ctx, id, *timeout)
+		return c.resume(ctx, id, *timeout, fromDisk)
 	})
+	cmd.Flags().BoolVar(&fromDisk, "from-disk", false, "start afresh from the disk, without the memory and processes")
 	timeout = timeoutFlag(cmd)
 	return cmd
 }

@@ -73,7 +73,7 @@ func (s *server) announce(ctx context.Context) {
 	switch {
 	case err != nil:
 		slog.Warn("no sandbox can start yet", "error", err)
-	case !s.config.Builder.Installed():
+	case !s.config.Launcher.Installed():
 		slog.Warn("no sandbox can start yet: run agentenv setup")
 	}
 	if s.firecracker == "" {

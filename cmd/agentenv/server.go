@@ -152,12 +152,15 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	if c.Keys, err = auth.Open(s.db); err != nil {
 		return err
 	}
-	if c.Builder, err = templates.OpenBuilder(s.db, templates.BuilderConfig{
-		Engine: s.engine, Images: images, Collector: c.Collector, KernelsDir: s.pool.KernelsDir, Agent: s.agent, Defaults: defaults,
+	if c.Replays, err = httpapi.OpenReplays(s.db); err != nil {
+		return err
+	}
+	if c.Launcher, err = sandbox.OpenLauncher(s.db, sandbox.LauncherConfig{
+		Engine: s.engine, Images: images, Collector: c.Collector, KernelsDir: s.pool.KernelsDir, Agent: s.agent,
 	}); err != nil {
 		return err
 	}
-	if c.Sandboxes, err = sandbox.Open(s.db, s.engine, c.Collector, sandbox.Limits{
+	if c.Sandboxes, err = sandbox.Open(s.db, c.Launcher, sandbox.Limits{
 		MaxRunning: limits.MaxRunning, MinFreeMemoryMiB: limits.MinFreeMemoryMiB, MinFreeDiskMiB: limits.MinFreeDiskMiB, DataDir: s.settings.DataDir,
 	}); err != nil {
 		return err
@@ -166,7 +169,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 		c.Sandboxes.Close()
 		s.inUse = s.count(sandbox.Running) > 0
 	})
-	c.Templates, err = templates.Open(s.db, c.Builder, c.Sandboxes, c.Collector)
+	c.Templates, err = templates.Open(s.db, c.Launcher, c.Sandboxes, defaults)
 	return err
 }
 
@@ -178,7 +181,7 @@ func (s *server) startBackground() {
 	// FUSE cannot be attached again, so no VM survives the store.
 	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll("the store that served its memory ended") }) })
 	s.onClose(func() { cancel(); wg.Wait() })
-	if s.config.Builder.Installed() {
+	if s.config.Launcher.Installed() {
 		s.pool.Refill()
 	}
 }
@@ -189,7 +192,7 @@ func (s *server) count(state sandbox.State) int {
 
 func (s *server) status(ctx context.Context) (status httpapi.Status, err error) {
 	status = httpapi.Status{
-		PID: os.Getpid(), Listen: s.listen, Supervisor: s.supervisor.Name(), SetUp: s.config.Builder.Installed(),
+		PID: os.Getpid(), Listen: s.listen, Supervisor: s.supervisor.Name(), SetUp: s.config.Launcher.Installed(),
 		Running: s.count(sandbox.Running), Paused: s.count(sandbox.Paused),
 	}
 	if status.VMM, err = s.pool.Probe(ctx); err != nil {

@@ -23,6 +23,7 @@ type agent struct {
 	peers     peers
 	freezer   *freezer
 	processes *processTable
+	activity  activity
 	random    int // /dev/urandom, opened before the sandbox's root can replace it
 
 	mu   sync.Mutex
@@ -40,7 +41,7 @@ func Run() error {
 	if a.random, err = unix.Open("/dev/urandom", unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
 		return err
 	}
-	a.processes = newProcessTable(a.freezer)
+	a.processes = newProcessTable(a.freezer, &a.activity)
 	a.peers.open = map[net.Conn]context.CancelFunc{}
 
 	failed := make(chan error)
@@ -72,6 +73,7 @@ func (a *agent) envdHandler() http.Handler {
 	mux.HandleFunc("GET /files", restHandler(a.download))
 	mux.HandleFunc("POST /files", restHandler(a.upload))
 	a.serveProcesses(mux)
+	a.serveFilesystem(mux)
 	return mux
 }
 

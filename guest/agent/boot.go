@@ -66,9 +66,13 @@ func mountAll(mounts []mountPoint) error {
 	return nil
 }
 
-// raiseLimits gives commands the open-file limit that a container would have.
+// raiseLimits allows the open files and watches that a container on a large host would have.
 func raiseLimits() error {
-	return unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 65536, Max: 1 << 20})
+	return errors.Join(
+		unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 65536, Max: 1 << 20}),
+		writeControl("/proc/sys/fs/inotify/max_user_instances", "1024"),
+		writeControl("/proc/sys/fs/inotify/max_user_watches", "131072"),
+	)
 }
 
 type network struct {

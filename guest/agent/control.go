@@ -34,8 +34,18 @@ func (a *agent) controlHandler() http.Handler {
 	control(mux, guest.CallWake, a.wake)
 	control(mux, guest.CallMount, func(_ context.Context, root guest.Root) error { return a.mountRoot(root) })
 	control(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) error { return a.freezer.freeze(ctx, f.Token) })
+	control(mux, guest.CallFlush, func(context.Context, struct{}) error { unix.Sync(); return nil })
 	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error { return a.freezer.thaw(f.Token) })
 	control(mux, guest.CallClock, func(_ context.Context, unixNano int64) error { return setClock(unixNano) })
+	mux.HandleFunc("POST "+guest.CallTunnel, a.tunnel)
+	mux.HandleFunc("POST "+guest.CallActivity, restHandler(func(w http.ResponseWriter, r *http.Request) error {
+		var query guest.ActivityQuery
+		if err := json.NewDecoder(r.Body).Decode(&query); err != nil {
+			return err
+		}
+		writeJSON(w, http.StatusOK, a.activity.report(query))
+		return nil
+	}))
 	return mux
 }
 
@@ -45,8 +55,14 @@ func (a *agent) wake(ctx context.Context, w guest.Wake) error {
 	}
 	a.peers.dropOthers(ctx)
 	a.mu.Lock()
+	if w.Env[guest.IDVariable] != a.env[guest.IDVariable] {
+		a.activity.forget()
+	}
 	maps.Copy(a.env, w.Env)
 	a.mu.Unlock()
+	if w.StayFrozen {
+		return nil
+	}
 	return a.freezer.thaw("")
 }
 

@@ -24,8 +24,19 @@ func (a *agent) mountRoot(root guest.Root) error {
 	if mounted {
 		return errors.New("an image is mounted already")
 	}
-	if err := switchRoot(); err != nil {
+	used, err := switchRoot()
+	if err == nil {
+		err = addDevices()
+	}
+	if err != nil {
 		return err
+	}
+	a.mu.Lock()
+	a.root = &root
+	a.mu.Unlock()
+	go a.activity.sampleForever()
+	if used { // the files are its user's now
+		return nil
 	}
 	if err := a.furnish(); err != nil {
 		return err
@@ -33,9 +44,6 @@ func (a *agent) mountRoot(root guest.Root) error {
 	if err := addDefaultUser(); err != nil {
 		return fmt.Errorf("add the account %s: %w", defaultUser, err)
 	}
-	a.mu.Lock()
-	a.root = &root
-	a.mu.Unlock()
 	owner, err := a.account("")
 	if err != nil {
 		return fmt.Errorf("the image's USER: %w", err)
@@ -50,46 +58,53 @@ func (a *agent) mountRoot(root guest.Root) error {
 	return nil
 }
 
-func switchRoot() error {
+// switchRoot reports whether the drive had been used before.
+func switchRoot() (used bool, err error) {
 	if err := mountAll([]mountPoint{
 		{guest.ImageDevice, "/mnt/image", "erofs", unix.MS_RDONLY, ""},
 		// A new drive reads as zeros, so its inode tables need no clearing.
 		{guest.DiskDevice, "/mnt/disk", "ext4", unix.MS_NOATIME, "noinit_itable"},
 	}); err != nil {
-		return err
+		return false, err
 	}
+	_, err = os.Stat("/mnt/disk/upper")
+	used = err == nil
 	if err := errors.Join(os.MkdirAll("/mnt/disk/upper", 0o755), os.MkdirAll("/mnt/disk/work", 0o755)); err != nil {
-		return err
+		return false, err
 	}
 	const layers = "lowerdir=/mnt/image,upperdir=/mnt/disk/upper,workdir=/mnt/disk/work,redirect_dir=on,index=on"
 	if err := mountAll([]mountPoint{{"overlay", "/mnt/root", "overlay", unix.MS_NOATIME, layers}}); err != nil {
-		return err
+		return false, err
 	}
 	// An initramfs cannot be pivoted away from.
 	if err := errors.Join(os.Chdir("/mnt/root"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/")); err != nil {
-		return fmt.Errorf("switch root: %w", err)
+		return false, fmt.Errorf("switch root: %w", err)
 	}
-	return mountAll(slices.Concat(kernelMounts, []mountPoint{
+	return used, mountAll(slices.Concat(kernelMounts, []mountPoint{
 		{"devpts", "/dev/pts", "devpts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
 		{"tmpfs", "/dev/shm", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
 		{guest.ModulesDevice, modulesDir(), "erofs", unix.MS_RDONLY, ""},
 	}))
 }
 
-// furnish adds what a container runtime or udev would. It all lands on the writable drive.
-func (a *agent) furnish() error {
+// addDevices does the little that udev would.
+func addDevices() error {
 	var errs []error
 	for link, target := range map[string]string{"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"} {
 		errs = append(errs, os.Symlink("/proc/self/fd"+target, "/dev/"+link))
 	}
-	errs = append(errs,
+	return errors.Join(append(errs,
 		os.MkdirAll("/dev/net", 0o755),
 		unix.Mknod("/dev/net/tun", unix.S_IFCHR, int(unix.Mkdev(10, 200))),
 		os.Chmod("/dev/net/tun", 0o666),
 		os.Chmod("/dev/fuse", 0o666),
 		os.WriteFile("/proc/sys/kernel/modprobe", []byte("/proc/1/exe"), 0),
-		os.MkdirAll("/etc/profile.d", 0o755),
-	)
+	)...)
+}
+
+// furnish adds the files that a container runtime would. They land on the writable drive.
+func (a *agent) furnish() error {
+	errs := []error{os.MkdirAll("/etc/profile.d", 0o755)}
 	if os.Mkdir("/tmp", 0o777) == nil {
 		errs = append(errs, os.Chmod("/tmp", 0o777|fs.ModeSticky))
 	}

@@ -21,6 +21,10 @@ func invalid(format string, args ...any) error {
 	return connect.NewError(connect.CodeInvalidArgument, fmt.Errorf(format, args...))
 }
 
+func exhausted(format string, args ...any) error {
+	return connect.NewError(connect.CodeResourceExhausted, fmt.Errorf(format, args...))
+}
+
 // classify is the one place where the agent's errors get their codes.
 func classify(err error) *connect.Error {
 	if coded, ok := errors.AsType[*connect.Error](err); ok {
@@ -33,7 +37,7 @@ func classify(err error) *connect.Error {
 		{connect.CodeUnauthenticated, []error{errUnknownUser}},
 		{connect.CodeNotFound, []error{fs.ErrNotExist, syscall.ESRCH}},
 		{connect.CodeFailedPrecondition, []error{errNoStdin, errNoTerminal, syscall.ENOTEMPTY}},
-		{connect.CodeInvalidArgument, []error{syscall.EISDIR, syscall.ENOTDIR, syscall.EEXIST, syscall.EINVAL, syscall.ENAMETOOLONG, syscall.ELOOP}},
+		{connect.CodeInvalidArgument, []error{syscall.EISDIR, syscall.ENOTDIR, syscall.EEXIST, syscall.EINVAL, syscall.ENAMETOOLONG, syscall.ELOOP, syscall.EXDEV}},
 		{connect.CodePermissionDenied, []error{fs.ErrPermission, syscall.EROFS}},
 		{connect.CodeResourceExhausted, []error{syscall.ENOSPC, syscall.ENOMEM, syscall.EAGAIN, syscall.EMFILE}},
 		{connect.CodeDeadlineExceeded, []error{context.DeadlineExceeded}},

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -20,7 +21,8 @@ const resultLife = 30 * time.Second
 
 // processTable knows the agent's commands, and as init reaps every orphan too.
 type processTable struct {
-	freezer *freezer
+	freezer  *freezer
+	activity *activity
 	// spawning is held shared from a fork until its PID is in the table.
 	spawning sync.RWMutex
 
@@ -30,8 +32,8 @@ type processTable struct {
 	idleCgroups []string // of ended commands, until they are empty
 }
 
-func newProcessTable(f *freezer) *processTable {
-	t := &processTable{freezer: f, byPID: map[int]*process{}}
+func newProcessTable(f *freezer, a *activity) *processTable {
+	t := &processTable{freezer: f, activity: a, byPID: map[int]*process{}}
 	deaths := make(chan os.Signal, 1)
 	// Catching the others keeps a stray kill in the guest from ending init, and with it the VM.
 	signal.Notify(deaths, syscall.SIGCHLD, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT)
@@ -134,7 +136,10 @@ func (t *processTable) retireCgroup(dir string) {
 
 // supervise sees a started process to its end and forgets it a while later.
 func (t *processTable) supervise(p *process, deadline time.Time) {
+	command := p.info.Config
+	t.activity.log("process %d started: %.200s", p.info.PID, strings.Join(append([]string{command.Cmd}, command.Args...), " "))
 	p.finish(deadline)
+	t.activity.log("process %d ended: %s", p.info.PID, cmp.Or(p.end.Error, p.end.Status))
 	t.retireCgroup(p.cgroup)
 	time.AfterFunc(resultLife, func() {
 		t.mu.Lock()

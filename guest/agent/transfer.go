@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"compress/gzip"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"mime"
@@ -12,8 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
-
-	"connectrpc.com/connect"
 )
 
 // download serves GET /files.
@@ -25,8 +22,8 @@ func (a *agent) download(w http.ResponseWriter, r *http.Request) error {
 	path := acct.resolve(r.URL.Query().Get("path"))
 	// Without O_NONBLOCK, opening a FIFO would wait for a writer.
 	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
-		return connect.NewError(connect.CodeNotFound, fmt.Errorf("path '%s' does not exist", path))
+	if absent(err) {
+		return notFound(path)
 	} else if err != nil {
 		return err
 	}

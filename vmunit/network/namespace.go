@@ -96,6 +96,8 @@ func (ns *Namespace) connect(ctx context.Context, port int, patience time.Durati
 	}); err != nil {
 		return nil, err
 	}
+	// Left to grow, the buffer would let one client that stops reading hold several MiB of the host's memory.
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 512<<10)
 	target := netip.AddrPortFrom(Guest.Addr(), uint16(port))
 	err := unix.Connect(fd, &unix.SockaddrInet4{Addr: target.Addr().As4(), Port: port})
 	socket := os.NewFile(uintptr(fd), target.String())

@@ -47,7 +47,8 @@ func arguments(size vmunit.Size) []string {
 	args := []string{
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
-		"-accel", "tcg,tb-size=64",
+		// One thread for all CPUs. With more, QEMU 7.2 can run stale code after a kernel patches itself, which panics the guest.
+		"-accel", "tcg,thread=single,tb-size=64",
 		// Five-level paging and the fast string instructions are slower than their alternatives when emulated.
 		"-cpu", "max,la57=off,erms=off,fsrm=off",
 		"-smp", strconv.Itoa(size.VCPUs), "-m", fmt.Sprintf("%dM", size.MemoryMiB),

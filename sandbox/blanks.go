@@ -1,9 +1,10 @@
-package templates
+package sandbox
 
 import (
 	"context"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -14,25 +15,24 @@ import (
 	"agentenv/imagecache"
 	"agentenv/internal/ids"
 	"agentenv/records"
-	"agentenv/sandbox"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
 )
 
-var errNotSetUp = fmt.Errorf("%w: it has not been set up; run agentenv setup on the host", sandbox.ErrUnavailable)
+// ErrNotSetUp refuses work on a host that has no guest kernel yet.
+var ErrNotSetUp = fmt.Errorf("%w: it has not been set up; run agentenv setup on the host", ErrUnavailable)
 
-// BuilderConfig is what a Builder works with.
-type BuilderConfig struct {
-	Engine     *sandbox.Engine
+// LauncherConfig is what a Launcher works with.
+type LauncherConfig struct {
+	*Engine
 	Images     *imagecache.Client
-	Collector  *sandbox.Collector
+	Collector  *Collector
 	KernelsDir string
 	// Agent is the path of agentenv-guest.
-	Agent    string
-	Defaults Size
+	Agent string
 }
 
-// installedKernel is the kernel that new templates get. Old ones keep theirs inside their snapshots.
+// installedKernel is the kernel that new templates and starts from a disk get. Old ones keep theirs inside their snapshots.
 type installedKernel struct {
 	ID      string `json:"id"`
 	Modules string `json:"modules"` // an image
@@ -40,10 +40,10 @@ type installedKernel struct {
 
 const currentKernel = "current"
 
-// Builder makes snapshots from images. It keeps one blank snapshot for each size of VM:
-// a booted kernel and agent with nothing mounted.
-type Builder struct {
-	BuilderConfig
+// Launcher starts VMs from memory, from a disk alone or from an image. For the last two it keeps
+// one blank snapshot for each size of VM: a booted kernel and agent with nothing mounted.
+type Launcher struct {
+	LauncherConfig
 	kernels    records.Table[installedKernel]
 	blankTable records.Table[string]
 	installed  atomic.Bool
@@ -54,10 +54,10 @@ type Builder struct {
 	blanks map[string]string // snapshots by all that went into them
 }
 
-// OpenBuilder loads the kernel's record and the blanks.
-func OpenBuilder(db *records.DB, config BuilderConfig) (*Builder, error) {
-	b := &Builder{
-		BuilderConfig: config, kernels: records.NewTable[installedKernel](db, "kernels"), blankTable: records.NewTable[string](db, "blanks"),
+// OpenLauncher loads the kernel's record and the blanks.
+func OpenLauncher(db *records.DB, config LauncherConfig) (*Launcher, error) {
+	b := &Launcher{
+		LauncherConfig: config, kernels: records.NewTable[installedKernel](db, "kernels"), blankTable: records.NewTable[string](db, "blanks"),
 	}
 	kernels, err := b.kernels.All()
 	if err != nil {
@@ -76,12 +76,12 @@ func OpenBuilder(db *records.DB, config BuilderConfig) (*Builder, error) {
 }
 
 // Installed reports whether there is a kernel to build with.
-func (b *Builder) Installed() bool { return b.installed.Load() }
+func (b *Launcher) Installed() bool { return b.installed.Load() }
 
-// InstallKernel makes a prepared kernel the one that new templates get. modules is the stream of its modules' image.
-func (b *Builder) InstallKernel(ctx context.Context, id string, modules io.Reader) error {
+// InstallKernel makes a prepared kernel the one that new templates and starts from a disk get. modules is the stream of its modules' image.
+func (b *Launcher) InstallKernel(ctx context.Context, id string, modules io.Reader) error {
 	if _, err := os.Stat(filepath.Join(b.KernelsDir, id, kernel.ImageFile)); err != nil || !ids.Valid(id) {
-		return fmt.Errorf("%w kernel %.64q: it has not been prepared in %s", ErrInvalid, id, b.KernelsDir)
+		return fmt.Errorf("%w: the kernel %.64q has not been prepared in %s", fs.ErrInvalid, id, b.KernelsDir)
 	}
 	defer b.Collector.Importing()()
 	image, err := b.Images.Import(ctx, modules)
@@ -102,8 +102,8 @@ func (b *Builder) InstallKernel(ctx context.Context, id string, modules io.Reade
 }
 
 // holdBlank returns the blank snapshot of a size, booting one if there is none. The caller must release it.
-func (b *Builder) holdBlank(ctx context.Context, vcpus, memoryMiB int) (string, error) {
-	identity, err := b.Engine.Identity(ctx)
+func (b *Launcher) holdBlank(ctx context.Context, vcpus, memoryMiB int) (string, error) {
+	identity, err := b.Identity(ctx)
 	if err != nil {
 		return "", err
 	}
@@ -128,7 +128,7 @@ func (b *Builder) holdBlank(ctx context.Context, vcpus, memoryMiB int) (string, 
 }
 
 // dropBlanksLocked forgets the blanks of other kernels, agents and VMMs.
-func (b *Builder) dropBlanksLocked(generation string) error {
+func (b *Launcher) dropBlanksLocked(generation string) error {
 	for key, snapshot := range b.blanks {
 		if !strings.HasPrefix(key, generation) {
 			if err := b.blankTable.Delete(key); err != nil {
@@ -141,19 +141,19 @@ func (b *Builder) dropBlanksLocked(generation string) error {
 	return nil
 }
 
-func (b *Builder) bootBlankLocked(ctx context.Context, key string, vcpus, memoryMiB int) error {
+func (b *Launcher) bootBlankLocked(ctx context.Context, key string, vcpus, memoryMiB int) error {
 	id := b.kernel.ID
 	if err := kernel.WriteInitramfs(filepath.Join(b.KernelsDir, id), b.Agent); err != nil {
 		return err
 	}
-	vm, err := b.Engine.Boot(ctx, "agentenv blank boot",
+	vm, err := b.Boot(ctx, "agentenv blank boot",
 		snapshots.Machine{VCPUs: vcpus, MemoryMiB: memoryMiB, Kernel: id, Modules: b.kernel.Modules},
 		vmunit.Kernel{Image: filepath.Join(id, kernel.ImageFile), Initramfs: filepath.Join(id, kernel.InitramfsFile)})
 	if err != nil {
 		return err
 	}
 	defer vm.Kill()
-	return b.capture(ctx, vm, false, func(snapshot string) error {
+	return b.Keep(ctx, vm, Capture{}, func(snapshot string) error {
 		if err := b.blankTable.Put(key, snapshot); err != nil {
 			return err
 		}

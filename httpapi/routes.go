@@ -1,0 +1,113 @@
+package httpapi
+
+import (
+	"net/http"
+	"strings"
+
+	"github.com/julienschmidt/httprouter"
+)
+
+// handler answers a request, or returns the error to answer with. name is the path's {id} or {ref}.
+type handler func(w http.ResponseWriter, r *http.Request, name string) error
+
+type route struct {
+	method, path string
+	handle       handler
+}
+
+// routes are those of docs/openapi.yaml. Of those with a {ref}, the first that fits is taken.
+func (a *API) routes() []route {
+	return []route{
+		{http.MethodPost, "/sandboxes", a.create(v1Timeout)},
+		{http.MethodPost, "/v2/sandboxes", a.create(v2Timeout)},
+		{http.MethodGet, "/sandboxes", a.listRunning},
+		{http.MethodGet, "/v2/sandboxes", a.list},
+		{http.MethodGet, "/sandboxes/{id}", a.get},
+		{http.MethodDelete, "/sandboxes/{id}", a.kill},
+		{http.MethodPost, "/sandboxes/{id}/connect", a.connect},
+		{http.MethodPost, "/v2/sandboxes/{id}/connect", a.connect},
+		{http.MethodPost, "/sandboxes/{id}/timeout", a.setTimeout},
+		{http.MethodPost, "/sandboxes/{id}/pause", a.pause},
+		{http.MethodPut, "/sandboxes/{id}/paused-retention", a.setRetention},
+		{http.MethodPost, "/sandboxes/{id}/fork", a.fork},
+		{http.MethodPut, "/sandboxes/{id}/network", a.updateNetwork},
+		{http.MethodGet, "/sandboxes/{id}/metrics", a.metrics},
+		{http.MethodGet, "/sandboxes/{id}/logs", a.logs},
+		{http.MethodPost, "/sandboxes/{id}/snapshots", a.snapshot},
+		{http.MethodGet, "/snapshots", a.listSnapshots},
+		{http.MethodGet, "/templates", a.listAllTemplates},
+		{http.MethodGet, "/v2/templates", a.listTemplates},
+		{http.MethodGet, "/v2/templates/{ref}", a.onTemplate(a.getTemplate)},
+		{http.MethodGet, "/templates/aliases/{ref}", a.onTemplate(getAlias)},
+		{http.MethodGet, "/templates/{ref}/tags", a.onTemplate(listTags)},
+		{http.MethodGet, "/templates/{ref}/builds", a.onTemplate(listBuilds)},
+		{http.MethodDelete, "/templates/{ref}", a.deleteTemplate},
+	}
+}
+
+// unserved names the feature of E2B's that a route belongs to, if agentenv lacks it.
+func unserved(r *http.Request) string {
+	path := r.URL.Path
+	first, _, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
+	switch {
+	case first == "volumes" || first == "volumecontent":
+		return "volumes"
+	case first == "secrets":
+		return "secrets"
+	case path == "/templates/tags":
+		return "changing a template's tags"
+	case strings.Contains(path, "/templates") && (r.Method == http.MethodPost || r.Method == http.MethodPatch):
+		return "building or changing templates through the API (use agentenv pull or a snapshot)"
+	}
+	return ""
+}
+
+func noRoute(w http.ResponseWriter, r *http.Request) {
+	writeError(w, r, refuse(http.StatusNotFound, "agentenv has no route %.20s %.200q", r.Method, r.URL.Path))
+}
+
+func (rt route) serve(w http.ResponseWriter, r *http.Request, name string) {
+	if err := rt.handle(w, r, name); err != nil {
+		writeError(w, r, err)
+	}
+}
+
+func newRouter(routes []route) http.Handler {
+	// No redirects: the Python client does not follow them.
+	router := &httprouter.Router{HandleMethodNotAllowed: true, NotFound: http.HandlerFunc(noRoute)}
+	router.MethodNotAllowed = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		writeError(w, r, refuse(http.StatusMethodNotAllowed, "the route %.200q does not take %.20s", r.URL.Path, r.Method))
+	})
+	// A reference can have a slash in it, which not every client escapes, so those routes share a catch-all.
+	withRef := map[[2]string][]route{}
+	for _, rt := range routes {
+		if root, _, ok := strings.Cut(rt.path, "/templates/"); ok {
+			key := [2]string{rt.method, root + "/templates/*rest"}
+			withRef[key] = append(withRef[key], rt)
+			continue
+		}
+		router.Handle(rt.method, strings.Replace(rt.path, "{id}", ":id", 1), func(w http.ResponseWriter, r *http.Request, p httprouter.Params) {
+			rt.serve(w, r, p.ByName("id"))
+		})
+	}
+	for key, group := range withRef {
+		router.HandlerFunc(key[0], key[1], func(w http.ResponseWriter, r *http.Request) {
+			for _, rt := range group {
+				before, after, _ := strings.Cut(rt.path, "{ref}")
+				rest, starts := strings.CutPrefix(r.URL.Path, before)
+				if ref, ends := strings.CutSuffix(rest, after); starts && ends {
+					rt.serve(w, r, ref)
+					return
+				}
+			}
+			noRoute(w, r)
+		})
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if feature := unserved(r); feature != "" {
+			writeError(w, r, refuse(http.StatusNotImplemented, "agentenv does not support %s yet", feature))
+			return
+		}
+		router.ServeHTTP(w, r)
+	})
+}

@@ -1,0 +1,65 @@
+package sandbox
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"agentenv/guest"
+)
+
+const maxHistory = 32
+
+func (s Sandbox) describeChange(from State) string {
+	switch {
+	case s.State == absent:
+		return "killed"
+	case s.State == Lost:
+		return "lost: " + s.Reason
+	case s.State == Paused && s.Pause.DiskOnly:
+		return "paused, keeping only its disk"
+	case s.State == Paused && s.Pause.Silent:
+		return "paused while its guest was not answering"
+	case s.State == Paused:
+		return "paused"
+	case from == Paused:
+		return "resumed"
+	case s.ParentID != "":
+		return "forked from " + s.ParentID
+	}
+	return "created from template " + s.TemplateID
+}
+
+func (s Sandbox) withHistory(from State) []guest.LogLine {
+	line := guest.LogLine{Time: time.Now().UTC(), Message: "sandbox " + s.describeChange(from)}
+	return slices.Concat(s.History[max(0, len(s.History)+1-maxHistory):], []guest.LogLine{line})
+}
+
+// activity asks a sandbox's guest, which has nothing to say while it is not running.
+func (m *Manager) activity(ctx context.Context, id string, q guest.ActivityQuery) (s Sandbox, a guest.Activity, err error) {
+	_, s, vm := m.lookUp(id)
+	if vm == nil {
+		return s, a, s.missing(id)
+	}
+	if a, err = vm.Activity(ctx, q); err != nil && vm.Life().Err() != nil { // it was paused or killed meanwhile
+		s, err = m.Get(id)
+	}
+	return s, a, err
+}
+
+// Metrics returns the samples of the last running hour that lie in a range of Unix seconds.
+func (m *Manager) Metrics(ctx context.Context, id string, from, to int64) ([]guest.Sample, error) {
+	_, a, err := m.activity(ctx, id, guest.ActivityQuery{From: from, To: to})
+	return a.Samples, err
+}
+
+// Log returns a sandbox's changes of state and, if its guest can tell, its commands, oldest first.
+func (m *Manager) Log(ctx context.Context, id string) ([]guest.LogLine, error) {
+	s, a, err := m.activity(ctx, id, guest.ActivityQuery{Log: true})
+	if s.State == absent {
+		return nil, err
+	}
+	lines := slices.Concat(s.History, a.Log)
+	slices.SortStableFunc(lines, func(a, b guest.LogLine) int { return a.Time.Compare(b.Time) })
+	return lines, nil
+}

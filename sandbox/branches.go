@@ -1,0 +1,73 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"agentenv/internal/ids"
+)
+
+// branch captures a running sandbox, which goes on. The caller must release the snapshot, even after an error.
+func (m *Manager) branch(ctx context.Context, id string, diskOnly bool) (source Sandbox, snapshot string, err error) {
+	snapshot = ids.New()
+	m.collector.Hold(snapshot)
+	err = m.on(ctx, id, capture, func(ctx context.Context, e *entry) error {
+		source = e.record
+		_, err := e.vm.Capture(ctx, Capture{Snapshot: snapshot, DiskOnly: diskOnly})
+		return errors.Join(err, e.vm.Continue(ctx))
+	})
+	return source, snapshot, err
+}
+
+// Snapshot captures a running sandbox durably, then calls keep, which must hold the snapshot if it is to last.
+func (m *Manager) Snapshot(ctx context.Context, id string, diskOnly bool, keep func(source Sandbox, snapshot string) error) error {
+	if err := m.begin(); err != nil {
+		return err
+	}
+	defer m.work.Done()
+	source, snapshot, err := m.branch(ctx, id, diskOnly)
+	defer m.collector.Release(snapshot)
+	if err == nil {
+		err = m.engine.Sync(context.WithoutCancel(ctx), snapshot)
+	}
+	if err != nil {
+		return err
+	}
+	return keep(source, snapshot)
+}
+
+// Forked is the outcome for one child of a fork.
+type Forked struct {
+	Sandbox Sandbox
+	Err     error
+}
+
+// Fork captures a running sandbox once and starts count children from that moment. Nothing waits
+// for the disk, since the children are running VMs like any other.
+func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.Duration) ([]Forked, error) {
+	source, snapshot, err := m.branch(ctx, id, false)
+	defer m.collector.Release(snapshot)
+	if err != nil {
+		return nil, err
+	}
+	source.Request = ""
+	children := make([]Forked, count)
+	var wg sync.WaitGroup
+	for i := range children {
+		wg.Go(func() {
+			children[i].Sandbox, children[i].Err = m.create(ctx, snapshot, Sandbox{Spec: source.Spec, ParentID: id}, timeout)
+		})
+	}
+	wg.Wait()
+	if ctx.Err() != nil { // nobody will learn their IDs
+		for _, child := range children {
+			if child.Err == nil {
+				err = errors.Join(err, m.Kill(ctx, child.Sandbox.ID))
+			}
+		}
+		return nil, errors.Join(context.Cause(ctx), err)
+	}
+	return children, nil
+}

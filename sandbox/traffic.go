@@ -1,0 +1,43 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"net"
+	"syscall"
+
+	"agentenv/guest"
+)
+
+// Wake returns a sandbox for traffic, first resuming it if it is paused and asked for that.
+// Traffic never starts one from its disk, since the processes that it is meant for would be gone.
+func (m *Manager) Wake(ctx context.Context, id string) (s Sandbox, err error) {
+	e, s, _ := m.lookUp(id)
+	if s.AutoResume == 0 || s.State == Running && !e.pausing.Load() {
+		return s, s.missing(id)
+	}
+	err = m.on(ctx, id, connect, func(ctx context.Context, e *entry) (err error) {
+		if e.record.State == Paused && !e.record.Pause.DiskOnly {
+			err = m.resume(ctx, e, ConnectOptions{Timeout: e.record.AutoResume})
+		}
+		s = e.record
+		return err
+	})
+	return s, err
+}
+
+// Dial connects to a port of a running sandbox. The connection is closed when the sandbox stops.
+func (m *Manager) Dial(ctx context.Context, id string, port int) (net.Conn, error) {
+	_, s, vm := m.lookUp(id)
+	switch {
+	case vm == nil:
+		return nil, Sandbox{}.missing(id)
+	case port == guest.ControlPort:
+		return nil, syscall.ECONNREFUSED
+	}
+	conn, err := vm.Dial(ctx, port)
+	if errors.Is(err, syscall.ECONNREFUSED) && !s.Ingress.HideLoopback {
+		return guest.DialLoopback(ctx, vm.Dial, port)
+	}
+	return conn, err
+}
