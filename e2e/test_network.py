@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from harness import sh, spawn
 
-# The first is a range kept for documentation, and stands for the public internet. All are served by the stand-in.
-PUBLIC, RESOLVER, HOST = "203.0.113.80", "203.0.113.53", "203.0.113.1"
+# A range kept for documentation stands for the public internet. The stand-in serves the closed addresses too.
+PUBLIC, OTHER, RESOLVER, HOST = "203.0.113.80", "203.0.113.81", "203.0.113.53", "203.0.113.1"
 CLOSED = ["10.77.0.80", "172.16.77.80", "192.168.77.80", "100.64.77.80", "169.254.1.80"]
 
 
@@ -32,7 +32,7 @@ def internet():
     ip(f"address add {HOST}/24 dev wan")
     ip("link set wan up")
     ip("link set lan up", *there)
-    for address in (PUBLIC, RESOLVER, *CLOSED):
+    for address in (PUBLIC, OTHER, RESOLVER, *CLOSED):
         ip(f"address add {address}/24 dev lan", *there)
         ip(f"route add {address}/32 dev wan")
     yield
@@ -44,7 +44,7 @@ def internet():
 
 def fetch(sandbox, hosts):
     """What each host's web server answers, or "-"."""
-    return sh(sandbox, f"for h in {' '.join(hosts)}; do curl -sf -m 20 http://$h:8080/ || echo -; done").split()
+    return sh(sandbox, f"for h in {' '.join(hosts)}; do curl -sf -m 5 http://$h:8080/ || echo -; done").split()
 
 
 @pytest.mark.usefixtures("internet")
@@ -74,3 +74,24 @@ def test_a_guest_reaches_neither_the_host_nor_private_ranges_nor_other_sandboxes
     # Nor can another process on the host reach a guest around the proxy.
     for address in slot_ends:
         assert subprocess.run(["curl", "-s", "-m", "2", f"http://{address}:49983/health"], check=False).returncode != 0
+
+
+@pytest.mark.usefixtures("internet")
+def test_egress_rules_hold_through_updates_pauses_forks_and_restarts(server):
+    def reaches(sandbox):
+        resolves = sh(sandbox, "RES_OPTIONS='timeout:1 attempts:1' getent ahostsv4 stand-in.test; true") != ""
+        return [answer == HOST for answer in fetch(sandbox, [PUBLIC, OTHER, CLOSED[0]])] + [resolves]
+
+    sandbox = server.create(allow_internet_access=False, network={"allow_out": [OTHER, CLOSED[0]]})
+    assert sandbox.get_info().allow_internet_access is False
+    sandbox.pause()
+    (child,) = sandbox.connect().fork()
+    server.crash()
+    assert reaches(sandbox) == reaches(child) == [False, True, False, False]
+
+    many = [f"198.51.100.{n}" for n in range(255)] * 2
+    sandbox.update_network({"deny_out": [*many, f"{OTHER}/32"], "allow_out": many})
+    assert reaches(sandbox) == [True, False, False, True]
+    sandbox.update_network({})
+    assert reaches(sandbox) == [True, True, False, True]
+    assert reaches(child) == [False, True, False, False]

@@ -57,7 +57,7 @@ def test_the_agent_needs_the_sandboxes_own_token(server, sandbox, path):
 
 def test_the_handshake_is_out_of_every_clients_reach(server, sandbox):
     token = server.request("GET", f"/sandboxes/{sandbox.sandbox_id}").body["envdAccessToken"]
-    for port, status in (("49982", 400), ("49983", 404)):
+    for port, status in (("49982", 502), ("49983", 404)):
         headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": port, "X-Access-Token": token}
         assert server.request("POST", "/v1/freeze", {"token": "x"}, headers).status == status
     # From inside, the agent would be a way to become root.
@@ -82,8 +82,14 @@ BAD_CREATES = [
     ({"envVars": {"A=B": "c"}}, 400, "cannot be set"),
     ({"envVars": {"A": "x" * 140_000}}, 400, "more than"),
     ({"cpuCount": 7}, 400, "resizing"),
-    ({"allow_internet_access": False}, 400, "allow_internet_access"),
-    ({"network": {"denyOut": ["0.0.0.0/0"]}}, 400, "network.denyOut"),
+    ({"autoPauseMemory": False}, 400, "needs autoPause"),
+    ({"autoPause": True, "autoPauseMemory": False, "autoResume": {"enabled": True}}, 400, "rules out autoResume"),
+    ({"pausedRetentionSeconds": 60}, 400, "from 1 hour"),
+    ({"network": {"allowOut": ["stand-in.test"]}}, 400, "does not support domains"),
+    ({"network": {"maskRequestHost": "a b\r\nX: y"}}, 400, "must be a host name"),
+    ({"network": {"rules": {"stand-in.test": []}}}, 400, "does not support network.rules"),
+    ({"network": {"egressProxy": {"address": "stand-in.test:1"}}}, 400, "does not support network.egressProxy"),
+    ({"iam": {"tokens": {"A": {}}}}, 400, "does not support iam"),
     ({"volumeMounts": [{"name": "v", "path": "/v"}]}, 400, "volumeMounts"),
     ({"mcp": {}}, 400, "mcp"),
 ]
@@ -102,6 +108,9 @@ def test_bad_requests(server, unchanged):
     expect_error(server.request("POST", f"{path}/snapshots", {"name": "no spaces"}), 400, "invalid name")
     for query in ("limit=0", "limit=101", "state=sleepy", "order=up", "nextToken=%21", "startedAfter=noon"):
         expect_error(server.request("GET", f"/v2/sandboxes?{query}"), 400, query.split("=")[0])
+    for route, feature in (("/volumes", "volumes"), ("/secrets", "secrets"), ("/v3/templates", "building")):
+        expect_error(server.request("POST", route, {"name": "x"}), 501, f"does not support {feature}")
+    expect_error(server.request("PUT", f"{path}/network", {"allowPublicTraffic": False}), 400, "allowPublicTraffic")
     expect_error(server.request("PATCH", path), 405, "PATCH")
     assert sh(unchanged, "echo fine") == "fine"
 
@@ -116,6 +125,8 @@ def test_operations_in_the_wrong_state(server, unchanged):
     assert paused.pause() is False
     reply = server.request("GET", "/health", headers={"E2b-Sandbox-Id": paused.sandbox_id})
     assert reply.body == {"sandboxId": paused.sandbox_id, "message": "The sandbox was not found", "code": 502}
+    resize = server.request("POST", f"/v2/sandboxes/{paused.sandbox_id}/connect", {"memoryMB": 1024})
+    expect_error(resize, 400, "does not support resizing")
     assert paused.kill()
 
 

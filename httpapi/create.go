@@ -68,7 +68,6 @@ func (req *createRequest) check() error {
 		{"volumeMounts", given(req.VolumeMounts)},
 		{"mcp", req.MCP != nil && string(req.MCP) != "null"},
 		{"iam", given(req.IAM)},
-		{"allow_internet_access: false", isFalse(req.AllowInternetAccess)},
 	} {
 		if option.asked {
 			return unsupported(option.name)
@@ -77,7 +76,7 @@ func (req *createRequest) check() error {
 	if isFalse(req.AutoPauseMemory) && (!req.AutoPause || req.AutoResume.Enabled) {
 		return badRequest("autoPauseMemory: false needs autoPause, and rules out autoResume, since traffic cannot wake processes that are gone")
 	}
-	if err := req.Network.check(); err != nil {
+	if err := req.Network.refuseAllBut("allowPublicTraffic", "exposeLocalhostPorts", "maskRequestHost", "httpsPorts", "allowOut", "denyOut"); err != nil {
 		return err
 	}
 	if size := textSize(req.Metadata); size > maxMetadataBytes {
@@ -171,8 +170,13 @@ func (a *API) start(ctx context.Context, req *createRequest, timeout time.Durati
 }
 
 func (req *createRequest) apply(spec *sandbox.Spec) (err error) {
-	spec.Metadata, spec.Ingress = req.Metadata, req.Network.ingress()
-	spec.AutoPause, spec.AutoPauseDiskOnly = req.AutoPause, isFalse(req.AutoPauseMemory)
+	if spec.Ingress, err = req.Network.ingress(); err != nil {
+		return err
+	}
+	if spec.Egress, err = req.Network.egress(req.AllowInternetAccess); err != nil {
+		return err
+	}
+	spec.Metadata, spec.AutoPause, spec.AutoPauseDiskOnly = req.Metadata, req.AutoPause, isFalse(req.AutoPauseMemory)
 	if spec.Retention, err = req.duration(); err != nil {
 		return err
 	}

@@ -68,11 +68,11 @@ func listed(s sandbox.Sandbox) Listed {
 // Detail is the answer to get.
 type Detail struct {
 	Listed
-	EnvdAccessToken     string         `json:"envdAccessToken"`
-	AllowInternetAccess bool           `json:"allowInternetAccess"`
-	Lifecycle           lifecycle      `json:"lifecycle"`
-	Network             ingressOptions `json:"network"`
-	PauseMode           string         `json:"pauseMode,omitempty"`
+	EnvdAccessToken     string        `json:"envdAccessToken"`
+	AllowInternetAccess bool          `json:"allowInternetAccess"`
+	Lifecycle           lifecycle     `json:"lifecycle"`
+	Network             networkFields `json:"network"`
+	PauseMode           string        `json:"pauseMode,omitempty"`
 }
 
 type lifecycle struct {
@@ -82,7 +82,7 @@ type lifecycle struct {
 
 func detail(s sandbox.Sandbox) Detail {
 	d := Detail{
-		Listed: listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: true, Network: describeIngress(s.Ingress),
+		Listed: listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: !s.Egress.Offline, Network: describeNetwork(s),
 		Lifecycle: lifecycle{OnTimeout: "kill", AutoResume: s.AutoResume != 0},
 	}
 	if s.State == sandbox.Paused {

@@ -78,8 +78,8 @@ func (m *Manager) SetTimeout(ctx context.Context, id string, timeout time.Durati
 
 // SetRetention sets how long a sandbox may stay paused, counting from now if it is paused. Zero keeps it for good.
 func (m *Manager) SetRetention(ctx context.Context, id string, retention time.Duration) error {
-	return m.on(ctx, id, retain, func(_ context.Context, e *entry) error {
-		return m.commit(e, retain, e.vm, func(s *Sandbox) {
+	return m.on(ctx, id, configure, func(_ context.Context, e *entry) error {
+		return m.commit(e, configure, e.vm, func(s *Sandbox) {
 			if s.Retention = retention; s.State == Paused {
 				s.Pause.RetainedFrom = time.Now().UTC()
 			}

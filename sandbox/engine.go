@@ -50,6 +50,8 @@ type Launch struct {
 	Snapshot    string
 	// Env is added to the guest's variables.
 	Env map[string]string
+	// Egress is in force before the guest runs.
+	Egress network.Egress
 
 	behind *drives // for a blank snapshot
 	frozen bool    // leaves the user's processes frozen
@@ -81,6 +83,11 @@ func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
 		attachment.Disk, attachment.Machine.Image, attachment.Machine.DiskMiB = d.disk, d.image, d.diskMiB
 	}
 	return e.start(ctx, l.Description, attachment, func(ctx context.Context, vm *VM) error {
+		if l.Egress.Restricts() {
+			if err := vm.SetEgress(l.Egress); err != nil {
+				return err
+			}
+		}
 		if err := vm.slot.Load(ctx, sizeOf(machine)); err != nil {
 			return err
 		}

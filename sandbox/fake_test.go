@@ -17,6 +17,7 @@ import (
 
 	"agentenv/guest"
 	"agentenv/records"
+	"agentenv/vmunit/network"
 )
 
 func TestMain(m *testing.M) {
@@ -107,6 +108,8 @@ func (vm *fakeVM) Released() <-chan struct{} { return vm.life.Done() }
 func (vm *fakeVM) Kill()                     { vm.end(errors.New("killed")) }
 
 func (*fakeVM) Dial(context.Context, int) (net.Conn, error) { return nil, errors.ErrUnsupported }
+
+func (*fakeVM) SetEgress(network.Egress) error { return nil }
 
 func (*fakeVM) Activity(context.Context, guest.ActivityQuery) (guest.Activity, error) {
 	return guest.Activity{}, errors.ErrUnsupported

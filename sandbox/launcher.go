@@ -11,6 +11,7 @@ import (
 
 	"agentenv/guest"
 	"agentenv/internal/ids"
+	"agentenv/vmunit/network"
 )
 
 // launch says how to start a sandbox's VM.
@@ -43,7 +44,7 @@ func (b *Launcher) restoreOrRestart(ctx context.Context, l launch) (vm *VM, err 
 	}
 	// Part of what the guest wrote is still in the memory that is to be dropped. It is woken, with its processes frozen, to flush that.
 	if !stored.DiskOnly && l.responsive {
-		old, err := b.Restore(ctx, Launch{Description: "agentenv disk flush", Snapshot: l.Snapshot, frozen: true})
+		old, err := b.Restore(ctx, Launch{Description: "agentenv disk flush", Snapshot: l.Snapshot, Egress: network.Egress{Offline: true}, frozen: true})
 		if err == nil {
 			defer old.Kill()
 			err = b.Keep(ctx, old, Capture{DiskOnly: true}, restart)

@@ -11,6 +11,7 @@ import (
 
 	"agentenv/guest"
 	"agentenv/records"
+	"agentenv/vmunit/network"
 )
 
 // engine and machine are the boundary that tests of the lifecycle cross without VMs. Launcher and VM implement them.
@@ -26,6 +27,7 @@ type machine interface {
 	Life() context.Context
 	Released() <-chan struct{}
 	Dial(ctx context.Context, port int) (net.Conn, error)
+	SetEgress(network.Egress) error
 	Activity(context.Context, guest.ActivityQuery) (guest.Activity, error)
 	Capture(context.Context, Capture) (silent bool, err error)
 	Continue(context.Context) error

@@ -51,7 +51,7 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, snapshot string
 	maps.Copy(env, s.Env)
 	env["E2B_SANDBOX"], env[guest.IDVariable], env["E2B_TEMPLATE_ID"] = "true", s.ID, s.TemplateID
 	vm, err := m.engine.launch(ctx, launch{
-		Launch: Launch{Description: "agentenv sandbox " + s.ID, Snapshot: snapshot, Env: env},
+		Launch: Launch{Description: "agentenv sandbox " + s.ID, Snapshot: snapshot, Env: env, Egress: s.Egress},
 		shape:  s.Shape, fromDisk: o.FromDisk, responsive: !s.Pause.Silent,
 	})
 	if err == nil {

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
@@ -50,10 +51,10 @@ func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*
 			continue
 		}
 		m.admission.add(1)
-		// The earlier process may have died in a capture. Operations wait for this; traffic does not.
+		// The earlier process may have died in a capture or a change of rules. Operations wait for this; traffic does not.
 		m.work.Go(func() {
 			defer func() { <-e.turn }()
-			if err := vm.Continue(context.Background()); err != nil {
+			if err := errors.Join(vm.SetEgress(record.Egress), vm.Continue(context.Background())); err != nil {
 				slog.Warn("cannot adopt a VM", "sandbox_id", record.ID, "error", err)
 			}
 		})

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"agentenv/guest"
+	"agentenv/vmunit/network"
 )
 
 // State is a state that a sandbox rests in. While an operation is under way the sandbox shows
@@ -28,22 +29,22 @@ const (
 type event string
 
 const (
-	create  event = "create"
-	connect event = "connect to"
-	retime  event = "set the timeout of"
-	retain  event = "set the retention of"
-	capture event = "capture"
-	pause   event = "pause"
-	kill    event = "kill"
-	lose    event = "lose"
+	create    event = "create"
+	connect   event = "connect to"
+	retime    event = "set the timeout of"
+	configure event = "configure"
+	capture   event = "capture"
+	pause     event = "pause"
+	kill      event = "kill"
+	lose      event = "lose"
 )
 
 // transitions is the whole lifecycle. Events on one sandbox happen one at a time, in the order
 // in which they get its lock, and each is judged by the state that the one before left.
 var transitions = map[State]map[event]State{
 	absent:  {create: Running},
-	Running: {connect: Running, retime: Running, retain: Running, capture: Running, pause: Paused, kill: absent, lose: Lost},
-	Paused:  {connect: Running, retain: Paused, kill: absent},
+	Running: {connect: Running, retime: Running, configure: Running, capture: Running, pause: Paused, kill: absent, lose: Lost},
+	Paused:  {connect: Running, configure: Paused, kill: absent},
 	Lost:    {kill: absent},
 }
 
@@ -107,8 +108,9 @@ type Spec struct {
 	// AutoResume, if not zero, is the timeout with which traffic resumes it.
 	AutoResume time.Duration `json:"autoResume,omitempty"`
 	// Retention, if not zero, is how long it may stay paused before it is deleted.
-	Retention time.Duration `json:"retention,omitempty"`
-	Ingress   Ingress       `json:"ingress,omitzero"`
+	Retention time.Duration  `json:"retention,omitempty"`
+	Ingress   Ingress        `json:"ingress,omitzero"`
+	Egress    network.Egress `json:"egress,omitzero"`
 	// Request identifies the create, for a client that repeats it. Forks do not inherit it.
 	Request string `json:"request,omitempty"`
 }

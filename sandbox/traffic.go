@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"agentenv/guest"
+	"agentenv/vmunit/network"
 )
 
 // Wake returns a sandbox for traffic, first resuming it if it is paused and asked for that.
@@ -40,4 +41,20 @@ func (m *Manager) Dial(ctx context.Context, id string, port int) (net.Conn, erro
 		return guest.DialLoopback(ctx, vm.Dial, port)
 	}
 	return conn, err
+}
+
+// SetEgress replaces where a sandbox may send, at once if it is running.
+func (m *Manager) SetEgress(ctx context.Context, id string, policy network.Egress) error {
+	return m.on(ctx, id, configure, func(_ context.Context, e *entry) error {
+		if e.vm != nil {
+			if err := e.vm.SetEgress(policy); err != nil {
+				return err
+			}
+		}
+		err := m.commit(e, configure, e.vm, func(s *Sandbox) { s.Egress = policy })
+		if err != nil && e.vm != nil {
+			err = errors.Join(err, e.vm.SetEgress(e.record.Egress))
+		}
+		return err
+	})
 }

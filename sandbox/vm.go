@@ -13,6 +13,7 @@ import (
 	"agentenv/internal/ids"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
+	"agentenv/vmunit/network"
 )
 
 // slowCall is how many times the usual limit a boot, a mount or a flush of the disk may take.
@@ -42,6 +43,9 @@ func (vm *VM) Released() <-chan struct{} { return vm.slot.Released() }
 
 // Dial connects to a port of the guest.
 func (vm *VM) Dial(ctx context.Context, port int) (net.Conn, error) { return vm.slot.Dial(ctx, port) }
+
+// SetEgress replaces the policy on where the guest may send.
+func (vm *VM) SetEgress(e network.Egress) error { return vm.slot.SetEgress(e) }
 
 // Activity asks the guest for its metrics or its log.
 func (vm *VM) Activity(ctx context.Context, q guest.ActivityQuery) (a guest.Activity, err error) {

@@ -66,6 +66,14 @@ func (s *Slot) Explain(err error) error {
 	}
 }
 
+// SetEgress replaces the policy on where the guest may send.
+func (s *Slot) SetEgress(e network.Egress) error {
+	if err := s.pool.Network.SetEgress(s.ns, e); err != nil {
+		return fmt.Errorf("set the egress rules: %w", err)
+	}
+	return nil
+}
+
 // Dial connects to a port of the guest. The connection is closed when the VM stops.
 func (s *Slot) Dial(ctx context.Context, port int) (net.Conn, error) {
 	ctx, cancel := context.WithCancelCause(ctx)

@@ -135,7 +135,7 @@ func (h *Host) Connect(n int, ns *Namespace, uid, gid int) error {
 		return fmt.Errorf("configure %s: %w", veth.Name, err)
 	}
 	return ns.run(func() error {
-		if err := errors.Join(disableIPv6("all"), disableIPv6("default"), h.setSlotRules()); err != nil {
+		if err := errors.Join(disableIPv6("all"), disableIPv6("default"), h.setSlotRules(Egress{})); err != nil {
 			return fmt.Errorf("set the slot's rules: %w", err)
 		}
 		if err := addTap(uid, gid); err != nil {

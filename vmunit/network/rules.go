@@ -8,6 +8,7 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
 	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
 
@@ -83,7 +84,12 @@ type ruleset struct {
 }
 
 func newRuleset() ruleset {
-	r := ruleset{conn: new(nftables.Conn), table: &nftables.Table{Family: nftables.TableFamilyINet, Name: tableName}}
+	// A transaction and its acknowledgements must each fit in the socket's buffers. Only a lasting connection can fail here.
+	conn, _ := nftables.New(nftables.WithSockOptions(func(c *netlink.Conn) error {
+		_, _ = c.SetWriteBuffer(4<<20), c.SetReadBuffer(8<<20) // small policies fit without
+		return nil
+	}))
+	r := ruleset{conn: conn, table: &nftables.Table{Family: nftables.TableFamilyINet, Name: tableName}}
 	r.conn.AddTable(r.table) // so that deleting it cannot fail
 	r.conn.DelTable(r.table)
 	return r
@@ -115,13 +121,21 @@ func (h *Host) allowDNS(rule func(...clause), inward string) {
 }
 
 // forwardOutward lets sender reach the internet through interfaces named inward, and nothing reach it unasked.
-func (h *Host) forwardOutward(r ruleset, inward string, sender netip.Prefix) {
+func (h *Host) forwardOutward(r ruleset, inward string, sender netip.Prefix, policy Egress) {
 	rule := r.filter("forward", nftables.ChainHookForward)
 	rule(to(inward), answer, accept)
 	rule(to(inward), drop)
-	h.allowDNS(rule, inward)
+	if policy.allowsDNS() {
+		h.allowDNS(rule, inward)
+	}
 	for _, closed := range closedRanges {
 		rule(from(inward), destination(netip.MustParsePrefix(closed)), reject)
+	}
+	for _, allowed := range policy.Allow {
+		rule(from(inward), source(sender), destination(allowed), accept)
+	}
+	for _, denied := range policy.denied() {
+		rule(from(inward), destination(denied), reject)
 	}
 	rule(from(inward), source(sender), accept)
 	rule(from(inward), drop)
@@ -132,13 +146,13 @@ func (h *Host) setRules() error {
 	input := r.filter("input", nftables.ChainHookInput)
 	h.allowDNS(input, hostPrefix)
 	input(from(hostPrefix), reject)
-	h.forwardOutward(r, hostPrefix, h.subnet)
+	h.forwardOutward(r, hostPrefix, h.subnet, Egress{})
 	r.postrouting()(from(hostPrefix), masquerade)
 	return r.conn.Flush()
 }
 
 // setSlotRules repeats the filter inside the slot, where a reload of the host's firewall cannot flush it.
-func (h *Host) setSlotRules() error {
+func (h *Host) setSlotRules(policy Egress) error {
 	r := newRuleset()
 	if len(h.resolvers) > 0 {
 		rule := r.chain("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
@@ -148,7 +162,7 @@ func (h *Host) setSlotRules() error {
 			}
 		}
 	}
-	h.forwardOutward(r, TapName, only(Guest.Addr()))
+	h.forwardOutward(r, TapName, only(Guest.Addr()), policy)
 	r.postrouting()(to(uplinkName), masquerade)
 	return r.conn.Flush()
 }

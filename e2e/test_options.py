@@ -1,0 +1,160 @@
+"""The lifecycle's options: pauses without memory, silent guests, retention, repeated creates, metrics, logs and lists."""
+
+import json
+import socket
+import urllib.parse
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from e2b import GuestUnresponsiveException, Sandbox, SandboxException, SandboxState, ServiceBusyException, Template
+from harness import eventually, own_server, sh, spawn
+
+BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
+
+
+@pytest.mark.firecracker
+@pytest.mark.parametrize("way", ["pause", "resume", "snapshot", "deadline"])
+def test_starting_from_the_disk_alone(server, way):
+    on_timeout = {"action": "pause", "mode": "filesystem"}
+    sandbox = server.create(envs={"KEPT": "variable"}, lifecycle={"on_timeout": on_timeout})
+    boot = sh(sandbox, BOOT_ID)
+    spawn(sandbox, "exec sleep 10000")
+    sh(sandbox, "echo memory >/dev/shm/gone; echo '192.0.2.1 mine' | sudo tee -a /etc/hosts; echo unsynced >file")
+
+    if way == "snapshot":
+        fresh = server.create(sandbox.create_snapshot(mode="filesystem").snapshot_id)
+        assert sh(sandbox, "cat /dev/shm/gone") == "memory"
+    elif way == "resume":
+        sandbox.pause()
+        fresh = sandbox.connect(on_resume="reboot")
+    else:
+        sandbox.pause(mode="filesystem") if way == "pause" else sandbox.set_timeout(1)
+        path = f"/sandboxes/{sandbox.sandbox_id}"
+        eventually(lambda: server.request("GET", path).body.get("pauseMode") == "filesystem", "it is paused")
+        fresh = sandbox.connect()
+
+    assert fresh.commands.list() == []
+    assert sh(fresh, BOOT_ID) != boot
+    assert sh(fresh, "cat file; ls /dev/shm; echo $KEPT; whoami; tail -1 /etc/hosts").split() == [
+        *("unsynced", "variable", "user", "192.0.2.1", "mine")
+    ]
+    sh(fresh, "echo again >/dev/shm/kept")
+    fresh.pause()
+    assert sh(fresh.connect(), "cat /dev/shm/kept file").split() == ["again", "unsynced"]
+
+
+def test_a_guest_that_does_not_answer():
+    with own_server("sandbox.guest_timeout_seconds = 5") as server:
+        sandbox = server.create()
+        sh(sandbox, "echo saved >file; sync")
+        spawn(sandbox, "sleep 1; sudo ip link set eth0 down")
+        eventually(
+            lambda: server.request("GET", f"/sandboxes/{sandbox.sandbox_id}/metrics").status == 503, "it is silent"
+        )
+        for refused in ({"strict": True}, {"mode": "filesystem"}):
+            with pytest.raises(ServiceBusyException, match="still running"):
+                sandbox.pause(**refused)
+
+        assert sandbox.pause()
+        assert sandbox.get_info().envd_unresponsive_at_pause
+        with pytest.raises(GuestUnresponsiveException):
+            sandbox.connect()
+        server.cli("resume", "--from-disk", sandbox.sandbox_id)
+        assert sandbox.files.read("file") == "saved\n"
+
+
+def test_paused_retention(server):
+    sandbox = server.create(lifecycle={"paused_retention": 3600})
+    assert sandbox.get_info().paused_expires_at is None
+    sandbox.pause()
+    info = sandbox.get_info()
+    assert info.paused_expires_at == info.end_at + timedelta(hours=1)
+    sandbox.set_paused_retention(7200)
+    assert sandbox.get_info().paused_expires_at > info.end_at + timedelta(hours=2)
+    sandbox.set_paused_retention(None)
+    assert sandbox.get_info().paused_expires_at is None
+
+
+def abandon_create(server, extra_header=""):
+    """Send a create, and hang up once the server has begun on it."""
+    slots = server.data_dir.parent / "run" / "vms"
+    eventually(lambda: not list(slots.glob("*/disk")), "earlier sandboxes are cleared away")
+    api, body = urllib.parse.urlsplit(server.env["E2B_API_URL"]), json.dumps({"templateID": "base"})
+    head = f"POST /v2/sandboxes HTTP/1.1\r\nHost: x\r\nX-API-Key: {server.env['E2B_API_KEY']}\r\n{extra_header}"
+    with socket.create_connection((api.hostname, api.port)) as conn:
+        conn.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        while not (claimed := list(slots.glob("*/disk"))):
+            pass
+    return claimed[0]
+
+
+def test_a_create_that_was_given_up_and_repeated_leaves_one_sandbox(server):
+    abandoned = abandon_create(server)
+    repeated = server.create()
+    eventually(lambda: not abandoned.exists(), "the first VM is gone")
+    assert server.cli("ls", "--quiet") == repeated.sandbox_id
+
+
+def test_idempotency_keys(server):
+    def create(body):
+        headers = {"X-API-Key": server.env["E2B_API_KEY"], "Idempotency-Key": "first-try"}
+        return server.request("POST", "/v2/sandboxes", {"templateID": "base"} | body, headers)
+
+    def settled():
+        reply = create({})
+        assert reply.status == 201 or reply.body["error_code"] == "idempotency_in_progress"
+        return reply.status == 201 and reply.body
+
+    abandon_create(server, "Idempotency-Key: first-try\r\n")
+    first = eventually(settled, "the abandoned create has finished")
+    assert server.cli("ls", "--quiet") == first["sandboxID"]
+    server.crash()
+    assert create({}).body == first
+    assert create({"timeout": 5}).body["error_code"] == "idempotency_request_mismatch"
+    same = {server.create(idempotency_key="through-the-sdk").sandbox_id for _ in range(2)}
+    assert len(same) == 1
+
+
+def test_metrics_and_logs(server, sandbox):
+    def log(of):
+        return [
+            entry["message"] for entry in server.request("GET", f"/sandboxes/{of.sandbox_id}/logs").body["logEntries"]
+        ]
+
+    pid = spawn(sandbox, "head -c 64M /dev/zero >/dev/shm/used; while :; do :; done")
+    busy = eventually(
+        lambda: [m for m in sandbox.get_metrics() if m.cpu_used_pct > 25 and m.mem_used > 64 << 20], "a sample"
+    )[0]
+    assert (busy.cpu_count, busy.mem_total > 400 << 20, 0 < busy.disk_used < busy.disk_total) == (2, True, True)
+    assert sandbox.get_metrics(end=datetime.now(UTC) - timedelta(hours=1)) == []
+    sandbox.commands.kill(pid)
+    sandbox.pause()
+    assert (sandbox.get_metrics(), log(sandbox)[1:]) == ([], ["sandbox paused"])
+
+    (child,) = sandbox.connect().fork()
+    assert busy in sandbox.get_metrics()
+    assert busy not in child.get_metrics()
+    assert [line.split(":")[0] for line in log(sandbox)[1:]] == [
+        *(f"process {pid} started", f"process {pid} ended", "sandbox paused", "sandbox resumed")
+    ]
+    assert log(child) == [f"sandbox forked from {sandbox.sandbox_id}"]
+
+
+def test_named_snapshots_and_template_lists(server, sandbox):
+    for tag, content in (("v1", "first"), ("v2", "second"), ("v1", "replaced")):
+        sandbox.files.write("version", content)
+        sandbox.create_snapshot(name=f"series:{tag}")
+    builds = Template.list_builds("default/series", **server.options).next_items()
+    assert [build.tags for build in builds] == [["v1"], ["v2"]]
+    assert sorted(tag.tag for tag in Template.get_tags("series", **server.options)) == ["v1", "v2"]
+    for reference, content in (("series:v1", "replaced"), (f"series:{builds[1].build_id}", "second")):
+        assert server.create(reference).files.read("version") == content
+    with pytest.raises(SandboxException, match="tag does not exist"):
+        server.create("series")
+    assert len(Sandbox.list_snapshots(name="series", **server.options).next_items()) == 2
+
+    (base,) = Template.list(**server.options).next_items()
+    assert base.names == ["default/base"]
+    assert Template.get_info("base", **server.options).template_id == base.template_id == sandbox.get_info().template_id
+    assert (Template.exists("base", **server.options), Template.exists("nope", **server.options)) == (True, False)
+    assert sandbox.get_info().state == SandboxState.RUNNING
