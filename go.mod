@@ -2,6 +2,8 @@ module agentenv
 
 go 1.26.8
 
+ignore node_modules
+
 require (
 	connectrpc.com/connect v1.21.1
 	github.com/coreos/go-systemd/v22 v22.8.0
@@ -27,6 +29,7 @@ require (
 	golang.org/x/sync v0.25.0
 	golang.org/x/sys v0.51.0
 	golang.org/x/term v0.49.0
+	gopkg.in/yaml.v3 v3.0.1
 )
 
 require (

@@ -1,4 +1,4 @@
-"""The lifecycle's options: pauses without memory, silent guests, retention, repeated creates, metrics, logs and lists."""
+"""Options: pauses without memory, silent guests, retention, repeated creates, metrics, logs and lists."""
 
 import json
 import socket

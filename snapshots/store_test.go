@@ -166,7 +166,7 @@ func TestAgainstAModel(t *testing.T) {
 			f, r := newFixture(t), rand.New(rand.NewPCG(seed, 0))
 			slots, snapshots, synced := map[string]content{}, map[string]content{}, map[string]bool{}
 			var order []string
-			restore := func(id string) string {
+			restore := func(id string) {
 				slot, from := f.restore(id), content{make([]byte, testSize), make([]byte, testSize)}
 				if id != "" {
 					from = snapshots[id]
@@ -175,7 +175,6 @@ func TestAgainstAModel(t *testing.T) {
 				f.expect(slot, memoryFile, from.memory, 0)
 				f.expect(slot, diskFile, from.disk, 0)
 				slots[slot], order = from.clone(), append(order, slot)
-				return slot
 			}
 			closeSlot := func(slot string) { f.CloseSlot(slot); delete(slots, slot) }
 			for range 500 {

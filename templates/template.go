@@ -86,7 +86,8 @@ func (t Template) with(build Build) Template {
 			builds = append(builds, b)
 		}
 	}
-	t.Builds = append(builds, build)
+	builds = append(builds, build)
+	t.Builds = builds
 	return t
 }
 

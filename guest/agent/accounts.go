@@ -112,7 +112,8 @@ func addDefaultUser() error {
 	}
 	if _, err := user.Lookup(defaultUser); err != nil {
 		id := 1000
-		for ; idTaken(strconv.Itoa(id)); id++ {
+		for idTaken(strconv.Itoa(id)) {
+			id++
 		}
 		if err := addAccount(defaultUser, id, "/home/"+defaultUser); err != nil {
 			return err

@@ -1,0 +1,339 @@
+openapi: 3.1.0
+info:
+  title: agentenv
+  version: "1"
+  description: >-
+    The control API, which is compatible with E2B's. What E2B does not have is marked x-agentenv-extension.
+    GET /health needs no key. Requests for a sandbox's ports, its agent included, go to the proxy instead; see e2b.md.
+    Unknown fields of a request are ignored, except inside network.
+  license: { name: Apache-2.0, identifier: Apache-2.0 }
+security: [{ key: [] }]
+paths:
+  /sandboxes:
+    post: &create
+      summary: Start a sandbox. The default timeout is 15 s, and 300 s under /v2
+      parameters:
+        - name: Idempotency-Key
+          in: header
+          description: A repeat within a day gives the same sandbox
+          schema: { type: string, pattern: "^[a-z0-9-]{1,255}$" }
+      requestBody: { content: { application/json: { schema: { $ref: "#/components/schemas/Create" } } } }
+      responses:
+        "201": &connection
+          description: How to reach the sandbox
+          content: { application/json: { schema: { $ref: "#/components/schemas/Connection" } } }
+        default: &error
+          description: >-
+            400 bad input, 401 no valid key, 404 unknown or lost, 409 wrong state, 413 body over 1 MiB, 429 host full,
+            501 not supported, 503 not set up or guest silent, 507 disk full
+          content: { application/json: { schema: { $ref: "#/components/schemas/Error" } } }
+    get:
+      summary: List running sandboxes
+      parameters:
+        - &metadata { name: metadata, in: query, description: "key=value pairs joined by &", schema: { type: string } }
+      responses: &sandboxes
+        "200":
+          description: Newest first. In a paged list the header X-Next-Token is set if there are more
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Listed" } } } }
+        default: *error
+  /v2/sandboxes:
+    post: *create
+    get:
+      summary: List sandboxes
+      parameters:
+        - *metadata
+        - name: state
+          in: query
+          description: By default running and paused
+          explode: false
+          schema: { type: array, items: { enum: [running, paused] } }
+        - { name: template, in: query, schema: { type: string } }
+        - { name: startedAfter, in: query, schema: &time { type: string, format: date-time } }
+        - &order { name: order, in: query, schema: { enum: [asc, desc], default: desc } }
+        - &limit { name: limit, in: query, schema: { type: integer, minimum: 1, maximum: 100, default: 100 } }
+        - &next { name: nextToken, in: query, schema: { type: string } }
+      responses: *sandboxes
+  /sandboxes/{id}:
+    parameters: &id [{ name: id, in: path, required: true, schema: { type: string } }]
+    get:
+      summary: Describe a sandbox. The 404 for a lost one gives the reason
+      responses:
+        "200":
+          description: The sandbox
+          content: { application/json: { schema: { $ref: "#/components/schemas/Detail" } } }
+        default: *error
+    delete:
+      summary: Kill a sandbox and delete what it has stored
+      responses: &done
+        "204": { description: Done }
+        default: *error
+  /sandboxes/{id}/connect: &connect
+    parameters: *id
+    post:
+      summary: Resume a paused sandbox (201), or extend the deadline of a running one (200)
+      requestBody:
+        content:
+          application/json:
+            schema:
+              properties:
+                timeout: &timeout { type: integer, minimum: 1, description: Seconds from now }
+                memory: { type: boolean, default: true, description: False starts afresh from the disk }
+      responses: { "200": *connection, "201": *connection, default: *error }
+  /v2/sandboxes/{id}/connect: *connect
+  /sandboxes/{id}/timeout:
+    parameters: *id
+    post:
+      summary: Move a running sandbox's deadline
+      requestBody:
+        content: { application/json: { schema: { required: [timeout], properties: { timeout: { type: integer, minimum: 0 } } } } }
+      responses: *done
+  /sandboxes/{id}/pause:
+    parameters: *id
+    post:
+      summary: Store a sandbox and end its VM. It is on disk when this answers
+      requestBody:
+        content:
+          application/json:
+            schema:
+              properties:
+                memory: &memory { type: boolean, default: true, description: False keeps only the disk }
+                requireHealthyGuest: { type: boolean, default: false }
+      responses: *done
+  /sandboxes/{id}/paused-retention:
+    parameters: *id
+    put:
+      summary: Set how long a sandbox may stay paused
+      requestBody:
+        content:
+          application/json:
+            schema: { properties: { pausedRetentionSeconds: &retention { type: [integer, "null"], minimum: 3600 } } }
+      responses: *done
+  /sandboxes/{id}/fork:
+    parameters: *id
+    post:
+      summary: Start copies of a running sandbox from one capture
+      requestBody:
+        content:
+          application/json:
+            schema:
+              properties:
+                timeout: *timeout
+                count: { type: integer, minimum: 1, maximum: 256, default: 1, x-agentenv-extension: counts above 20 }
+      responses:
+        "201":
+          description: One outcome for each child
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Forked" } } } }
+        default: *error
+  /sandboxes/{id}/network:
+    parameters: *id
+    put:
+      summary: Replace a sandbox's egress rules
+      requestBody:
+        content:
+          application/json:
+            schema:
+              properties:
+                allowOut: &ranges { type: array, maxItems: 512, items: { type: string, description: An address or a CIDR range } }
+                denyOut: *ranges
+                allow_internet_access: &flag { type: boolean }
+      responses: *done
+  /sandboxes/{id}/metrics:
+    parameters: *id
+    get:
+      summary: The guest's use of CPU, memory and disk, every 5 s of its last running hour
+      parameters:
+        - { name: start, in: query, description: Unix seconds, schema: &number { type: integer } }
+        - { name: end, in: query, description: Unix seconds, schema: *number }
+      responses:
+        "200":
+          description: Oldest first
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Metric" } } } }
+        default: *error
+  /sandboxes/{id}/logs:
+    parameters: *id
+    get:
+      summary: A sandbox's changes of state and its commands
+      parameters:
+        - { name: start, in: query, description: Unix milliseconds, schema: *number }
+        - { name: limit, in: query, schema: { type: integer, default: 1000 } }
+      responses:
+        "200":
+          description: Oldest first, in both of E2B's forms
+          content:
+            application/json:
+              schema:
+                properties:
+                  logEntries: { type: array, items: { $ref: "#/components/schemas/LogEntry" } }
+                  logs: { type: array, items: { properties: { timestamp: *time, line: &text { type: string } } } }
+        default: *error
+  /sandboxes/{id}/snapshots:
+    parameters: *id
+    post:
+      summary: Make a template of a running sandbox, which goes on
+      requestBody: { content: { application/json: { schema: { properties: { name: *text, memory: *memory } } } } }
+      responses:
+        "201":
+          description: It is on disk
+          content: { application/json: { schema: { $ref: "#/components/schemas/Snapshot" } } }
+        default: *error
+  /snapshots:
+    get:
+      summary: List snapshots
+      parameters: [{ name: sandboxID, in: query, schema: *text }, { name: name, in: query, schema: *text }, *order, *limit, *next]
+      responses:
+        "200":
+          description: One page
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Snapshot" } } } }
+        default: *error
+  /templates:
+    get:
+      summary: List the templates that are not only snapshots
+      responses: &templates
+        "200":
+          description: Newest first
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Template" } } } }
+        default: *error
+  /v2/templates:
+    get: { summary: The same in pages, parameters: [*order, *limit, *next], responses: *templates }
+  /v2/templates/{ref}:
+    parameters: &ref [{ name: ref, in: path, required: true, description: "An ID or a name, optionally with :tag", schema: *text }]
+    get:
+      summary: Describe a template
+      responses:
+        "200":
+          description: The template
+          content: { application/json: { schema: { $ref: "#/components/schemas/Template" } } }
+        default: *error
+  /templates/aliases/{ref}:
+    parameters: *ref
+    get:
+      summary: Find a template by name
+      responses:
+        "200":
+          description: Its ID
+          content: { application/json: { schema: { properties: { templateID: *text, public: *flag } } } }
+        default: *error
+  /templates/{ref}/tags:
+    parameters: *ref
+    get:
+      summary: List a template's tags
+      responses:
+        "200":
+          description: Each tag with its build
+          content:
+            application/json:
+              schema: { type: array, items: { properties: { tag: *text, buildID: *text, createdAt: *time } } }
+        default: *error
+  /templates/{ref}/builds:
+    parameters: *ref
+    get:
+      summary: List a template's builds
+      parameters: [{ name: statuses, in: query, schema: *text }, { name: tags, in: query, schema: *text }, *order, *limit, *next]
+      responses:
+        "200":
+          description: One page
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Build" } } } }
+        default: *error
+  /templates/{ref}:
+    parameters: *ref
+    delete: { summary: "Delete a template or snapshot, or with a tag one build of it", responses: *done }
+components:
+  securitySchemes:
+    key: { type: apiKey, in: header, name: X-API-Key }
+  schemas:
+    Error:
+      properties: { code: *number, message: *text, error_code: *text }
+    Create:
+      required: [templateID]
+      properties:
+        templateID: *text
+        timeout: *timeout
+        metadata: &pairs { type: object, additionalProperties: *text }
+        envVars: *pairs
+        cpuCount: { type: integer, description: Must be the template's }
+        memoryMB: { type: integer, description: Must be the template's }
+        autoPause: *flag
+        autoPauseMemory: *memory
+        autoResume: { properties: { enabled: *flag } }
+        pausedRetentionSeconds: *retention
+        allow_internet_access: *flag
+        network: { $ref: "#/components/schemas/Network" }
+        volumeMounts: &refused { description: Refused unless empty }
+        mcp: *refused
+        iam: *refused
+    Network:
+      additionalProperties: false
+      properties:
+        allowPublicTraffic: *flag
+        exposeLocalhostPorts: *flag
+        maskRequestHost: *text
+        httpsPorts: { type: array, items: *number }
+        allowOut: *ranges
+        denyOut: *ranges
+        allow_internet_access: { type: boolean, description: Only in an update }
+    Summary:
+      properties:
+        { sandboxID: *text, templateID: *text, clientID: *text, envdVersion: *text, alias: *text, cpuCount: *number, memoryMB: *number }
+    Connection:
+      allOf: [{ $ref: "#/components/schemas/Summary" }]
+      properties: { envdAccessToken: *text, trafficAccessToken: *text }
+    Listed:
+      allOf: [{ $ref: "#/components/schemas/Summary" }]
+      properties:
+        state: { enum: [running, paused] }
+        startedAt: *time
+        endAt: *time
+        diskSizeMB: *number
+        metadata: *pairs
+        pausedRetentionSeconds: *retention
+        expiresAt: &maybeTime { type: [string, "null"], format: date-time }
+        envdUnresponsiveAtPause: *flag
+        parentID: { type: string, x-agentenv-extension: the sandbox that it was forked from }
+    Detail:
+      allOf: [{ $ref: "#/components/schemas/Listed" }]
+      properties:
+        envdAccessToken: *text
+        allowInternetAccess: *flag
+        lifecycle: { properties: { onTimeout: { enum: [kill, pause] }, autoResume: *flag } }
+        network: { $ref: "#/components/schemas/Network" }
+        pauseMode: { enum: [full, filesystem] }
+    Forked:
+      properties:
+        sandbox: { $ref: "#/components/schemas/Connection" }
+        error: { $ref: "#/components/schemas/Error" }
+    Metric:
+      properties:
+        timestamp: *time
+        timestampUnix: *number
+        cpuCount: *number
+        cpuUsedPct: { type: number }
+        memUsed: *number
+        memTotal: *number
+        memCache: *number
+        diskUsed: *number
+        diskTotal: *number
+    LogEntry:
+      properties: { timestamp: *time, level: *text, message: *text, fields: *pairs }
+    Snapshot:
+      properties: { snapshotID: *text, names: &texts { type: array, items: *text } }
+    BuildSizes:
+      properties: { buildID: *text, cpuCount: *number, memoryMB: *number, diskSizeMB: *number, envdVersion: *text }
+    Build:
+      allOf: [{ $ref: "#/components/schemas/BuildSizes" }]
+      properties: { status: *text, tags: *texts, createdAt: *time, updatedAt: *time, finishedAt: *time }
+    Template:
+      allOf: [{ $ref: "#/components/schemas/BuildSizes" }]
+      properties:
+        templateID: *text
+        names: *texts
+        aliases: *texts
+        public: *flag
+        isDefault: *flag
+        buildStatus: *text
+        buildCount: *number
+        defaultBuild: { $ref: "#/components/schemas/Build" }
+        spawnCount: *number
+        lastSpawnedAt: *maybeTime
+        createdAt: *time
+        updatedAt: *time
+        createdBy: { type: "null" }
