@@ -7,7 +7,7 @@ info:
     GET /health needs no key. Requests for a sandbox's ports, its agent included, go to the proxy instead; see e2b.md.
     Unknown fields of a request are ignored, except inside network.
   license: { name: Apache-2.0, identifier: Apache-2.0 }
-security: [{ key: [] }]
+security: [{ key: [] }, { bearer: [] }]
 paths:
   /sandboxes:
     post: &create
@@ -45,8 +45,9 @@ paths:
         - name: state
           in: query
           description: By default running and paused
+          x-agentenv-extension: lost, for the sandboxes whose VMs ended unasked in the last day
           explode: false
-          schema: { type: array, items: { enum: [running, paused] } }
+          schema: { type: array, items: { enum: [running, paused, lost] } }
         - { name: template, in: query, schema: { type: string } }
         - { name: startedAfter, in: query, schema: &time { type: string, format: date-time } }
         - &order { name: order, in: query, schema: { enum: [asc, desc], default: desc } }
@@ -152,7 +153,7 @@ paths:
   /sandboxes/{id}/logs:
     parameters: *id
     get:
-      summary: A sandbox's changes of state and its commands
+      summary: A sandbox's changes of state, its commands and its console
       parameters:
         - { name: start, in: query, description: Unix milliseconds, schema: *number }
         - { name: limit, in: query, schema: { type: integer, default: 1000 } }
@@ -237,9 +238,19 @@ paths:
   /templates/{ref}:
     parameters: *ref
     delete: { summary: "Delete a template or snapshot, or with a tag one build of it", responses: *done }
+  /metrics:
+    get:
+      summary: The server's metrics, for Prometheus
+      x-agentenv-extension: the whole route
+      responses:
+        "200": { description: Prometheus's text format }
+        default: *error
+  /gc:
+    post: { summary: Delete what nothing refers to now, x-agentenv-extension: the whole route, responses: *done }
 components:
   securitySchemes:
     key: { type: apiKey, in: header, name: X-API-Key }
+    bearer: { type: http, scheme: bearer, x-agentenv-extension: the same key in the Authorization header }
   schemas:
     Error:
       properties: { code: *number, message: *text, error_code: *text }
@@ -280,7 +291,7 @@ components:
     Listed:
       allOf: [{ $ref: "#/components/schemas/Summary" }]
       properties:
-        state: { enum: [running, paused] }
+        state: { enum: [running, paused, lost] }
         startedAt: *time
         endAt: *time
         diskSizeMB: *number
@@ -289,6 +300,7 @@ components:
         expiresAt: &maybeTime { type: [string, "null"], format: date-time }
         envdUnresponsiveAtPause: *flag
         parentID: { type: string, x-agentenv-extension: the sandbox that it was forked from }
+        reason: { type: string, x-agentenv-extension: why it was lost }
     Detail:
       allOf: [{ $ref: "#/components/schemas/Listed" }]
       properties:
@@ -315,7 +327,11 @@ components:
     LogEntry:
       properties: { timestamp: *time, level: *text, message: *text, fields: *pairs }
     Snapshot:
-      properties: { snapshotID: *text, names: &texts { type: array, items: *text } }
+      properties:
+        snapshotID: *text
+        names: &texts { type: array, items: *text }
+        sandboxID: { type: string, x-agentenv-extension: the sandbox that it was taken of }
+        createdAt: { type: string, format: date-time, x-agentenv-extension: when it was taken }
     BuildSizes:
       properties: { buildID: *text, cpuCount: *number, memoryMB: *number, diskSizeMB: *number, envdVersion: *text }
     Build:

@@ -16,7 +16,13 @@ def pytest_report_header():
     return f"agentenv: {status['vmm']['vmm']} {status['vmm']['version']}, {status['supervisor']} supervisor"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=(0, 1), help="run every other test, from the first or the second")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (half := config.getoption("--half")) is not None:
+        items[:] = items[half::2]
     for item in items:
         item.add_marker(pytest.mark.timeout(PATIENCE * (100 if os.environ.get("TEST_FULL") else 5)))
 
@@ -24,7 +30,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def server():
     server = Server(dict(os.environ))
-    yield server
+    with open(os.environ["AGENTENV_LOG"]) as log:
+        log.seek(0, os.SEEK_END)
+        yield server
+        # pytest shows this for a test that fails.
+        print("".join(line for line in log if "level=INFO" not in line or "console: " in line), end="")
     server.kill_all()
     for snapshot in server.request("GET", "/snapshots").body:
         server.request("DELETE", f"/templates/{snapshot['snapshotID']}")

@@ -94,8 +94,9 @@ class Server:
     def create(self, template: str = "base", **options: Any) -> Sandbox:
         return Sandbox.create(template, **{"timeout": 3600, **self.options, **options})
 
-    def run(self, *args: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(["agentenv", *args], env=self.env, capture_output=True, text=True, check=False)
+    def run(self, *args: str, typed: str = "") -> subprocess.CompletedProcess[str]:
+        command = ["agentenv", *args]
+        return subprocess.run(command, env=self.env, input=typed, capture_output=True, text=True, check=False)
 
     def cli(self, *args: str) -> str:
         done = self.run(*args)
@@ -137,7 +138,7 @@ class Server:
     def pid_of(self, role: str) -> int:
         """The process that listens on one of the server's sockets."""
         with socket.socket(socket.AF_UNIX) as conn:
-            conn.connect(str(self.data_dir.parent / "run" / f"{role}.sock"))
+            conn.connect(str(self.data_dir.parent / "run" / ("shared" if role == "images" else "") / f"{role}.sock"))
             return int.from_bytes(conn.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[:4], sys.byteorder)
 
     def await_successor(self, pid: int) -> None:

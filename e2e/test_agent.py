@@ -58,7 +58,7 @@ def test_reconnecting_after_a_pause(sandbox):
 
 def test_running_out_of_memory(sandbox):
     with pytest.raises(CommandExitException) as end:
-        sh(sandbox, "dd if=/dev/zero of=/dev/null bs=1G count=1")
+        sh(sandbox, "dd if=/dev/zero of=/dev/null bs=450M count=1")
     assert "out of memory" in end.value.error
     assert sh(sandbox, "echo next") == "next"
 
@@ -80,6 +80,7 @@ class Pattern(io.RawIOBase):
         return len(data)
 
 
+@pytest.mark.slow
 def test_files_of_every_size_and_a_full_disk(server, sandbox):
     before, peak = own_memory(server), 0
     for size in (0, 20_000, 540 * MIB):  # the guest has 512 MiB
@@ -173,6 +174,7 @@ def test_a_polled_watch_goes_on_in_a_fork_and_after_a_pause(sandbox):
         watch.get_new_events()
 
 
+@pytest.mark.slow
 def test_hundreds_of_commands_open_at_once(server):
     """More than the SDK's usual pool of 200 connections. Each waits until all are open."""
     each = count(25, 50)

@@ -1,18 +1,19 @@
-"""The CLI, and the templates that agentenv pull makes."""
+"""The CLI."""
 
-import gzip
-import hashlib
-import io
+import fcntl
 import json
+import os
+import pty
 import re
+import select
+import signal
+import struct
 import subprocess
 import sys
-import tarfile
-import urllib.request
+import termios
 from pathlib import Path
 
-import pytest
-from harness import eventually, sh
+from harness import MIB, PATIENCE, Server, eventually, fork, sh
 
 REPO = Path(__file__).parent.parent
 
@@ -34,6 +35,16 @@ def test_a_sandbox_from_start_to_finish(server):
         name: None,
         **dict.fromkeys(children, name),
     }
+    (grandchild,) = server.cli("fork", children[0]).split()
+    server.cli("rm", children[0])
+    tree = server.cli("ls", "--tree").splitlines()[1:]
+    assert [re.match(r"\W*\w+", line)[0] for line in tree] == [
+        name,
+        f"└─ {children[1]}",
+        children[0],
+        f"└─ {grandchild}",
+    ]
+    children[0] = grandchild
     done = server.run("rm", name, "nosuchsandbox", *children)
     assert (done.returncode, "nosuchsandbox" in done.stderr) == (1, True)
     assert server.run("run", "--", "sh", "-c", "exit 3").returncode == 3
@@ -62,151 +73,145 @@ def test_the_demo(server):
     assert re.findall(r"count 4 -> (\d+)", output) == ["104", "204", "304"]
 
 
-def layer(*members):
-    """A tar of (name, content or None, attributes)."""
-    data = io.BytesIO()
-    with tarfile.open(fileobj=data, mode="w", format=tarfile.PAX_FORMAT) as tar:
-        for name, content, attributes in members:
-            info = tarfile.TarInfo(name)
-            info.size, info.mode = len(content or b""), 0o755
-            for key, value in attributes.items():
-                setattr(info, key, value)
-            tar.addfile(info, io.BytesIO(content or b""))
-    return data.getvalue()
+def remote(server):
+    """The CLI as on another machine, which has the variables but not the local socket."""
+    return Server(server.env | {"AGENTENV_CONFIG": "/dev/null", "AGENTENV_DATA_DIR": "/nowhere"})
 
 
-def digest(data):
-    return "sha256:" + hashlib.sha256(data).hexdigest()
+def test_exec_passes_on_input_signals_and_status(server, sandbox):
+    server, name = remote(server), sandbox.sandbox_id
+    text = "line é\n" * 200_000
+    assert server.run("exec", name, "cat", typed=text).stdout == text
+    assert (done := server.run("exec", name, "head", "-1", typed=text)).stdout == "line é\n"
+    assert done.returncode == 0
+    assert server.run("exec", "-n", name, "cat", typed=text).stdout == ""
+    assert server.run("exec", name, "sh", "-c", "kill -TERM $$").returncode == 128 + signal.SIGTERM
+
+    script = "trap 'exit 9' INT; echo ready; while :; do sleep 0.1; done"
+    command = ["agentenv", "exec", "-n", name, "sh", "-c", script]
+    with subprocess.Popen(command, env=server.env, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 9
 
 
-class Image:
-    """A small image with this host's shell and a few of its programs."""
+class Terminal:
+    """The CLI on a terminal."""
 
-    def __init__(self, **config):
-        programs = ["/bin/bash", "/bin/cat", "/bin/ls", "/usr/bin/stat", "/usr/bin/id"]
-        libraries = set(re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True)))
-        link = {"type": tarfile.LNKTYPE, "linkname": "data/original"}
-        self.layers = [
-            layer(
-                *((path, Path(path).read_bytes(), {}) for path in [*programs, *libraries]),
-                ("data/original", b"first", {"uid": 1234, "mode": 0o4750}),
-                ("data/twin", None, link),
-                ("data/replaced", None, link),
-                ("data/deleted", b"x", {}),
-            ),
-            layer(("data/.wh.deleted", None, {}), ("data/replaced", b"second", {})),
-        ]
-        self.config = json.dumps(
-            {
-                "os": "linux",
-                "architecture": "amd64",
-                "config": {"Env": ["PATH=/opt/bin:/bin:/usr/bin", "FLAVOUR=small"], "WorkingDir": "/app"},
-                "rootfs": {"type": "layers", "diff_ids": [digest(data) for data in self.layers]},
-                **config,
-            }
-        ).encode()
-        self.blobs = [self.config, *(gzip.compress(data, 1) for data in self.layers)]
-        kinds = ["config.v1+json", "layer.v1.tar+gzip", "layer.v1.tar+gzip"]
-        config, *layers = (self.describe(kind, blob) for kind, blob in zip(kinds, self.blobs, strict=True))
-        self.manifest = json.dumps({"schemaVersion": 2, "config": config, "layers": layers}).encode()
+    def __init__(self, server, *args):
+        self.fd, self.inner = pty.openpty()
+        self.seen = ""
+        self.resize(24, 100)
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.inner)
+        self.process = subprocess.Popen(["setsid", "--ctty", "agentenv", *args], env=server.env, **streams)
 
-    @staticmethod
-    def describe(kind, blob):
-        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest(blob), "size": len(blob)}
+    def resize(self, rows, columns):
+        fcntl.ioctl(self.fd, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
-    def as_layout(self, folder):
-        (folder / "blobs/sha256").mkdir(parents=True)
-        for blob in (*self.blobs, self.manifest):
-            (folder / "blobs/sha256" / digest(blob)[7:]).write_bytes(blob)
-        (folder / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
-        index = {"schemaVersion": 2, "manifests": [self.describe("manifest.v1+json", self.manifest)]}
-        (folder / "index.json").write_text(json.dumps(index))
-        return f"oci:{folder}"
+    def type(self, text):
+        os.write(self.fd, text.encode())
 
-    def as_archive(self, folder):
-        manifest = [{"Config": "config.json", "RepoTags": ["small:1"], "Layers": ["0.tar", "1.tar"]}]
-        members = {"manifest.json": json.dumps(manifest).encode(), "config.json": self.config}
-        members |= {f"{n}.tar": data for n, data in enumerate(self.layers)}
-        (folder / "image: saved.tar").write_bytes(layer(*((name, data, {}) for name, data in members.items())))
-        return f"docker-archive:{folder}/image: saved.tar"
-
-    def push(self, registry):
-        def send(method, url, data, kind="application/octet-stream"):
-            with urllib.request.urlopen(urllib.request.Request(url, data, {"Content-Type": kind}, method=method)) as r:
-                return r.headers["Location"]
-
-        base = f"http://{registry}/v2/tests/small"
-        for blob in self.blobs:
-            send("PUT", f"{send('POST', f'{base}/blobs/uploads/', b'')}&digest={digest(blob)}", blob)
-        send("PUT", f"{base}/manifests/1", self.manifest, "application/vnd.oci.image.manifest.v1+json")
-        return f"{registry}/tests/small:1"
+    def expect(self, text):
+        while text not in self.seen:
+            assert select.select([self.fd], [], [], PATIENCE)[0], f"no {text!r} in {self.seen!r}"
+            self.seen += os.read(self.fd, 65536).decode(errors="replace")
+        self.seen = self.seen.split(text, 1)[1]
 
 
-@pytest.fixture
-def registry(tmp_path):
-    address = "127.0.0.1:5000"
-    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
-    (tmp_path / "registry.yml").write_text(json.dumps({"version": 0.1, "storage": storage, "http": {"addr": address}}))
-    command = ["docker-registry", "serve", tmp_path / "registry.yml"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        probe = ["curl", "-sfo", "/dev/null", f"http://{address}/v2/"]
-        eventually(lambda: subprocess.run(probe, check=False).returncode == 0, "the registry answers")
-        yield address
-        process.kill()
+def test_shell(server, sandbox):
+    terminal = Terminal(remote(server), "shell", sandbox.sandbox_id)
+    terminal.expect("$ ")
+    terminal.type("stty size\r")
+    terminal.expect("24 100")
+    terminal.resize(30, 90)
+    terminal.type(
+        'until [ "$(stty size)" = "30 90" ]; do sleep 0.1; done; sh -c \'echo $((6 * 7)); exec sleep 1000\'\r'
+    )
+    terminal.expect("42")
+    terminal.type("\x03")
+    terminal.expect("$ ")
+    terminal.type("exit 5\r")
+    assert terminal.process.wait(PATIENCE) == 5
+    assert termios.tcgetattr(terminal.inner)[3] & termios.ECHO
+    assert "needs a terminal" in server.run("shell", sandbox.sandbox_id).stderr
 
 
-@pytest.mark.parametrize("form", ["layout", "archive", "registry"])
-def test_pull(server, form, tmp_path, request):
-    def stored():
-        server.cli("gc")
-        return sorted(path.name for path in (server.data_dir / "images").glob("*/*"))
-
-    before, image = stored(), Image()
-    if form == "registry":
-        reference = image.push(request.getfixturevalue("registry"))
-    else:
-        reference = image.as_layout(tmp_path) if form == "layout" else image.as_archive(tmp_path)
-    server.cli("pull", reference, "--name", "Small:v1", "--disk", "512")
-
-    sandbox = server.create("small:v1")
-    assert sh(sandbox, "echo $FLAVOUR $PATH $PWD; id -un").split() == [
-        "small",
-        "/opt/bin:/bin:/usr/bin",
-        "/app",
-        "user",
+def test_cp(server, sandbox, tmp_path):
+    server, name = remote(server), sandbox.sandbox_id
+    tree = tmp_path / "a: tree"
+    (tree / "empty").mkdir(parents=True)
+    (tree / "run $(me)").write_bytes(content := os.urandom(3 * MIB))
+    (tree / "run $(me)").chmod(0o750)
+    (tree / "link").symlink_to("/etc/hostname")
+    server.cli("cp", str(tree), f"{name}:new/")
+    facts = sh(sandbox, "cd 'new/a: tree'; stat -c '%n|%U|%F' *; stat -c %a run*")
+    assert facts.split("\n") == [
+        "empty|user|directory",
+        "link|user|symbolic link",
+        "run $(me)|user|regular file",
+        "750",
     ]
-    facts = sh(sandbox, "cd /data; stat -c '%n %h %u %a' *; cat twin replaced", user="root")
-    assert facts.split("\n") == ["original 2 1234 4750", "replaced 1 0 755", "twin 2 1234 4750", "firstsecond"]
-    assert sh(sandbox, "echo more >>/data/twin; cat /data/original", user="root") == "firstmore"
-    assert 400 << 20 < int(sh(sandbox, "echo $(($(stat -fc '%b * %S' /)))")) <= 512 << 20
 
-    sandbox.kill()
-    assert server.request("DELETE", "/templates/default/small").status == 204
-    eventually(lambda: stored() == before, "the image has been collected")
+    server.cli("cp", f"{name}:new/a: tree", str(tmp_path / "back"))
+    assert sorted(path.name for path in (tmp_path / "back").iterdir()) == ["empty", "link", "run $(me)"]
+    assert os.readlink(tmp_path / "back/link") == "/etc/hostname"
+    assert (tmp_path / "back/run $(me)").stat().st_mtime_ns == (tree / "run $(me)").stat().st_mtime_ns
+    terminal = Terminal(server, "cp", f"{name}:new/a: tree/run $(me)", str(tmp_path))
+    terminal.expect("Copying")
+    assert (terminal.process.wait(PATIENCE), (tmp_path / "run $(me)").read_bytes()) == (0, content)
+
+    for source, destination, words in (
+        (f"{name}:absent", str(tmp_path), "no such file"),
+        (str(tmp_path / "absent"), f"{name}:", "no such file"),
+        (str(tree), f"{name}:/etc/passwd", "not a directory"),
+        ("one", "other", "exactly one"),
+    ):
+        assert words in server.run("cp", source, destination).stderr
 
 
-def test_pull_another_size_boots_its_own_blank(server, tmp_path):
-    server.cli("pull", Image().as_layout(tmp_path), "--name", "tiny", "--cpus", "1", "--memory", "256")
-    sandbox = server.create("tiny")
-    assert (sandbox.get_info().cpu_count, sandbox.get_info().memory_mb) == (1, 256)
-    assert sandbox.files.read("/sys/devices/system/cpu/online") == "0\n"
-    sandbox.kill()
-    assert server.request("DELETE", "/templates/tiny").status == 204
+def test_snapshots_templates_top_and_logs(server, sandbox):
+    server, name = remote(server), sandbox.sandbox_id
+    sh(sandbox, "echo kept >/dev/shm/note; echo from the guest >/dev/console", user="root")
+    snapshot = server.cli("snapshot", "create", name, "--name", "checkpoint:1")
+    assert re.search(rf"^{snapshot} +{name} ", server.cli("snapshot", "ls"), re.MULTILINE)
+    assert server.cli("run", snapshot, "--", "cat", "/dev/shm/note") == "kept"
+    server.cli("snapshot", "rm", snapshot)
+    assert json.loads(server.cli("snapshot", "ls", "--json")) == []
+    assert re.search(r" base +2 +512 MiB +20.0 GiB +1 ", server.cli("template", "ls"))
+    assert "in use" in server.run("template", "rm", "base").stderr
+    assert server.run("template", "list-all").returncode == 1
+    server.cli("gc")
+
+    eventually(lambda: "sample" in json.loads(server.cli("top", "--json"))[0], "the guest has measured itself")
+    assert re.search(rf"^{name} +base +\d+% +\d+ MiB / 4\d\d MiB", server.cli("top"), re.MULTILINE)
+
+    with subprocess.Popen(
+        ["agentenv", "logs", "-f", name], env=server.env, stdout=subprocess.PIPE, text=True
+    ) as follow:
+        assert "created from" in follow.stdout.readline()
+        sandbox.pause()
+        assert any("paused" in line for line in follow.stdout)
+        assert re.search("console: from the guest.*paused", server.cli("logs", name), re.DOTALL)
+        sandbox.kill()
+        assert follow.wait(PATIENCE) == 0
+    assert "not found" in server.run("logs", name).stderr
 
 
-def test_a_failed_pull_says_why_and_keeps_the_old_template(server, tmp_path, registry):
-    def refusal(reference, *flags):
-        done = server.run("pull", reference, "--name", "base", *flags)
-        assert done.returncode == 1
-        return done.stderr
+def test_prometheus_metrics(server, sandbox):
+    def scrape():
+        reply = server.request("GET", "/metrics", headers={"Authorization": f"Bearer {server.env['E2B_API_KEY']}"})
+        pairs = (line.rsplit(" ", 1) for line in reply.body.decode().splitlines() if line.startswith("agentenv_"))
+        return {name.removeprefix("agentenv_"): float(value) for name, value in pairs}
 
-    good = Image().as_layout(tmp_path / "good")
-    assert "no such file" in refusal("oci:/nowhere")
-    assert "not an image reference" in refusal("not a reference")
-    assert "does not have it" in refusal(f"{registry}/tests/absent:1")
-    assert "memory size 100" in refusal(good, "--memory", "100")
-    assert "linux/arm64" in refusal(Image(architecture="arm64").as_layout(tmp_path / "arm"))
-    forged = Image(rootfs={"type": "layers", "diff_ids": [digest(b"a"), digest(b"b")]})
-    assert "but the image says" in refusal(forged.as_layout(tmp_path / "forged"))
-    assert "'ghost'" in refusal(Image(config={"User": "ghost"}).as_layout(tmp_path / "ghost"))
-    assert server.cli("run", "--", "git", "--version").startswith("git version")
+    before = scrape()
+    fork(sandbox, 1)[0].pause()
+    server.request("DELETE", "/sandboxes/nosuchsandbox")
+    after = scrape()
+    for operation, outcome in (("pause", "ok"), ("fork", "ok"), ("kill", "refused")):
+        key = f'operation_duration_seconds_count{{operation="{operation}",outcome="{outcome}"}}'
+        assert after[key] == before.get(key, 0) + 1
+    assert [after[f'sandboxes{{state="{state}"}}'] for state in ("running", "paused")] == [1, 1]
+    assert after["memory_promised_bytes"] == 512 * MIB
+    assert min(after["memory_private_bytes"], after["image_cache_bytes"]) > MIB
+    assert min(after['slots{state="busy"}'], after['service_up{service="store"}']) >= 1
+    assert server.request("GET", "/metrics", headers={}).status == 401

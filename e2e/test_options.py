@@ -128,6 +128,7 @@ def test_metrics_and_logs(server, sandbox):
     assert (busy.cpu_count, busy.mem_total > 400 << 20, 0 < busy.disk_used < busy.disk_total) == (2, True, True)
     assert sandbox.get_metrics(end=datetime.now(UTC) - timedelta(hours=1)) == []
     sandbox.commands.kill(pid)
+    eventually(lambda: "ended" in log(sandbox)[-1], "the guest has noted the end")
     sandbox.pause()
     assert (sandbox.get_metrics(), log(sandbox)[1:]) == ([], ["sandbox paused"])
 

@@ -1,6 +1,7 @@
 """What survives the death of each process, and what is said of what does not."""
 
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -143,3 +144,23 @@ def test_a_pause_onto_a_full_disk_leaves_the_sandbox_running():
             assert sh(sandbox.connect(), "sha256sum </dev/shm/data") == digest
         finally:
             subprocess.run(["umount", "--lazy", layers], check=True)
+
+
+@pytest.mark.firecracker
+@pytest.mark.parametrize(
+    ("take_away", "settings", "words"),
+    [
+        ("mount -t tmpfs none /dev", "", "FUSE: .*modprobe fuse"),
+        ("mount -t tmpfs none /dev/net", "", "tun: .*modprobe tun"),
+        ("set -- setpriv --bounding-set -net_admin", "", "nftables: .*modprobe nf_tables"),
+        ("mount --bind /dev/null /proc/cpuinfo", 'vmm = "firecracker"', "needs KVM: .*turn on virtualization"),
+    ],
+)
+def test_a_host_that_lacks_something_is_told_the_remedy(tmp_path, take_away, settings, words):
+    (tmp_path / "config.toml").write_text(f'run_dir = "/run/unused"\n{settings}')
+    env = os.environ | {"AGENTENV_CONFIG": str(tmp_path / "config.toml"), "AGENTENV_DATA_DIR": str(tmp_path / "data")}
+    for command in ("serve --listen :0", "doctor"):
+        script = f'{take_away}; exec "$@" agentenv {command} 2>&1'
+        done = subprocess.run(["unshare", "-mn", "sh", "-ec", script], env=env, stdout=subprocess.PIPE, check=False)
+        assert done.returncode == 1
+        assert re.search(words, done.stdout.decode())

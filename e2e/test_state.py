@@ -122,6 +122,7 @@ def test_chain_of_snapshots_under_load(server, sandbox):
         restored.kill()
 
 
+@pytest.mark.slow
 def test_a_stack_deep_enough_to_be_compacted(server, sandbox):
     start_churn(sandbox, "4 busy")
     before = server.layers()
@@ -275,6 +276,7 @@ def test_a_small_change_is_stored_small_and_resumes_warm(server, sandbox):
     assert statistics.median(reads) < 30
 
 
+@pytest.mark.slow
 def test_a_fork_of_64_stores_one_capture(server, sandbox):
     sh(sandbox, "head -c 8M /dev/urandom >/dev/shm/shared; echo parent >/dev/shm/name")
     before, captures = server.layers(), server.status()["store"]["captures"]

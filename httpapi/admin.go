@@ -15,17 +15,22 @@ import (
 
 // The routes that only the local socket has.
 const (
-	AdminStatus = "/admin/v1/status"
-	AdminKeys   = "/admin/v1/keys"
-	AdminKernel = "/admin/v1/kernel"
-	AdminPull   = "/admin/v1/pull"
-	AdminImport = "/admin/v1/import"
-	AdminGC     = "/admin/v1/gc"
+	AdminStatus    = "/admin/v1/status"
+	AdminKeys      = "/admin/v1/keys"
+	AdminKernel    = "/admin/v1/kernel"
+	AdminPull      = "/admin/v1/pull"
+	AdminImport    = "/admin/v1/import"
+	AdminVMM       = "/admin/v1/vmm"
+	AdminInterrupt = "/admin/v1/interrupt"
+	AdminAlive     = "/admin/v1/alive"
 )
 
 // Status describes a running server.
 type Status struct {
 	PID int `json:"pid"`
+	// Release is the API service's, and StoreRelease the store's, which an upgrade leaves running.
+	Release      string `json:"release"`
+	StoreRelease string `json:"storeRelease"`
 	// Listen is the address of the public API, or empty if it has none.
 	Listen string          `json:"listen"`
 	VMM    vmunit.Identity `json:"vmm"`
@@ -35,6 +40,7 @@ type Status struct {
 	SetUp      bool            `json:"setUp"`
 	Running    int             `json:"running"`
 	Paused     int             `json:"paused"`
+	Slots      vmunit.Usage    `json:"slots"`
 	Store      snapshots.Stats `json:"store"`
 }
 
@@ -74,8 +80,21 @@ func (a *API) adminRoutes() []route {
 			defer drain(r)
 			return a.pull(w, r, templates.Source{Stream: r.Body})
 		}},
-		{http.MethodPost, AdminGC, func(w http.ResponseWriter, r *http.Request, _ string) error {
-			return noContent(w, a.Collector.Collect(r.Context()))
+		{http.MethodPost, AdminVMM, func(w http.ResponseWriter, r *http.Request, _ string) error {
+			return noContent(w, a.Launcher.ProbeAgain(r.Context()))
+		}},
+		{http.MethodPost, AdminInterrupt, func(w http.ResponseWriter, r *http.Request, _ string) error {
+			return noContent(w, a.Sandboxes.Interrupt(r.Context()))
+		}},
+		{http.MethodDelete, AdminInterrupt, func(w http.ResponseWriter, r *http.Request, _ string) error {
+			return noContent(w, a.Sandboxes.ResumeInterrupted(r.Context()))
+		}},
+		{http.MethodGet, AdminAlive, func(w http.ResponseWriter, _ *http.Request, _ string) error {
+			summary, err := a.Alive()
+			if err != nil {
+				return err
+			}
+			return writeJSON(w, http.StatusOK, summary)
 		}},
 	}
 }

@@ -24,7 +24,7 @@ func (f filter) match(s *sandbox.Sandbox) bool {
 			return false
 		}
 	}
-	return (f.states == nil || slices.Contains(f.states, s.State)) &&
+	return (f.states == nil && s.State != sandbox.Lost || slices.Contains(f.states, s.State)) &&
 		(f.template == "" || s.TemplateID == f.template) && !s.StartedAt.Before(f.startedAfter)
 }
 
@@ -54,11 +54,11 @@ func (a *API) parseFilter(query url.Values) (f filter, err error) {
 	}
 	for name := range strings.SplitSeq(strings.Join(query["state"], ","), ",") {
 		switch state := sandbox.State(name); state {
-		case sandbox.Running, sandbox.Paused:
+		case sandbox.Running, sandbox.Paused, sandbox.Lost:
 			f.states = append(f.states, state)
 		case "":
 		default:
-			return f, badRequest("state must be running, paused or both, not %.40q", name)
+			return f, badRequest("state must be running, paused, lost or several of them, not %.40q", name)
 		}
 	}
 	if f.template = query.Get("template"); f.template != "" {
@@ -81,7 +81,7 @@ func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
 	if err != nil {
 		return err
 	}
-	return writePage(w, r.URL.Query(), a.Sandboxes.List(f.match), started, listed)
+	return writePage(w, r.URL.Query(), a.Sandboxes.ListWithLost(f.match), started, listed)
 }
 
 // listRunning is the first version of list, which has no pages and no paused sandboxes.

@@ -42,6 +42,8 @@ func (a *API) routes() []route {
 		{http.MethodGet, "/templates/{ref}/tags", a.onTemplate(listTags)},
 		{http.MethodGet, "/templates/{ref}/builds", a.onTemplate(listBuilds)},
 		{http.MethodDelete, "/templates/{ref}", a.deleteTemplate},
+		{http.MethodGet, "/metrics", a.serverMetrics},
+		{http.MethodPost, "/gc", a.collect},
 	}
 }
 

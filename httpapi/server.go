@@ -2,8 +2,11 @@
 package httpapi
 
 import (
+	"cmp"
 	"context"
 	"net/http"
+	"strings"
+	"sync"
 	"time"
 
 	"agentenv/auth"
@@ -22,12 +25,17 @@ type Config struct {
 	// MaxTimeout is the furthest that a deadline can be set from now.
 	MaxTimeout time.Duration
 	Status     func(context.Context) (Status, error)
+	// Alive returns a line about the server once that is seen not to be stuck.
+	Alive   func() (string, error)
+	Metrics http.Handler
 }
 
 // API holds the handlers.
 type API struct {
 	Config
 	proxy *proxy
+	// answering is held shared by each control request.
+	answering sync.RWMutex
 }
 
 // New returns the API.
@@ -39,7 +47,9 @@ func New(config Config) *API {
 func (a *API) Public() http.Handler {
 	router := newRouter(a.routes())
 	return a.front(func(w http.ResponseWriter, r *http.Request) {
-		switch key := r.Header.Get("X-API-Key"); {
+		// Prometheus can send a bearer token, and not every version another header.
+		bearer, _ := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
+		switch key := cmp.Or(r.Header.Get("X-API-Key"), bearer); {
 		case key == "":
 			writeError(w, r, refuse(http.StatusUnauthorized, "an API key is required in the X-API-Key header; agentenv env on the host makes one"))
 		case !a.Keys.Valid(key):
@@ -63,7 +73,38 @@ func (a *API) front(control http.HandlerFunc) http.Handler {
 		case r.Method == http.MethodGet && r.URL.Path == "/health":
 			w.WriteHeader(http.StatusNoContent)
 		default:
+			a.answering.RLock()
+			defer a.answering.RUnlock()
 			control(w, r)
 		}
 	})
+}
+
+// Settled is closed once the control requests under way have been answered. Unlike traffic for a sandbox, they all end.
+func (a *API) Settled() <-chan struct{} {
+	settled := make(chan struct{})
+	go func() {
+		a.answering.Lock()
+		defer a.answering.Unlock()
+		close(settled)
+	}()
+	return settled
+}
+
+// Refusing answers every request with the reason why the server cannot start.
+func Refusing(reason string) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Should-Retry", "false")
+		w.Header().Set("Connection", "close")
+		_ = writeJSON(w, http.StatusServiceUnavailable, refuse(http.StatusServiceUnavailable, "the server cannot start: %s", reason))
+	})
+}
+
+func (a *API) serverMetrics(w http.ResponseWriter, r *http.Request, _ string) error {
+	a.Metrics.ServeHTTP(w, r)
+	return nil
+}
+
+func (a *API) collect(w http.ResponseWriter, r *http.Request, _ string) error {
+	return noContent(w, a.Collector.Collect(r.Context()))
 }

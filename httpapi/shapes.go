@@ -47,14 +47,15 @@ type Listed struct {
 	PausedRetentionSeconds  *int64     `json:"pausedRetentionSeconds"`
 	ExpiresAt               *time.Time `json:"expiresAt"`
 	EnvdUnresponsiveAtPause bool       `json:"envdUnresponsiveAtPause,omitempty"`
-	// ParentID is our extension.
+	// These are our extensions. Reason says why a lost sandbox was lost.
 	ParentID string `json:"parentID,omitempty"`
+	Reason   string `json:"reason,omitempty"`
 }
 
 func listed(s sandbox.Sandbox) Listed {
 	l := Listed{
 		summary: summarize(s), State: s.State, StartedAt: s.StartedAt, EndAt: s.EndAt,
-		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, ParentID: s.ParentID, EnvdUnresponsiveAtPause: s.Pause.Silent,
+		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, ParentID: s.ParentID, Reason: s.Reason, EnvdUnresponsiveAtPause: s.Pause.Silent,
 	}
 	if s.Retention != 0 {
 		l.PausedRetentionSeconds = new(int64(s.Retention.Seconds()))

@@ -3,6 +3,7 @@ package httpapi
 import (
 	"net/http"
 	"slices"
+	"time"
 
 	"agentenv/templates"
 )
@@ -11,6 +12,9 @@ import (
 type Snapshot struct {
 	SnapshotID string   `json:"snapshotID"`
 	Names      []string `json:"names"`
+	// These are our extensions.
+	SandboxID string    `json:"sandboxID,omitempty"`
+	CreatedAt time.Time `json:"createdAt"`
 }
 
 type taggedBuild struct {
@@ -21,7 +25,7 @@ type taggedBuild struct {
 func newestBuild(t templates.Template) taggedBuild { return taggedBuild{t, t.Builds[len(t.Builds)-1]} }
 
 func (b taggedBuild) snapshot() Snapshot {
-	s := Snapshot{SnapshotID: b.template.Reference(b.build.Tags[0]), Names: []string{}}
+	s := Snapshot{SnapshotID: b.template.Reference(b.build.Tags[0]), Names: []string{}, SandboxID: b.build.SandboxID, CreatedAt: b.build.CreatedAt}
 	if b.template.Name != "" {
 		s.Names = renderAll(b.build.Tags, b.template.Reference)
 	}

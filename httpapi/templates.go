@@ -38,8 +38,8 @@ func describeBuild(b templates.Build) buildInfo {
 	return buildInfo{sizesOf(b), ready, b.Tags, b.CreatedAt, b.CreatedAt, b.CreatedAt}
 }
 
-// templateInfo has the fields of both of E2B's shapes for a template.
-type templateInfo struct {
+// Template has the fields of both of E2B's shapes for a template.
+type Template struct {
 	TemplateID string `json:"templateID"`
 	buildSizes
 	Names         []string   `json:"names"`
@@ -56,9 +56,9 @@ type templateInfo struct {
 	CreatedBy     *struct{}  `json:"createdBy"`
 }
 
-func (a *API) describeTemplate(t templates.Template) templateInfo {
+func (a *API) describeTemplate(t templates.Template) Template {
 	build := t.Default()
-	info := templateInfo{
+	info := Template{
 		TemplateID: t.ID, buildSizes: sizesOf(build), Names: []string{}, Aliases: []string{}, IsDefault: t.Name == templates.Base,
 		BuildStatus: ready, BuildCount: len(t.Builds), CreatedAt: t.CreatedAt, UpdatedAt: newestBuild(t).build.CreatedAt,
 	}

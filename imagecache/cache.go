@@ -250,3 +250,19 @@ func removeExcept(dir string, keep []string) error {
 	}
 	return nil
 }
+
+// Usage is what the cache holds.
+type Usage struct {
+	Bytes int64 `json:"bytes"`
+}
+
+// Usage adds up the cache's files.
+func (c *Cache) Usage() (u Usage) {
+	files, _ := filepath.Glob(filepath.Join(c.dir, "*", "*"))
+	for _, file := range files {
+		if info, err := os.Stat(file); err == nil {
+			u.Bytes += info.Size()
+		}
+	}
+	return u
+}

@@ -17,6 +17,7 @@ const (
 	callImport  = "/v1/import"
 	callRead    = "/v1/read"
 	callCollect = "/v1/collect"
+	callUsage   = "/v1/usage"
 
 	maxRead = 4 << 20
 )
@@ -34,6 +35,7 @@ func (c *Cache) Handler() http.Handler {
 	localrpc.Handle(mux, callCollect, func(_ context.Context, keep []string) (localrpc.None, error) {
 		return localrpc.None{}, c.Collect(keep)
 	})
+	localrpc.Handle(mux, callUsage, func(context.Context, localrpc.None) (Usage, error) { return c.Usage(), nil })
 	mux.HandleFunc("POST "+callImport, func(w http.ResponseWriter, r *http.Request) {
 		image, err := c.Import(r.Context(), r.Body)
 		// A sender that is cut off reports its failed write, not our reason.
@@ -78,6 +80,11 @@ func (c *Client) Import(ctx context.Context, stream io.Reader) (Image, error) {
 // Collect calls Cache.Collect.
 func (c *Client) Collect(ctx context.Context, keep []string) error {
 	return c.rpc.Do(ctx, callCollect, keep)
+}
+
+// Usage calls Cache.Usage.
+func (c *Client) Usage(ctx context.Context) (Usage, error) {
+	return localrpc.Call[Usage](ctx, c.rpc, callUsage, localrpc.None{})
 }
 
 // ReadImage calls Cache.ReadImage.

@@ -116,3 +116,12 @@ func (t Table[T]) All() (map[string]T, error) {
 	})
 	return all, err
 }
+
+// Ping returns once the database could be written.
+func (db *DB) Ping() error {
+	tx, err := db.bolt.Begin(true)
+	if err != nil {
+		return err
+	}
+	return tx.Rollback()
+}

@@ -1,25 +1,41 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
+	"log/slog"
 	"slices"
-	"time"
 
 	"agentenv/guest"
 )
 
-const maxHistory = 32
+// A record keeps this many lines, of which a pause adds at most maxKeptConsole from the console.
+const maxHistory, maxKeptConsole = 64, 16
+
+func logChange(before, after Sandbox) {
+	level := slog.LevelInfo
+	if after.State == Lost {
+		level = slog.LevelWarn
+	}
+	fields := []any{"sandbox_id", after.ID, "state", cmp.Or(after.State, "gone")}
+	if slot := cmp.Or(after.Slot, before.Slot); slot != "" {
+		fields = append(fields, "slot", slot)
+	}
+	slog.Log(context.Background(), level, "sandbox "+after.describeChange(before.State), fields...)
+}
 
 func (s Sandbox) describeChange(from State) string {
 	switch {
 	case s.State == absent:
-		return "killed"
+		return s.Reason
 	case s.State == Lost:
 		return "lost: " + s.Reason
 	case s.State == Paused && s.Pause.DiskOnly:
 		return "paused, keeping only its disk"
 	case s.State == Paused && s.Pause.Silent:
 		return "paused while its guest was not answering"
+	case s.State == Paused && s.Pause.Remaining != 0:
+		return "paused, because the store or the host is stopping"
 	case s.State == Paused:
 		return "paused"
 	case from == Paused:
@@ -30,9 +46,9 @@ func (s Sandbox) describeChange(from State) string {
 	return "created from template " + s.TemplateID
 }
 
-func (s Sandbox) withHistory(from State) []guest.LogLine {
-	line := guest.LogLine{Time: time.Now().UTC(), Message: "sandbox " + s.describeChange(from)}
-	return slices.Concat(s.History[max(0, len(s.History)+1-maxHistory):], []guest.LogLine{line})
+func (s *Sandbox) remember(lines ...guest.LogLine) {
+	all := slices.Concat(s.History, lines)
+	s.History = all[max(0, len(all)-maxHistory):]
 }
 
 // activity asks a sandbox's guest, which has nothing to say while it is not running.
@@ -53,13 +69,16 @@ func (m *Manager) Metrics(ctx context.Context, id string, from, to int64) ([]gue
 	return a.Samples, err
 }
 
-// Log returns a sandbox's changes of state and, if its guest can tell, its commands, oldest first.
+// Log returns a sandbox's changes of state, its console and, if its guest can tell, its commands, oldest first.
 func (m *Manager) Log(ctx context.Context, id string) ([]guest.LogLine, error) {
 	s, a, err := m.activity(ctx, id, guest.ActivityQuery{Log: true})
 	if s.State == absent {
 		return nil, err
 	}
 	lines := slices.Concat(s.History, a.Log)
+	if _, _, vm := m.lookUp(id); vm != nil {
+		lines = append(lines, vm.Console(ctx)...)
+	}
 	slices.SortStableFunc(lines, func(a, b guest.LogLine) int { return a.Time.Compare(b.Time) })
 	return lines, nil
 }

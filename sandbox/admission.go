@@ -29,7 +29,7 @@ type admission struct {
 const fullWords = "you have reached the maximum number of concurrent sandboxes"
 
 func (a *admission) admit() error {
-	if free, known := availableMemoryMiB(); known && free < a.MinFreeMemoryMiB {
+	if free, known := AvailableMemoryMiB(); known && free < a.MinFreeMemoryMiB {
 		return fmt.Errorf("%w: %s for its memory: %d MiB are available, and limits.min_free_memory_mib is %d",
 			ErrFull, fullWords, free, a.MinFreeMemoryMiB)
 	}
@@ -56,7 +56,8 @@ func (a *admission) add(n int) {
 	a.running += n
 }
 
-func availableMemoryMiB() (mib int, known bool) {
+// AvailableMemoryMiB is the kernel's estimate of what can still be used without swapping.
+func AvailableMemoryMiB() (mib int, known bool) {
 	meminfo, _ := os.ReadFile("/proc/meminfo")
 	_, rest, _ := strings.Cut(string(meminfo), "MemAvailable:")
 	var kib int

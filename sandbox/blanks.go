@@ -113,7 +113,7 @@ func (b *Launcher) holdBlank(ctx context.Context, vcpus, memoryMiB int) (string,
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	generation := strings.Join([]string{identity.VMM, identity.Version, identity.CPU, b.kernel.ID, b.kernel.Modules, agent, ""}, "/")
+	generation := strings.Join([]string{identity.String(), b.kernel.ID, b.kernel.Modules, agent, ""}, "/")
 	key := fmt.Sprintf("%s%dx%d", generation, vcpus, memoryMiB)
 	if b.blanks[key] == "" {
 		if err := b.dropBlanksLocked(generation); err != nil {

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"sync"
 	"time"
 
@@ -22,7 +23,8 @@ func (m *Manager) branch(ctx context.Context, id string, diskOnly bool) (source 
 }
 
 // Snapshot captures a running sandbox durably, then calls keep, which must hold the snapshot if it is to last.
-func (m *Manager) Snapshot(ctx context.Context, id string, diskOnly bool, keep func(source Sandbox, snapshot string) error) error {
+func (m *Manager) Snapshot(ctx context.Context, id string, diskOnly bool, keep func(source Sandbox, snapshot string) error) (err error) {
+	defer observe("snapshot", id, time.Now(), &err)
 	if err := m.begin(); err != nil {
 		return err
 	}
@@ -35,6 +37,7 @@ func (m *Manager) Snapshot(ctx context.Context, id string, diskOnly bool, keep f
 	if err != nil {
 		return err
 	}
+	slog.Info("sandbox captured as a snapshot", "sandbox_id", id)
 	return keep(source, snapshot)
 }
 
@@ -46,17 +49,20 @@ type Forked struct {
 
 // Fork captures a running sandbox once and starts count children from that moment. Nothing waits
 // for the disk, since the children are running VMs like any other.
-func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.Duration) ([]Forked, error) {
+func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.Duration) (_ []Forked, err error) {
+	defer observe("fork", id, time.Now(), &err)
 	source, snapshot, err := m.branch(ctx, id, false)
 	defer m.collector.Release(snapshot)
 	if err != nil {
 		return nil, err
 	}
+	slog.Info("sandbox captured for a fork", "sandbox_id", id, "children", count)
 	source.Request = ""
 	children := make([]Forked, count)
 	var wg sync.WaitGroup
 	for i := range children {
 		wg.Go(func() {
+			defer observe("fork_child", id, time.Now(), &children[i].Err)
 			children[i].Sandbox, children[i].Err = m.create(ctx, snapshot, Sandbox{Spec: source.Spec, ParentID: id}, timeout)
 		})
 	}

@@ -56,7 +56,7 @@ func (m *Manager) expire(id string) {
 				err = m.pause(ctx, e, PauseOptions{})
 			}
 		} else {
-			err = m.commit(e, kill, nil, nil)
+			err = m.kill(e, "removed at its deadline")
 		}
 		if err != nil {
 			// Its owner asked for it to be kept, so a sandbox that cannot be paused runs on.

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,11 +44,16 @@ func (e *Engine) Identity(ctx context.Context) (vmunit.Identity, error) {
 	return identity, err
 }
 
+// ProbeAgain makes new VMs run on a VMM that has just been installed.
+func (e *Engine) ProbeAgain(ctx context.Context) error { return e.pool.ProbeAgain(ctx) }
+
 // Launch says how to start a VM.
 type Launch struct {
 	// Description is what the VM's unit is called.
 	Description string
-	Snapshot    string
+	// Sandbox is the ID of the sandbox that the VM is, if it is one.
+	Sandbox  string
+	Snapshot string
 	// Env is added to the guest's variables.
 	Env map[string]string
 	// Egress is in force before the guest runs.
@@ -74,15 +80,18 @@ func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
 	if err != nil {
 		return nil, err
 	}
-	if machine.VMM != identity.VMM || machine.VMMVersion != identity.Version || machine.CPU != identity.CPU {
-		return nil, fmt.Errorf("%w: it was taken by %s %s on the CPU %q, and this host has %s %s on %q", ErrIncompatible,
+	incompatible := func() error {
+		return fmt.Errorf("%w: it was taken by %s %s on the CPU %q, and this host has %s %s on %q", ErrIncompatible,
 			machine.VMM, machine.VMMVersion, machine.CPU, identity.VMM, identity.Version, identity.CPU)
 	}
-	attachment := snapshots.Attachment{Snapshot: l.Snapshot, Machine: machine, WriteOpens: identity.Emulated}
+	if machine.VMM != identity.VMM || machine.CPU != identity.CPU {
+		return nil, incompatible()
+	}
+	attachment := snapshots.Attachment{Sandbox: l.Sandbox, Snapshot: l.Snapshot, Machine: machine, WriteOpens: identity.Emulated}
 	if d := l.behind; d != nil {
 		attachment.Disk, attachment.Machine.Image, attachment.Machine.DiskMiB = d.disk, d.image, d.diskMiB
 	}
-	return e.start(ctx, l.Description, attachment, func(ctx context.Context, vm *VM) error {
+	vm, err := e.start(ctx, l.Description, attachment, func(ctx context.Context, vm *VM) error {
 		if l.Egress.Restricts() {
 			if err := vm.SetEgress(l.Egress); err != nil {
 				return err
@@ -95,6 +104,10 @@ func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
 			return vm.agent.Wake(ctx, guest.Wake{Env: l.Env, StayFrozen: l.frozen})
 		})
 	})
+	if errors.Is(err, vmunit.ErrNoVersion) {
+		return nil, incompatible()
+	}
+	return vm, err
 }
 
 // Boot starts a kernel in an empty VM, which takes seconds, and returns it awake.
@@ -146,7 +159,7 @@ func (e *Engine) start(ctx context.Context, description string, a snapshots.Atta
 	defer e.starting.Release(1)
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
-	slot, err := e.pool.Claim(ctx, description, sizeOf(a.Machine))
+	slot, err := e.pool.Claim(ctx, description, sizeOf(a.Machine), a.Machine.VMMVersion)
 	if err != nil {
 		return nil, err
 	}
@@ -169,18 +182,11 @@ func (e *Engine) newVM(slot *vmunit.Slot) *VM {
 	return &VM{engine: e, slot: slot, agent: guest.NewClient(slot.Dial)}
 }
 
-// Reconcile makes the store and the adopted slots agree: a VM whose files are gone is killed, and files without a VM are dropped.
-func (e *Engine) Reconcile(ctx context.Context, adopted []string) error {
+// Reconcile drops the store's files of the slots that the pool has not adopted.
+func (e *Engine) Reconcile(ctx context.Context) error {
 	inventory, err := e.store.Inventory(ctx)
 	if err != nil {
 		return err
-	}
-	for _, name := range adopted {
-		if _, known := inventory.Slots[name]; !known {
-			if slot := e.pool.Find(name); slot != nil {
-				slot.Kill()
-			}
-		}
 	}
 	for name := range inventory.Slots {
 		if e.pool.Find(name) == nil {
@@ -197,9 +203,9 @@ func (e *Engine) Sync(ctx context.Context, snapshot string) error {
 	return e.store.Sync(ctx, snapshot)
 }
 
-func (e *Engine) adopt(name string) machine {
+func (e *Engine) adopt(name string) (machine, error) {
 	if slot := e.pool.Find(name); slot != nil {
-		return e.newVM(slot)
+		return e.newVM(slot), nil
 	}
-	return nil
+	return nil, cmp.Or(e.pool.Ended(name), errEndedUnseen)
 }

@@ -83,13 +83,13 @@ func (f *fakeEngine) alive() []*fakeVM {
 	return slices.DeleteFunc(slices.Clone(f.vms), func(vm *fakeVM) bool { return vm.life.Err() != nil })
 }
 
-func (f *fakeEngine) adopt(slot string) machine {
+func (f *fakeEngine) adopt(slot string) (machine, error) {
 	for _, vm := range f.alive() {
 		if vm.name == slot {
-			return vm
+			return vm, nil
 		}
 	}
-	return nil
+	return nil, errEndedUnseen
 }
 
 func (f *fakeEngine) Sync(_ context.Context, snapshot string) error {
@@ -108,6 +108,8 @@ func (vm *fakeVM) Released() <-chan struct{} { return vm.life.Done() }
 func (vm *fakeVM) Kill()                     { vm.end(errors.New("killed")) }
 
 func (*fakeVM) Dial(context.Context, int) (net.Conn, error) { return nil, errors.ErrUnsupported }
+
+func (*fakeVM) Console(context.Context) []guest.LogLine { return nil }
 
 func (*fakeVM) SetEgress(network.Egress) error { return nil }
 

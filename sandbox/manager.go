@@ -3,7 +3,6 @@ package sandbox
 import (
 	"context"
 	"fmt"
-	"log/slog"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -17,8 +16,8 @@ import (
 // engine and machine are the boundary that tests of the lifecycle cross without VMs. Launcher and VM implement them.
 type engine interface {
 	launch(context.Context, launch) (machine, error)
-	// adopt returns the VM that an earlier process left in a slot, or nil.
-	adopt(slot string) machine
+	// adopt returns the VM that an earlier process left in a slot, or why it is gone.
+	adopt(slot string) (machine, error)
 	Sync(ctx context.Context, snapshot string) error
 }
 
@@ -29,6 +28,7 @@ type machine interface {
 	Dial(ctx context.Context, port int) (net.Conn, error)
 	SetEgress(network.Egress) error
 	Activity(context.Context, guest.ActivityQuery) (guest.Activity, error)
+	Console(context.Context) []guest.LogLine
 	Capture(context.Context, Capture) (silent bool, err error)
 	Continue(context.Context) error
 	Kill()
@@ -135,13 +135,13 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 		return err
 	}
 	if after.Slot = ""; vm != nil {
-		after.Slot = vm.Name()
+		after.Slot, after.Boot = vm.Name(), bootID()
 	}
 	if edit != nil {
 		edit(&after)
 	}
 	if after.State != before.State {
-		after.History = after.withHistory(before.State)
+		after.remember(guest.LogLine{Time: time.Now().UTC(), Message: "sandbox " + after.describeChange(before.State)})
 	}
 	if after.State == absent {
 		err = m.table.Delete(after.ID)
@@ -159,7 +159,7 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 		m.collector.Release(before.Snapshot)
 	}
 	if before.State != after.State {
-		slog.Info("sandbox changed", "sandbox_id", after.ID, "change", after.describeChange(before.State))
+		logChange(before, after)
 	}
 	return nil
 }
@@ -191,11 +191,16 @@ func (m *Manager) Get(id string) (Sandbox, error) {
 
 // List returns the running and paused sandboxes that match, in no order.
 func (m *Manager) List(match func(*Sandbox) bool) []Sandbox {
+	return m.ListWithLost(func(s *Sandbox) bool { return s.State != Lost && match(s) })
+}
+
+// ListWithLost is List with the lost sandboxes too.
+func (m *Manager) ListWithLost(match func(*Sandbox) bool) []Sandbox {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	var list []Sandbox
 	for _, e := range m.entries {
-		if e.record.State != Lost && match(&e.record) {
+		if match(&e.record) {
 			list = append(list, e.record)
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -258,5 +259,31 @@ func TestRetentionDeletesOnlyWhatStaysPaused(t *testing.T) {
 	w.await("the retention runs out", func() bool { return w.state(expiring.ID) == absent })
 	if kept, _ := w.Get(spared.ID); w.state(running.ID) != Running || kept.State != Paused || !kept.ExpiresAt().IsZero() {
 		t.Errorf("the others are %s and %+v", w.state(running.ID), kept)
+	}
+}
+
+func TestInterruptedSandboxesResumeWithTheTimeTheyHadLeft(t *testing.T) {
+	w, ctx := newWorld(t, 0, 10), t.Context()
+	waiting, visited, paused, old := w.mustCreate(Spec{}), w.mustCreate(Spec{}), w.mustCreate(Spec{}), w.mustCreate(Spec{})
+	if err := errors.Join(w.Pause(ctx, paused.ID, PauseOptions{}), w.Interrupt(ctx)); err != nil {
+		t.Fatal(err)
+	}
+	if s, err := w.Wake(ctx, visited.ID); err != nil || s.State != Running || w.state(waiting.ID) != Paused {
+		t.Fatalf("traffic found a sandbox %s (%v), and the other is %s", s.State, err, w.state(waiting.ID))
+	}
+	record, _ := w.Get(old.ID)
+	record.Boot = "an earlier boot"
+	if err := w.table.Put(old.ID, record); err != nil {
+		t.Fatal(err)
+	}
+	w.restart()
+	if err := w.ResumeInterrupted(ctx); err != nil {
+		t.Fatal(err)
+	}
+	if got := []State{w.state(waiting.ID), w.state(paused.ID), w.state(old.ID)}; !slices.Equal(got, []State{Running, Paused, Paused}) {
+		t.Errorf("the states are %v", got)
+	}
+	if now, _ := w.Get(waiting.ID); now.EndAt.Before(waiting.EndAt) || now.EndAt.After(time.Now().Add(time.Hour)) {
+		t.Errorf("the deadline moved from %s to %s", waiting.EndAt, now.EndAt)
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"sync"
 	"time"
 
 	"agentenv/guest"
@@ -17,7 +16,8 @@ const killPatience = 10 * time.Second
 
 // Create starts a new sandbox from a snapshot, which the caller must hold.
 // If ctx has ended by the time it runs, it is killed again, since nobody would learn its ID.
-func (m *Manager) Create(ctx context.Context, snapshot string, spec Spec, timeout time.Duration) (Sandbox, error) {
+func (m *Manager) Create(ctx context.Context, snapshot string, spec Spec, timeout time.Duration) (_ Sandbox, err error) {
+	defer observe("create", "", time.Now(), &err)
 	return m.create(ctx, snapshot, Sandbox{Spec: spec}, timeout)
 }
 
@@ -36,7 +36,7 @@ func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, t
 		return Sandbox{}, err
 	}
 	if ctx.Err() != nil {
-		return Sandbox{}, errors.Join(context.Cause(ctx), m.commit(e, kill, nil, nil))
+		return Sandbox{}, errors.Join(context.Cause(ctx), m.kill(e, "killed, because its client had left"))
 	}
 	return e.record, nil
 }
@@ -51,7 +51,7 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, snapshot string
 	maps.Copy(env, s.Env)
 	env["E2B_SANDBOX"], env[guest.IDVariable], env["E2B_TEMPLATE_ID"] = "true", s.ID, s.TemplateID
 	vm, err := m.engine.launch(ctx, launch{
-		Launch: Launch{Description: "agentenv sandbox " + s.ID, Snapshot: snapshot, Env: env, Egress: s.Egress},
+		Launch: Launch{Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Snapshot: snapshot, Env: env, Egress: s.Egress},
 		shape:  s.Shape, fromDisk: o.FromDisk, responsive: !s.Pause.Silent,
 	})
 	if err == nil {
@@ -87,8 +87,9 @@ func (m *Manager) Connect(ctx context.Context, id string, o ConnectOptions) (s S
 	return s, resumed, err
 }
 
-func (m *Manager) resume(ctx context.Context, e *entry, o ConnectOptions) error {
-	err := ErrPausedSilent
+func (m *Manager) resume(ctx context.Context, e *entry, o ConnectOptions) (err error) {
+	defer observe("resume", e.record.ID, time.Now(), &err)
+	err = ErrPausedSilent
 	if !e.record.Pause.Silent || o.FromDisk {
 		err = m.start(ctx, e, connect, e.record.Snapshot, o)
 	}
@@ -104,6 +105,8 @@ type PauseOptions struct {
 	DiskOnly bool
 	// RequireAnswer refuses to pause a guest that does not answer.
 	RequireAnswer bool
+
+	interrupt bool
 }
 
 // Pause stores a sandbox and ends its VM. It returns once the sandbox is on disk. If it fails, the sandbox runs on.
@@ -111,7 +114,8 @@ func (m *Manager) Pause(ctx context.Context, id string, o PauseOptions) error {
 	return m.on(ctx, id, pause, func(ctx context.Context, e *entry) error { return m.pause(ctx, e, o) })
 }
 
-func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) error {
+func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err error) {
+	defer observe("pause", e.record.ID, time.Now(), &err)
 	e.pausing.Store(true)
 	defer e.pausing.Store(false)
 	snapshot := ids.New()
@@ -122,8 +126,14 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) error {
 		err = m.engine.Sync(ctx, snapshot)
 	}
 	if now := time.Now().UTC(); err == nil {
+		console := e.vm.Console(ctx)
 		err = m.commit(e, pause, nil, func(s *Sandbox) {
-			s.Snapshot, s.EndAt, s.Pause = snapshot, now, PauseInfo{DiskOnly: o.DiskOnly, Silent: silent, RetainedFrom: now}
+			s.Pause = PauseInfo{DiskOnly: o.DiskOnly, Silent: silent, RetainedFrom: now}
+			if o.interrupt {
+				s.Pause.Remaining = max(s.EndAt.Sub(now), time.Second)
+			}
+			s.Snapshot, s.EndAt = snapshot, now
+			s.remember(console[max(0, len(console)-maxKeptConsole):]...)
 		})
 	}
 	if err != nil && e.vm.Continue(ctx) == nil {
@@ -132,32 +142,17 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) error {
 	return err
 }
 
-// PauseAll pauses every running sandbox, a few at a time.
-func (m *Manager) PauseAll(ctx context.Context) error {
-	running := m.List(func(s *Sandbox) bool { return s.State == Running })
-	errs, turns := make([]error, len(running)), make(chan struct{}, 4)
-	var wg sync.WaitGroup
-	for i, s := range running {
-		turns <- struct{}{}
-		wg.Go(func() {
-			defer func() { <-turns }()
-			if err := m.Pause(ctx, s.ID, PauseOptions{}); err != nil {
-				if now, _ := m.Get(s.ID); now.State == Running {
-					errs[i] = fmt.Errorf("pause sandbox %s: %w", s.ID, err)
-				}
-			}
-		})
-	}
-	wg.Wait()
-	return errors.Join(errs...)
-}
-
 // Kill ends a sandbox and deletes what it has stored.
-func (m *Manager) Kill(ctx context.Context, id string) error {
+func (m *Manager) Kill(ctx context.Context, id string) (err error) {
+	defer observe("kill", id, time.Now(), &err)
 	defer time.AfterFunc(killPatience, func() {
 		if _, _, vm := m.lookUp(id); vm != nil {
 			vm.Kill()
 		}
 	}).Stop()
-	return m.on(context.WithoutCancel(ctx), id, kill, func(_ context.Context, e *entry) error { return m.commit(e, kill, nil, nil) })
+	return m.on(context.WithoutCancel(ctx), id, kill, func(_ context.Context, e *entry) error { return m.kill(e, "killed") })
+}
+
+func (m *Manager) kill(e *entry, how string) error {
+	return m.commit(e, kill, nil, func(s *Sandbox) { s.Reason = how })
 }

@@ -4,10 +4,23 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"strings"
 	"time"
 
 	"agentenv/records"
+	"agentenv/vmunit"
 )
+
+var (
+	errEndedUnseen   = errors.New("its VM ended while the server was not running")
+	errHostRestarted = errors.New("the host went down while it was running")
+)
+
+// AnyOnRecord reports whether there are sandboxes, whose deadlines need a server.
+func AnyOnRecord(db *records.DB) (bool, error) {
+	all, err := table(db).All()
+	return len(all) > 0, err
+}
 
 // RunningSlots returns the slots that the records say are in use, which a new pool must keep.
 func RunningSlots(db *records.DB) ([]string, error) {
@@ -39,13 +52,14 @@ func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*
 		collector.Hold(record.Snapshot)
 		e := newEntry(record)
 		var vm machine
-		if record.State == Running {
-			vm = engine.adopt(record.Slot)
+		gone := errHostRestarted
+		if record.State == Running && record.Boot == bootID() {
+			vm, gone = engine.adopt(record.Slot)
 		}
 		m.apply(e, record, vm)
 		if vm == nil {
 			if record.State == Running {
-				m.markLost(e, "its VM ended while the server was not running")
+				m.markLost(e, gone)
 			}
 			<-e.turn
 			continue
@@ -56,7 +70,9 @@ func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*
 			defer func() { <-e.turn }()
 			if err := errors.Join(vm.SetEgress(record.Egress), vm.Continue(context.Background())); err != nil {
 				slog.Warn("cannot adopt a VM", "sandbox_id", record.ID, "error", err)
+				return
 			}
+			slog.Info("sandbox adopted by a new server process", "sandbox_id", record.ID)
 		})
 	}
 	return m, nil
@@ -92,10 +108,11 @@ func (m *Manager) noticeLoss(e *entry) bool {
 	if e.vm == nil || e.vm.Life().Err() == nil {
 		return false
 	}
-	m.markLost(e, context.Cause(e.vm.Life()).Error())
+	m.markLost(e, context.Cause(e.vm.Life()))
 	return true
 }
 
-func (m *Manager) markLost(e *entry, reason string) {
+func (m *Manager) markLost(e *entry, cause error) {
+	reason := strings.TrimPrefix(cause.Error(), vmunit.ErrStopped.Error()+": ")
 	_ = m.commit(e, lose, nil, func(s *Sandbox) { s.Reason, s.EndAt = reason, time.Now().UTC() }) // a loss always commits
 }

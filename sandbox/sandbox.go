@@ -65,13 +65,15 @@ type Sandbox struct {
 	EndAt time.Time `json:"endAt"`
 	// Slot is where it runs.
 	Slot string `json:"slot,omitempty"`
+	// Boot is the boot of the host in which it last ran.
+	Boot string `json:"boot,omitempty"`
 	// Snapshot is its last pause, if it has had one.
 	Snapshot string `json:"snapshot,omitempty"`
 	// Pause describes the pause of a paused sandbox.
 	Pause PauseInfo `json:"pause,omitzero"`
-	// Reason says why it was lost.
+	// Reason says why it was lost or killed.
 	Reason string `json:"reason,omitempty"`
-	// History is its latest changes of state.
+	// History is its latest changes of state, and the end of its console at each pause.
 	History []guest.LogLine `json:"history,omitempty"`
 }
 
@@ -80,6 +82,8 @@ type PauseInfo struct {
 	DiskOnly bool `json:"diskOnly,omitempty"`
 	// Silent means that the guest did not answer, so its memory is not worth resuming.
 	Silent bool `json:"silent,omitempty"`
+	// Remaining is set if nobody asked for the pause, and is the time that the sandbox had left.
+	Remaining time.Duration `json:"remaining,omitempty"`
 	// RetainedFrom is when the retention began to run.
 	RetainedFrom time.Time `json:"retainedFrom"`
 }

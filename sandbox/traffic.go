@@ -10,16 +10,19 @@ import (
 	"agentenv/vmunit/network"
 )
 
-// Wake returns a sandbox for traffic, first resuming it if it is paused and asked for that.
+// Wake returns a sandbox for traffic, first resuming it if it is paused and asked for that, or never asked to be paused.
 // Traffic never starts one from its disk, since the processes that it is meant for would be gone.
 func (m *Manager) Wake(ctx context.Context, id string) (s Sandbox, err error) {
 	e, s, _ := m.lookUp(id)
-	if s.AutoResume == 0 || s.State == Running && !e.pausing.Load() {
+	if e == nil || !e.pausing.Load() && !s.interrupted() && (s.AutoResume == 0 || s.State == Running) {
 		return s, s.missing(id)
 	}
 	err = m.on(ctx, id, connect, func(ctx context.Context, e *entry) (err error) {
-		if e.record.State == Paused && !e.record.Pause.DiskOnly {
-			err = m.resume(ctx, e, ConnectOptions{Timeout: e.record.AutoResume})
+		switch s := e.record; {
+		case s.interrupted():
+			err = m.resume(ctx, e, ConnectOptions{Timeout: s.Pause.Remaining})
+		case s.State == Paused && s.AutoResume != 0 && !s.Pause.DiskOnly:
+			err = m.resume(ctx, e, ConnectOptions{Timeout: s.AutoResume})
 		}
 		s = e.record
 		return err

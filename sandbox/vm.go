@@ -53,6 +53,15 @@ func (vm *VM) Activity(ctx context.Context, q guest.ActivityQuery) (a guest.Acti
 	return a, err
 }
 
+// Console returns what the VM has printed lately, or nothing if the store cannot tell.
+func (vm *VM) Console(ctx context.Context) (log []guest.LogLine) {
+	lines, _ := vm.engine.store.ConsoleLines(ctx, vm.slot.Name)
+	for _, line := range lines {
+		log = append(log, guest.LogLine{Time: line.Time, Message: "console: " + line.Text})
+	}
+	return log
+}
+
 // DiskPath is where the host can open the VM's writable drive.
 func (vm *VM) DiskPath() string { return vm.engine.store.DiskPath(vm.slot.Name) }
 

@@ -1,14 +1,16 @@
 package settings
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"net/url"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
+	"unicode"
 )
 
 // maxRunDir leaves room for a slot's socket within the 108 bytes of a Unix socket's path.
@@ -17,18 +19,20 @@ const maxRunDir = 64
 // complete checks the settings and fills in those that follow from others.
 func (s *Settings) complete() error {
 	if s.RunDir == "" {
-		s.RunDir = "/run/agentenv" + s.instance()
+		s.RunDir = DefaultRunDir + s.Instance
 	}
 	subnet, dns := s.Network.Subnet, s.Network.DNS
-	_, _, badListen := net.SplitHostPort(s.Listen)
-	return errors.Join(
-		require(badListen == nil, "listen must be an address and a port, such as 127.0.0.1:8000, not %q", s.Listen),
+	return s.locate(
+		require(validListen.MatchString(s.Listen), "listen must be an address and a port, such as 127.0.0.1:8000, not %q", s.Listen),
 		absolute("data_dir", s.DataDir, true), absolute("run_dir", s.RunDir, true),
 		absolute("firecracker.binary", s.Firecracker.Binary, false), absolute("setup.files", s.Setup.Files, false),
 		require(len(s.RunDir) <= maxRunDir, "run_dir must be at most %d bytes long, because it holds sockets", maxRunDir),
 		oneOf("vmm", s.VMM, "auto", "firecracker", "qemu"),
 		oneOf("supervisor", s.Supervisor, "auto", "systemd", "plain"),
 		oneOf("log_level", s.LogLevel, "debug", "info", "warn", "error"),
+		between("sandbox.cpus", s.Sandbox.CPUs, 1, 32),
+		between("sandbox.memory_mib", s.Sandbox.MemoryMiB, 256, 256<<10),
+		between("sandbox.disk_mib", s.Sandbox.DiskMiB, 256, 1<<20),
 		between("sandbox.idle_slots", s.Sandbox.IdleSlots, 0, 512),
 		between("sandbox.guest_timeout_seconds", s.Sandbox.GuestTimeoutSeconds, 1, 600),
 		between("limits.max_running", s.Limits.MaxRunning, 1, 3072),
@@ -42,6 +46,23 @@ func (s *Settings) complete() error {
 	)
 }
 
+var validListen = regexp.MustCompile(`^([\w.-]*|\[[\w:.]+\]):\d{1,5}$`)
+
+// locate gives each error, which starts with the name of its setting, the line of that.
+func (s *Settings) locate(errs ...error) error {
+	for i, err := range errs {
+		if err == nil {
+			continue
+		}
+		name, _, _ := strings.Cut(err.Error(), " ")
+		table, _, _ := strings.Cut(name, ".")
+		if line := cmp.Or(s.lines[name], s.lines[table]); line != 0 {
+			errs[i] = fmt.Errorf("line %d: %w", line, err)
+		}
+	}
+	return errors.Join(errs...)
+}
+
 func require(ok bool, format string, args ...any) error {
 	if ok {
 		return nil
@@ -50,6 +71,10 @@ func require(ok bool, format string, args ...any) error {
 }
 
 func absolute(name, path string, needed bool) error {
+	// Paths go into unit files, whose settings each unquote in their own way.
+	if strings.ContainsFunc(path, func(r rune) bool { return unicode.IsControl(r) || r == '"' || r == '\\' }) {
+		return fmt.Errorf("%s must have no control character, double quote or backslash, unlike %q", name, path)
+	}
 	return require(filepath.IsAbs(path) || path == "" && !needed, "%s must be an absolute path, not %q", name, path)
 }
 

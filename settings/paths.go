@@ -6,12 +6,16 @@ import (
 	"path/filepath"
 )
 
-const defaultDataDir = "/var/lib/agentenv"
+// The defaults that the packaged units have too.
+const (
+	DefaultListen  = "127.0.0.1:8000"
+	DefaultDataDir = "/var/lib/agentenv"
+	DefaultRunDir  = "/run/agentenv"
+)
 
-// instance tells the sockets and units of a server with a data folder of its own from those of the usual one.
-func (s *Settings) instance() string {
-	dir := filepath.Clean(s.DataDir)
-	if dir == defaultDataDir {
+func instanceOf(dataDir string) string {
+	dir := filepath.Clean(dataDir)
+	if dir == DefaultDataDir {
 		return ""
 	}
 	sum := sha256.Sum256([]byte(dir))
@@ -19,7 +23,7 @@ func (s *Settings) instance() string {
 }
 
 // ServiceName is the name of a helper's unit, without ".service".
-func (s *Settings) ServiceName(role string) string { return "agentenv-" + role + s.instance() }
+func (s *Settings) ServiceName(role string) string { return "agentenv-" + role + s.Instance }
 
 // Data is a path in the data folder, which holds all that lasts.
 func (s *Settings) Data(elem ...string) string {
@@ -30,4 +34,9 @@ func (s *Settings) Data(elem ...string) string {
 func (s *Settings) Run(name string) string { return filepath.Join(s.RunDir, name) }
 
 // Socket is where the process with a role listens: "admin", "store" or "images".
-func (s *Settings) Socket(role string) string { return s.Run(role + ".sock") }
+func (s *Settings) Socket(role string) string {
+	if role == "images" { // the store, which cannot enter the folder above, keeps this one open
+		return filepath.Join(s.RunDir, "shared", "images.sock")
+	}
+	return s.Run(role + ".sock")
+}

@@ -9,9 +9,11 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
+	"github.com/pelletier/go-toml/v2/unstable"
 )
 
 // DefaultFile is read if it exists and no other file is named.
@@ -27,6 +29,10 @@ const (
 type Settings struct {
 	// File is where these came from, or empty if they are the defaults.
 	File string `toml:"-"`
+	// Instance tells the sockets and units of a second server from those of the usual one, for which it is empty.
+	Instance string `toml:"-"`
+	// lines has the line of each setting that the file has.
+	lines map[string]int
 
 	Listen     string `toml:"listen"`
 	DataDir    string `toml:"data_dir"`
@@ -63,7 +69,7 @@ type Settings struct {
 }
 
 func defaults() Settings {
-	s := Settings{Listen: "127.0.0.1:8000", DataDir: defaultDataDir, VMM: "auto", Supervisor: "auto", LogLevel: "info"}
+	s := Settings{Listen: DefaultListen, DataDir: DefaultDataDir, VMM: "auto", Supervisor: "auto", LogLevel: "info"}
 	s.Sandbox.CPUs, s.Sandbox.MemoryMiB, s.Sandbox.DiskMiB = 2, 512, 20<<10
 	s.Sandbox.IdleSlots, s.Sandbox.GuestTimeoutSeconds = 4, 20
 	s.Limits.MaxRunning, s.Limits.MaxTimeoutSeconds = 1024, 30*24*3600
@@ -84,7 +90,11 @@ func Load(file string) (Settings, error) {
 	}
 	s, err := parse(content)
 	if err == nil {
-		s.File, s.DataDir = file, cmp.Or(os.Getenv(DataDirVariable), s.DataDir)
+		// The usual file describes the usual server, wherever it puts the data.
+		usual := cmp.Or(file, DefaultFile) == DefaultFile && os.Getenv(DataDirVariable) == ""
+		if s.File, s.DataDir = file, cmp.Or(os.Getenv(DataDirVariable), s.DataDir); !usual {
+			s.Instance = instanceOf(s.DataDir)
+		}
 		err = s.complete()
 	}
 	if err != nil {
@@ -109,5 +119,27 @@ func parse(content []byte) (Settings, error) {
 		text := strings.Split(string(content), "\n")[line-1]
 		return s, fmt.Errorf("line %d (%.80q): %s", line, strings.TrimSpace(text), strings.TrimPrefix(bad.Error(), "toml: "))
 	}
+	s.lines = findLines(content)
 	return s, err
+}
+
+// Has reports whether the file sets a setting, such as "limits.max_running".
+func (s *Settings) Has(name string) bool { return s.lines[name] != 0 }
+
+func findLines(content []byte) map[string]int {
+	lines := map[string]int{}
+	var p unstable.Parser
+	var table []string
+	for p.Reset(content); p.NextExpression(); {
+		var key []string
+		var line int
+		for parts := p.Expression().Key(); parts.Next(); {
+			key, line = append(key, strings.ToLower(string(parts.Node().Data))), p.Shape(parts.Node().Raw).Start.Line
+		}
+		if p.Expression().Kind != unstable.KeyValue {
+			table, key = key, nil
+		}
+		lines[strings.Join(slices.Concat(table, key), ".")] = line
+	}
+	return lines
 }

@@ -1,12 +1,17 @@
 package settings
 
 import (
+	"errors"
+	"maps"
 	"os"
 	"path/filepath"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
+
+	"github.com/pelletier/go-toml/v2"
 )
 
 func load(t *testing.T, content string) (Settings, error) {
@@ -16,18 +21,34 @@ func load(t *testing.T, content string) (Settings, error) {
 		t.Fatal(err)
 	}
 	s, err := Load(file)
-	s.File = ""
+	s.File, s.lines = "", nil
 	return s, err
 }
 
-func TestTheManualShowsTheDefaults(t *testing.T) {
-	manual, err := os.ReadFile("../docs/settings.md")
+func TestThePackagedFileShowsEveryDefault(t *testing.T) {
+	conffile, err := os.ReadFile("../packaging/config.toml")
 	if err != nil {
 		t.Fatal(err)
 	}
-	example := string(regexp.MustCompile("(?s)```toml\n(.*?)```").FindSubmatch(manual)[1])
+	example := regexp.MustCompile(`(?m)^#(\w)`).ReplaceAllString(string(conffile), "$1")
+	var all map[string]any
+	encoded, err := toml.Marshal(defaults())
+	if err = errors.Join(err, toml.Unmarshal(encoded, &all)); err != nil {
+		t.Fatal(err)
+	}
+	for name, value := range all {
+		names := []string{name}
+		if table, ok := value.(map[string]any); ok {
+			names = slices.Collect(maps.Keys(table))
+		}
+		for _, name := range names {
+			if !strings.Contains(string(conffile), name+" = ") {
+				t.Errorf("the packaged file lacks %s", name)
+			}
+		}
+	}
 	want, _ := load(t, "")
-	for name, content := range map[string]string{"as printed": example, "saved on Windows": "\ufeff" + strings.ReplaceAll(example, "\n", "\r\n")} {
+	for name, content := range map[string]string{"as installed": string(conffile), "uncommented": example, "saved on Windows": "\ufeff" + strings.ReplaceAll(example, "\n", "\r\n")} {
 		if got, err := load(t, content); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %+v, %v\nwant %+v", name, got, err, want)
 		}
@@ -40,7 +61,11 @@ func TestMistakesAreNamed(t *testing.T) {
 		"vmm = \"qemu\"\nsandbox.cpus = \"two\"": "line 2",
 		"listen = 8000":                          "line 1",
 		"vmm = qemu":                             "line 1",
-		"vmm = \"xen\"":                          "vmm must be one of",
+		"\r\nvmm = \"xen\"":                      "line 2: vmm must be one of",
+		"[limits]\n\nmax_running = 0":            "line 3: limits.max_running",
+		"\nsandbox = { cpus = 0 }":               "line 2: sandbox.cpus",
+		"listen = \"a\\nb:1\"":                   "line 1: listen must be",
+		"data_dir = '/a\"b'":                     "double quote",
 		"data_dir = \"here\"":                    "data_dir must be an absolute path",
 		"limits.max_running = 0":                 "limits.max_running must be from 1",
 		"network.subnet = \"10.0.0.0/30\"":       "/24 or larger",

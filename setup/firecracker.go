@@ -7,14 +7,13 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"os"
 	"path/filepath"
 
-	"agentenv/internal/durable"
+	"agentenv/vmunit/firecracker"
 )
 
 // maxArchive is many times the size of a release.
@@ -30,10 +29,8 @@ var Firecracker = Release{
 	SHA256:  "1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd",
 }
 
-// Binary is where Install puts the release. Each has its own folder, because a snapshot loads only in the release that took it.
-func (r Release) Binary(dataDir string) string {
-	return filepath.Join(dataDir, "firecracker", r.Version, "firecracker")
-}
+// Binary is where Install puts the release.
+func (r Release) Binary(shelf firecracker.Shelf) string { return shelf.Binary(r.Version[1:]) }
 
 func (r Release) verify(archive []byte) error {
 	if sum := sha256.Sum256(archive); hex.EncodeToString(sum[:]) != r.SHA256 {
@@ -69,8 +66,8 @@ func (r Release) Fetch(ctx context.Context, dir string) error {
 	})
 }
 
-// Install checks the archive in dir and unpacks its Firecracker into the data folder.
-func (r Release) Install(dir, dataDir string) error {
+// Install checks the archive in dir and unpacks its Firecracker onto the shelf.
+func (r Release) Install(dir string, shelf firecracker.Shelf) error {
 	path := filepath.Join(dir, FirecrackerFile)
 	archive, err := os.ReadFile(path)
 	if err != nil {
@@ -91,10 +88,10 @@ func (r Release) Install(dir, dataDir string) error {
 		}
 		if filepath.Clean(header.Name) == want {
 			binary, err := io.ReadAll(members)
-			if err = errors.Join(err, os.MkdirAll(filepath.Dir(r.Binary(dataDir)), 0o755)); err != nil {
+			if err != nil {
 				return err
 			}
-			return durable.WriteFile(r.Binary(dataDir), binary, 0o755)
+			return shelf.Put(r.Version[1:], binary)
 		}
 	}
 }

@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"agentenv/vmunit/firecracker"
 )
 
 // standInRelease serves an archive laid out as Firecracker's are.
@@ -33,7 +35,7 @@ func standInRelease(t *testing.T) Release {
 }
 
 func TestFetchAndInstall(t *testing.T) {
-	release, files, data := standInRelease(t), t.TempDir(), t.TempDir()
+	release, files, data := standInRelease(t), t.TempDir(), firecracker.Shelf(t.TempDir())
 	if err := errors.Join(release.Fetch(t.Context(), files), release.Install(files, data)); err != nil {
 		t.Fatal(err)
 	}
@@ -43,7 +45,7 @@ func TestFetchAndInstall(t *testing.T) {
 }
 
 func TestAnArchiveWithAnotherHashIsRefused(t *testing.T) {
-	release, files, data := standInRelease(t), t.TempDir(), t.TempDir()
+	release, files, data := standInRelease(t), t.TempDir(), firecracker.Shelf(t.TempDir())
 	pinned := release
 	pinned.SHA256 = Firecracker.SHA256
 	err := pinned.Fetch(t.Context(), files)

@@ -14,7 +14,9 @@ import (
 type Requirement struct {
 	Name   string
 	Remedy string
-	check  func() error
+	// Package is set for what our own package depends on.
+	Package bool
+	check   func() error
 }
 
 // Check returns nil, or an error that names the requirement and the remedy.
@@ -36,7 +38,7 @@ func device(path string) func() error {
 }
 
 func program(name, debianPackage string) Requirement {
-	return Requirement{name, "install the package " + debianPackage, func() error {
+	return Requirement{name, "install the package " + debianPackage, true, func() error {
 		_, err := exec.LookPath(name)
 		return err
 	}}
@@ -44,21 +46,21 @@ func program(name, debianPackage string) Requirement {
 
 // ServerRequirements are what a server needs to run sandboxes, besides a VMM.
 var ServerRequirements = []Requirement{
-	{"x86-64", "agentenv has no guest for other processors", func() error {
+	{"x86-64", "agentenv has no guest for other processors", false, func() error {
 		if runtime.GOARCH != "amd64" {
 			return errors.New("this host is " + runtime.GOARCH)
 		}
 		return nil
 	}},
-	{"root", "run it with sudo", func() error {
+	{"root", "run it with sudo", false, func() error {
 		if os.Geteuid() != 0 {
 			return errors.New("mounts and network namespaces need it")
 		}
 		return nil
 	}},
-	{"FUSE", "run modprobe fuse, and in a container pass /dev/fuse in", device("/dev/fuse")},
-	{"tun", "run modprobe tun, and in a container pass /dev/net/tun in", device("/dev/net/tun")},
-	{"nftables", "run modprobe nf_tables, and in a container grant CAP_NET_ADMIN", network.CheckNftables},
+	{"FUSE", "run modprobe fuse, and in a container pass /dev/fuse in", false, device("/dev/fuse")},
+	{"tun", "run modprobe tun, and in a container pass /dev/net/tun in", false, device("/dev/net/tun")},
+	{"nftables", "run modprobe nf_tables, and in a container grant CAP_NET_ADMIN", false, network.CheckNftables},
 	program("mkfs.ext4", "e2fsprogs"),
 }
 

@@ -26,10 +26,11 @@ func (c *compactor) wake() {
 	}
 }
 
-func (s *Store) startCompactor() {
+// StartCompactor begins the merging of deep stacks. It is apart from Open so that the caller can change its user first.
+func (s *Store) StartCompactor() {
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan struct{})
-	s.compactor = compactor{signal: make(chan struct{}, 1), stop: func() { cancel(); <-done }}
+	s.compactor.stop = func() { cancel(); <-done }
 	go func() {
 		defer close(done)
 		for {

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"agentenv/internal/localrpc"
 )
@@ -101,9 +102,19 @@ func (c *Client) Attach(ctx context.Context, a Attachment) error {
 	return c.rpc.Do(ctx, callWarm, a.Slot)
 }
 
-// Console calls Store.Console.
+// ConsoleLines calls Store.Console.
+func (c *Client) ConsoleLines(ctx context.Context, name string) ([]Line, error) {
+	return localrpc.Call[[]Line](ctx, c.rpc, callConsole, name)
+}
+
+// Console is ConsoleLines as one text.
 func (c *Client) Console(ctx context.Context, name string) (string, error) {
-	return localrpc.Call[string](ctx, c.rpc, callConsole, name)
+	lines, err := c.ConsoleLines(ctx, name)
+	var text strings.Builder
+	for _, line := range lines {
+		text.WriteString(line.Text + "\n")
+	}
+	return text.String(), err
 }
 
 // BeginCapture calls Store.BeginCapture.

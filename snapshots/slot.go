@@ -29,7 +29,7 @@ const (
 type slot struct {
 	name          string
 	dir, imageDir *node
-	console       tail
+	console       *console
 	// machine is written with both Store.mu and mu held.
 	machine Machine
 
@@ -51,7 +51,7 @@ func (s *Store) OpenSlot(name string) error {
 	if !ids.Valid(name) {
 		return localrpc.Invalid("malformed slot name %q", name)
 	}
-	sl := &slot{name: name, dir: s.vms.newDir(), imageDir: s.images.mount.newDir()}
+	sl := &slot{name: name, dir: s.vms.newDir(), imageDir: s.images.mount.newDir(), console: newConsole(s.consoleRate)}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.slots[name] != nil {
@@ -90,6 +90,8 @@ func (s *Store) lockAttached(name string) (*slot, error) {
 // Attachment says what a slot's VM is made of.
 type Attachment struct {
 	Slot string `json:"slot"`
+	// Sandbox, if set, is the ID under which the VM's console is logged.
+	Sandbox string `json:"sandbox,omitempty"`
 	// Snapshot is empty for a VM that will boot, which gets zeroed memory and disk.
 	Snapshot string `json:"snapshot,omitempty"`
 	// Disk, if set, is another snapshot whose disk the VM gets instead.
@@ -106,6 +108,7 @@ func (s *Store) Attach(a Attachment) error {
 	if err != nil {
 		return err
 	}
+	sl.console.label(a.Sandbox)
 	v, err := s.useView(a)
 	if err != nil {
 		return err

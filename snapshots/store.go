@@ -16,6 +16,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/time/rate"
+
 	"agentenv/internal/durable"
 	"agentenv/internal/localrpc"
 )
@@ -39,7 +41,8 @@ type Store struct {
 	reads    struct{ memory, disk, state atomic.Int64 }
 	captures atomic.Int64
 
-	compactor compactor
+	compactor   compactor
+	consoleRate *rate.Limiter
 
 	mu        sync.Mutex
 	snapshots map[string]*snapshot
@@ -66,6 +69,9 @@ func Open(dir, mountDir string, images ImageReader) (*Store, error) {
 		layers:    &layerSet{dir: filepath.Join(dir, "layers"), byID: map[string]*layer{}},
 		snapshots: map[string]*snapshot{},
 		slots:     map[string]*slot{},
+
+		compactor:   compactor{signal: make(chan struct{}, 1), stop: func() {}},
+		consoleRate: rate.NewLimiter(allLinesPerSecond, allLineBurst),
 	}
 	if err := s.load(); err != nil {
 		return nil, err
@@ -83,11 +89,17 @@ func Open(dir, mountDir string, images ImageReader) (*Store, error) {
 		return nil, err
 	}
 	s.images = &imageFiles{mount: imageMount, reader: images, open: map[string]*imageFile{}}
-	s.startCompactor()
 	return s, nil
 }
 
-// Close unmounts the store, which ends any VM that still runs.
+// Unmount removes the mounts below mountDir, which a store that has died or has given up its privileges cannot do itself.
+func Unmount(mountDir string) {
+	for _, name := range []string{vmsMount, imagesMount} {
+		(&mount{dir: filepath.Join(mountDir, name)}).abort()
+	}
+}
+
+// Close unmounts the store if it may, which ends any VM that still runs.
 func (s *Store) Close() {
 	s.compactor.stop()
 	s.vms.abort()

@@ -56,6 +56,9 @@ func (f *fixture) must(err error) {
 
 func (f *fixture) open() {
 	store, err := Open(f.dataDir, f.mountDir, letters{})
+	if err == nil {
+		store.StartCompactor()
+	}
 	f.must(err)
 	f.Store = store
 }

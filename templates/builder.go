@@ -11,6 +11,11 @@ import (
 
 // fromImage completes a build that has its image and shape, and calls keep while its snapshot is held.
 func (c *Catalog) fromImage(ctx context.Context, build Build, keep func(Build) error) error {
+	identity, err := c.launcher.Identity(ctx)
+	if err != nil {
+		return err
+	}
+	build.VMM = identity.String()
 	vm, err := c.launcher.FromImage(ctx, "agentenv template build", build.Image, build.Shape)
 	if err != nil {
 		return err

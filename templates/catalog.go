@@ -3,7 +3,6 @@ package templates
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -112,25 +111,36 @@ func (c *Catalog) hold(reference string) (Template, Build, error) {
 
 // Create starts a sandbox from a template. prepare sees the spec that the template gives, and may complete or refuse it.
 func (c *Catalog) Create(ctx context.Context, reference string, timeout time.Duration, prepare func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
-	for rebuilt := false; ; rebuilt = true {
-		t, build, err := c.hold(reference)
-		if err != nil {
-			return sandbox.Sandbox{}, err
-		}
-		var s sandbox.Sandbox
-		spec := sandbox.Spec{TemplateID: t.ID, Alias: t.Name, Shape: build.Shape, Env: maps.Clone(build.Env)}
-		if err = prepare(&spec); err == nil {
-			s, err = c.sandboxes.Create(ctx, build.Snapshot, spec, timeout)
-		}
-		retry := errors.Is(err, sandbox.ErrIncompatible) && build.Image != "" && !rebuilt
-		if retry {
-			err = c.rebuild(ctx, t.ID, build)
-		}
-		c.collector.Release(build.Snapshot)
-		if !retry || err != nil {
-			return s, err
-		}
+	t, build, err := c.holdCurrent(ctx, reference)
+	if err != nil {
+		return sandbox.Sandbox{}, err
 	}
+	defer c.collector.Release(build.Snapshot)
+	spec := sandbox.Spec{TemplateID: t.ID, Alias: t.Name, Shape: build.Shape, Env: maps.Clone(build.Env)}
+	if err := prepare(&spec); err != nil {
+		return sandbox.Sandbox{}, err
+	}
+	return c.sandboxes.Create(ctx, build.Snapshot, spec, timeout)
+}
+
+// holdCurrent is hold, after making a build that is only an image again if the VMM or the CPU has changed.
+func (c *Catalog) holdCurrent(ctx context.Context, reference string) (Template, Build, error) {
+	t, build, err := c.hold(reference)
+	if err != nil || build.Image == "" {
+		return t, build, err
+	}
+	identity, err := c.launcher.Identity(ctx)
+	if err == nil && build.VMM == identity.String() {
+		return t, build, nil
+	}
+	defer c.collector.Release(build.Snapshot)
+	if err == nil {
+		err = c.rebuild(ctx, t.ID, build)
+	}
+	if err != nil {
+		return t, build, err
+	}
+	return c.hold(reference)
 }
 
 // rebuild makes a build again for this host's VMM and CPU. It goes on if the caller leaves, and the caller's retry joins it.
@@ -141,7 +151,7 @@ func (c *Catalog) rebuild(ctx context.Context, templateID string, stale Build) e
 				t.Builds = slices.Clone(t.Builds)
 				for i, b := range t.Builds {
 					if b.Snapshot == stale.Snapshot {
-						t.Builds[i].Snapshot, t.Builds[i].Shape = fresh.Snapshot, fresh.Shape
+						t.Builds[i].Snapshot, t.Builds[i].Shape, t.Builds[i].VMM = fresh.Snapshot, fresh.Shape, fresh.VMM
 					}
 				}
 				return t, nil

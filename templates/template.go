@@ -46,6 +46,8 @@ type Build struct {
 	sandbox.Shape
 	// Image is set for a build that is only an image, and so can be made again for another VMM.
 	Image string `json:"image,omitempty"`
+	// VMM is what such a build was made for.
+	VMM string `json:"vmm,omitempty"`
 	// SandboxID and Env are set for a snapshot of a sandbox.
 	SandboxID string            `json:"sandboxID,omitempty"`
 	Env       map[string]string `json:"env,omitempty"`

@@ -47,6 +47,8 @@ type bench struct {
 	pool    *vmunit.Pool
 	engine  *sandbox.Engine
 	machine snapshots.Machine
+	// bootCheck is a script that must succeed in a guest of this driver.
+	bootCheck string
 }
 
 func must[T any](value T, err error) func(*testing.T) T {
@@ -151,7 +153,9 @@ func (b *bench) boot() *sandbox.VM {
 // TestConformance is what every driver must do.
 func TestConformance(t *testing.T) {
 	t.Run("qemu", func(t *testing.T) {
-		conform(newBench(t, func(agentenv string) vmunit.Driver { return qemu.NewDriver(agentenv, "launch-qemu") }))
+		b := newBench(t, func(agentenv string) vmunit.Driver { return qemu.NewDriver(agentenv, "launch-qemu") })
+		b.bootCheck = "! grep -qw cx16 /proc/cpuinfo || exit 1" // a kernel that uses it panics now and then
+		conform(b)
 	})
 	t.Run("firecracker", func(t *testing.T) {
 		binary := os.Getenv("FIRECRACKER_BIN")
@@ -161,7 +165,7 @@ func TestConformance(t *testing.T) {
 		if err := firecracker.CheckKVM(); err != nil {
 			t.Skipf("no usable KVM, so use make test-lab: %v", err)
 		}
-		conform(newBench(t, func(string) vmunit.Driver { return firecracker.NewDriver(must(filepath.Abs(binary))(t)) }))
+		conform(newBench(t, func(string) vmunit.Driver { return firecracker.NewDriver(must(filepath.Abs(binary))(t), "") }))
 	})
 }
 
@@ -171,6 +175,7 @@ func conform(b *bench) {
 	if got := b.run(guest.NewClient(source.Dial), "nproc; cat /sys/block/vd?/ro"); got != "2 1 0 1" {
 		suite.Fatalf("the CPUs and the drives' read-only flags are %q", got)
 	}
+	b.run(guest.NewClient(source.Dial), b.bootCheck)
 	b.put(source, "booted")
 	first := b.capture(source)
 	b.put(source, "then")
@@ -239,7 +244,7 @@ func conform(b *bench) {
 		}
 	})
 	step("a snapshot that cannot be loaded is an error", func(t *testing.T) {
-		slot := must(b.pool.Claim(ctx, "agentenv test", vmunit.Size{VCPUs: 1, MemoryMiB: 256}))(t)
+		slot := must(b.pool.Claim(ctx, "agentenv test", vmunit.Size{VCPUs: 1, MemoryMiB: 256}, ""))(t)
 		b.check(b.store.Attach(ctx, snapshots.Attachment{Slot: slot.Name, Machine: b.machine, WriteOpens: true}))
 		if slot.Load(ctx, vmunit.Size{VCPUs: 1, MemoryMiB: 256}) == nil {
 			t.Error("an empty state was loaded")

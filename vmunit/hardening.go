@@ -8,7 +8,11 @@ import (
 	sd "github.com/coreos/go-systemd/v22/dbus"
 )
 
-const slice = "agentenv.slice"
+const (
+	slice = "agentenv.slice"
+	// shutdownUnit pauses the sandboxes as it stops, so their VMs must stop after it.
+	shutdownUnit = "agentenv-shutdown.service"
+)
 
 // These mirror the D-Bus types of the properties that take them.
 type (
@@ -22,7 +26,11 @@ type (
 		Allow bool
 		Names []string
 	}
-	exitStatuses struct{ Codes, Signals []int32 }
+	addressRange struct {
+		Family  int32
+		Address []byte
+		Bits    uint32
+	}
 )
 
 // vmProperties confines a VMM as Firecracker's jailer would: an empty root, a user and network of its own, and no privilege.
@@ -49,11 +57,10 @@ func vmProperties(spec unitSpec, storeUnit string) ([]sd.Property, error) {
 		devices = append(devices, deviceAccess{device, "rw"})
 	}
 	properties := []sd.Property{
-		sd.PropDescription("agentenv idle slot"), execStart(spec.argv()), sd.PropType("exec"), sd.PropSlice(slice),
-		sd.PropBindsTo(storeUnit), sd.PropAfter(storeUnit),
-		property("CollectMode", "inactive-or-failed"),
+		sd.PropDescription("agentenv idle slot"), command("ExecStart", spec.argv()), sd.PropType("exec"), sd.PropSlice(slice),
+		sd.PropBindsTo(storeUnit), sd.PropAfter(storeUnit), sd.PropBefore(shutdownUnit),
+		property("RemainAfterExit", true),
 		property("KillSignal", int32(syscall.SIGKILL)),
-		property("SuccessExitStatus", exitStatuses{Codes: []int32{}, Signals: []int32{int32(syscall.SIGKILL)}}),
 		property("StandardOutputFileToAppend", spec.Output),
 		property("StandardError", "inherit"),
 
@@ -67,11 +74,14 @@ func vmProperties(spec unitSpec, storeUnit string) ([]sd.Property, error) {
 		property("CapabilityBoundingSet", uint64(0)),
 		property("RestrictNamespaces", uint64(0)),
 		property("RestrictAddressFamilies", allowList{true, []string{"AF_UNIX"}}),
+		property("IPAddressDeny", []addressRange{{syscall.AF_INET, make([]byte, 4), 0}, {syscall.AF_INET6, make([]byte, 16), 0}}),
 		property("SystemCallArchitectures", []string{"native"}),
 		property("SystemCallFilter", allowList{true, []string{"@system-service", "seccomp"}}),
-		property("SystemCallFilter", allowList{false, []string{"@privileged"}}),
+		property("SystemCallFilter", allowList{false, []string{"@privileged", "@resources"}}),
 		property("SystemCallErrorNumber", int32(syscall.EPERM)),
 		property("MemoryDenyWriteExecute", !spec.Program.JIT),
+		// The host's OOM killer should take one VM before the store, which would take them all.
+		property("OOMScoreAdjust", int32(500)),
 		property("UMask", uint32(0o077)),
 		property("TasksMax", uint64(256)),
 		property("LimitNOFILE", uint64(vmmOpenFiles)),
@@ -80,7 +90,7 @@ func vmProperties(spec unitSpec, storeUnit string) ([]sd.Property, error) {
 	}
 	for _, on := range []string{
 		"DynamicUser", "PrivateNetwork", "PrivateIPC", "NoNewPrivileges", "LockPersonality", "RestrictRealtime", "RestrictSUIDSGID",
-		"ProtectClock", "ProtectKernelModules",
+		"ProtectClock", "ProtectKernelModules", "ProtectKernelLogs",
 	} {
 		properties = append(properties, property(on, true))
 	}

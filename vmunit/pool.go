@@ -59,12 +59,14 @@ type Pool struct {
 	identity Identity
 	program  *Program // nil until the VMM has been found
 	slots    map[string]*Slot
+	// ended says why each slot that NewPool was to keep could not be. It does not change afterwards.
+	ended map[string]error
 }
 
 // NewPool returns a pool that has adopted the slots of an earlier process. It keeps
 // those that are named in keep and still run, for Find, and kills the rest.
 func NewPool(ctx context.Context, config Config, keep []string) (*Pool, error) {
-	p := &Pool{Config: config, idle: make(chan *Slot, config.Idle), refill: make(chan struct{}, 1), slots: map[string]*Slot{}}
+	p := &Pool{Config: config, idle: make(chan *Slot, config.Idle), refill: make(chan struct{}, 1), slots: map[string]*Slot{}, ended: map[string]error{}}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.stopFilling = func() {}
 	if err := errors.Join(os.MkdirAll(p.Dir, 0o700), os.MkdirAll(p.KernelsDir, 0o755), os.Chmod(p.KernelsDir, 0o755)); err != nil {
@@ -107,37 +109,21 @@ func (p *Pool) adopt(ctx context.Context, name string, keep bool) error {
 		return err
 	}
 	if s.process != nil && keep {
-		s.ns, _ = network.OpenNamespace(s.process.PID) // fails only if it has just exited
+		// A store that does not have the slot is not the one that the VM's memory came from.
+		if _, err := p.Files.Console(ctx, name); !storeEnded(err) {
+			s.ns, _ = network.OpenNamespace(s.process.PID) // fails only if it has just exited
+		}
 	}
 	if s.ns == nil {
+		if keep {
+			p.ended[name] = s.lastWords()
+		}
 		s.Kill()
 		s.release()
 		return nil
 	}
 	p.own(s)
 	return nil
-}
-
-// Probe returns the identity of the VMM, or says what to do to get one.
-func (p *Pool) Probe(ctx context.Context) (Identity, error) {
-	identity, _, err := p.probe(ctx)
-	return identity, err
-}
-
-func (p *Pool) probe(ctx context.Context) (Identity, Program, error) {
-	p.mu.Lock()
-	identity, found := p.identity, p.program
-	p.mu.Unlock()
-	if found != nil {
-		return identity, *found, nil
-	}
-	identity, program, err := p.Driver.Probe(ctx)
-	if err == nil {
-		p.mu.Lock()
-		p.identity, p.program = identity, &program
-		p.mu.Unlock()
-	}
-	return identity, program, err
 }
 
 // Find returns a slot that has not been released, or nil.
@@ -147,15 +133,47 @@ func (p *Pool) Find(name string) *Slot {
 	return p.slots[name]
 }
 
+// Ended says why a slot that NewPool was to keep is gone, or returns nil if nothing was left of it.
+func (p *Pool) Ended(name string) error { return p.ended[name] }
+
+// Usage counts the slots.
+type Usage struct {
+	Idle int `json:"idle"`
+	Busy int `json:"busy"`
+	// PrivateBytes is the memory that the VMMs do not share, most of which is what their guests have written.
+	PrivateBytes int64 `json:"privateBytes"`
+}
+
+// Usage returns the present counts.
+func (p *Pool) Usage() Usage {
+	slots := p.all()
+	u := Usage{Idle: len(p.idle)}
+	u.Busy = max(0, len(slots)-u.Idle)
+	for _, s := range slots {
+		u.PrivateBytes += s.process.privateBytes()
+	}
+	return u
+}
+
+func (p *Pool) all() []*Slot {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Values(p.slots))
+}
+
 // Claim returns an unused slot, whose unit now has the description and the limits for a VM of that size.
-func (p *Pool) Claim(ctx context.Context, description string, size Size) (*Slot, error) {
-	_, program, err := p.probe(ctx)
+// Its VMM is of the given version, or else the current one.
+func (p *Pool) Claim(ctx context.Context, description string, size Size, version string) (*Slot, error) {
+	program, current, err := p.programOf(ctx, version)
 	if err != nil {
 		return nil, err
 	}
-	s := p.takeIdle()
+	var s *Slot
+	if current {
+		s = p.takeIdle(program.Path)
+	}
 	if s == nil {
-		if s, err = p.start(ctx); err != nil {
+		if s, err = p.start(ctx, program); err != nil {
 			return nil, err
 		}
 	}
@@ -166,13 +184,15 @@ func (p *Pool) Claim(ctx context.Context, description string, size Size) (*Slot,
 	return s, nil
 }
 
-func (p *Pool) takeIdle() *Slot {
+// takeIdle returns an idle slot that runs program, and kills those before it that do not.
+func (p *Pool) takeIdle(program string) *Slot {
 	for {
 		select {
 		case s := <-p.idle:
-			if s.life.Err() == nil {
+			if s.life.Err() == nil && s.program == program {
 				return s
 			}
+			s.Kill()
 		default:
 			return nil
 		}
@@ -195,7 +215,11 @@ func (p *Pool) keepFull(ctx context.Context) {
 			return
 		}
 		for len(p.idle) < cap(p.idle) && ctx.Err() == nil {
-			s, err := p.start(ctx)
+			var s *Slot
+			_, program, err := p.probe(ctx)
+			if err == nil {
+				s, err = p.start(ctx, program)
+			}
 			if err != nil {
 				if ctx.Err() == nil {
 					slog.Warn("cannot start an idle slot", "error", err)
@@ -207,18 +231,15 @@ func (p *Pool) keepFull(ctx context.Context) {
 	}
 }
 
-func (p *Pool) start(ctx context.Context) (*Slot, error) {
+func (p *Pool) start(ctx context.Context, program Program) (*Slot, error) {
 	ctx, cancel := context.WithTimeout(ctx, startLimit)
 	defer cancel()
-	_, program, err := p.probe(ctx)
-	if err != nil {
-		return nil, err
-	}
 	link, err := p.Network.Reserve()
 	if err != nil {
 		return nil, err
 	}
 	s := p.newSlot(ids.Hex(6)+linkMark+strconv.Itoa(link), link)
+	s.program = program.Path
 	if err := s.start(ctx, program); err != nil {
 		if s.process != nil {
 			select {
@@ -264,10 +285,7 @@ func (p *Pool) own(s *Slot) {
 
 // KillAll ends every slot, in use or not, giving reason as the cause.
 func (p *Pool) KillAll(reason string) {
-	p.mu.Lock()
-	slots := slices.Collect(maps.Values(p.slots))
-	p.mu.Unlock()
-	for _, s := range slots {
+	for _, s := range p.all() {
 		s.KillBecause(reason)
 	}
 }
@@ -275,9 +293,7 @@ func (p *Pool) KillAll(reason string) {
 // Close releases the idle and stopped slots. Running VMs are left for the next process to adopt.
 func (p *Pool) Close() {
 	p.stopFilling()
-	for s := p.takeIdle(); s != nil; s = p.takeIdle() {
-		s.Kill()
-	}
+	p.takeIdle("")
 	p.cancel()
 	p.wg.Wait()
 }

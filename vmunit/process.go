@@ -56,3 +56,11 @@ func (p *Process) Signal(sig unix.Signal) {
 
 // Forget stops following the process and leaves it running.
 func (p *Process) Forget() { _ = p.pidfd.Close() }
+
+// privateBytes is the process's anonymous memory, or 0 if it has ended.
+func (p *Process) privateBytes() int64 {
+	statm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/statm", p.PID))
+	var size, resident, shared int64
+	_, _ = fmt.Sscan(string(statm), &size, &resident, &shared)
+	return (resident - shared) * int64(os.Getpagesize())
+}

@@ -8,7 +8,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -26,6 +25,7 @@ type Slot struct {
 
 	pool    *Pool
 	link    int
+	program string // the VMM's path; empty in an adopted slot
 	process *Process
 	ns      *network.Namespace
 	// life ends, with the reason as its cause, when the VMM is killed or exits.
@@ -154,13 +154,6 @@ func (s *Slot) start(ctx context.Context, program Program) error {
 	return awaitSocket(ctx, s.socket(), process)
 }
 
-func (s *Slot) lastWords() error {
-	ctx, cancel := context.WithTimeout(context.Background(), storeLimit)
-	defer cancel()
-	console, _ := s.pool.Files.Console(ctx, s.Name) // a dead store has none
-	return exitReason(console)
-}
-
 func (s *Slot) stop() {
 	if s.process != nil {
 		s.process.Signal(syscall.SIGKILL)
@@ -175,6 +168,9 @@ func (s *Slot) release() {
 	defer cancel()
 	// First, because a VMM that waits for a read cannot exit.
 	err := p.Files.CloseSlot(ctx, s.Name)
+	if storeEnded(err) {
+		err = nil
+	}
 	if s.process != nil {
 		select {
 		case <-s.process.Exited():
@@ -182,6 +178,7 @@ func (s *Slot) release() {
 			err = errors.Join(err, errors.New("its VMM has not exited"))
 		}
 	}
+	err = errors.Join(err, p.Supervisor.releaseVM(ctx, s.Name))
 	p.Network.Release(s.link)
 	if s.ns != nil {
 		err = errors.Join(err, s.ns.Close())
@@ -193,22 +190,4 @@ func (s *Slot) release() {
 	delete(p.slots, s.Name)
 	p.mu.Unlock()
 	close(s.released)
-}
-
-// exitReason quotes the VMM's last words, which are the guest's too when its kernel panicked.
-func exitReason(console string) error {
-	var kept []string
-	for line := range strings.Lines(console) {
-		if line = strings.TrimSpace(line); line != "" {
-			kept = append(kept, line[:min(len(line), 300)])
-		}
-		// The cause of a panic comes before its long trace.
-		if strings.Contains(line, "Kernel panic") {
-			break
-		}
-	}
-	if len(kept) == 0 {
-		return fmt.Errorf("%w: its VMM exited or was killed", ErrStopped)
-	}
-	return fmt.Errorf("%w: its VMM exited after printing %q", ErrStopped, strings.Join(kept[max(0, len(kept)-4):], " | "))
 }

@@ -25,6 +25,10 @@ type Supervisor interface {
 	findVM(ctx context.Context, name, dir string) (*Process, error)
 	// claimVM names a unit's sandbox and sets its limits, where the supervisor has either.
 	claimVM(ctx context.Context, name, description string, size Size, overheadMiB int) error
+	// endOfVM says what ended a unit's process from outside, or nothing if that is not known.
+	endOfVM(ctx context.Context, name string) string
+	// releaseVM clears away a unit whose process has ended.
+	releaseVM(ctx context.Context, name string) error
 	startService(context.Context, Service) (*Process, error)
 }
 
@@ -67,6 +71,8 @@ type Service struct {
 	Name, Description string
 	Socket            string
 	Argv              []string
+	// Cleanup, if set, is a command that systemd runs after the service has ended.
+	Cleanup []string
 }
 
 // EnsureService returns the process that listens at the service's socket, starting it if there is none.

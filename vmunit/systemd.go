@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"time"
 
 	sd "github.com/coreos/go-systemd/v22/dbus"
 	"github.com/godbus/dbus/v5"
@@ -62,36 +63,87 @@ func (s *systemd) bus() (*sd.Conn, error) {
 	return s.conn, nil
 }
 
-func vmUnit(slot string) string { return "agentenv-vm-" + slot + ".service" }
+// UnitName returns the name of a slot's unit.
+func UnitName(slot string) string { return "agentenv-vm-" + slot + ".service" }
 
-// start runs a transient unit and returns its process once that has been executed.
-func (s *systemd) start(ctx context.Context, unit string, properties []sd.Property) (*Process, error) {
+// job is a call that makes systemd queue a job.
+type job func(conn *sd.Conn, result chan<- string) (int, error)
+
+// await queues a job and returns its result, such as "done".
+func (s *systemd) await(ctx context.Context, queue job) (string, error) {
 	conn, err := s.bus()
 	if err != nil {
-		return nil, err
+		return "", err
 	}
 	result := make(chan string, 1) // an unread channel would block every other job
-	if _, err := conn.StartTransientUnitContext(ctx, unit, "fail", properties, result); err != nil {
-		return nil, fmt.Errorf("start %s: %w", unit, err)
+	if _, err := queue(conn, result); err != nil {
+		return "", err
 	}
 	select {
-	case <-result:
-		p, err := s.mainProcess(ctx, unit)
-		if p == nil && err == nil {
-			err = fmt.Errorf("%[1]s did not start; see journalctl -u %[1]s", unit)
-		}
-		return p, err
+	case outcome := <-result:
+		return outcome, nil
 	case <-ctx.Done():
-		return nil, errors.Join(context.Cause(ctx), s.stop(context.WithoutCancel(ctx), unit, nil))
+		return "", context.Cause(ctx)
 	}
 }
 
-func (s *systemd) stop(ctx context.Context, unit string, result chan<- string) error {
-	conn, err := s.bus()
-	if err == nil {
-		_, err = conn.StopUnitContext(ctx, unit, "replace", result)
+// start starts a unit, a transient one if it is given properties, and returns its process once that has been executed.
+func (s *systemd) start(ctx context.Context, unit string, properties []sd.Property) (*Process, error) {
+	_, err := s.await(ctx, func(conn *sd.Conn, result chan<- string) (int, error) {
+		if properties == nil {
+			return conn.StartUnitContext(ctx, unit, "fail", result)
+		}
+		return conn.StartTransientUnitContext(ctx, unit, "fail", properties, result)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("start %s: %w", unit, err)
+	}
+	p, err := s.mainProcess(ctx, unit)
+	if p == nil && err == nil {
+		err = fmt.Errorf("%[1]s did not start; see journalctl -u %[1]s", unit)
+	}
+	return p, err
+}
+
+// unlessMissing drops the error for a unit that does not exist.
+func unlessMissing(err error) error {
+	if refusal, ok := errors.AsType[dbus.Error](err); ok && refusal.Name == "org.freedesktop.systemd1.NoSuchUnit" {
+		return nil
 	}
 	return err
+}
+
+// releaseVM does not wait for its job, which at shutdown is ordered after the very process that asks.
+func (s *systemd) releaseVM(ctx context.Context, name string) error {
+	conn, err := s.bus()
+	if err != nil {
+		return err
+	}
+	_, err = conn.StopUnitContext(ctx, UnitName(name), "replace", nil)
+	return errors.Join(unlessMissing(err), unlessMissing(conn.ResetFailedUnitContext(ctx, UnitName(name))))
+}
+
+// endOfVM relies on RemainAfterExit: a unit whose process ended by itself stays, and only a stop job takes it away.
+func (s *systemd) endOfVM(ctx context.Context, name string) string {
+	for {
+		conn, err := s.bus()
+		if err != nil {
+			return ""
+		}
+		unit, err := conn.GetAllPropertiesContext(ctx, UnitName(name))
+		switch {
+		case err != nil:
+			return ""
+		case unit["MainPID"] != uint32(0), unit["ActiveState"] == "deactivating": // systemd has not caught up yet
+			time.Sleep(10 * time.Millisecond)
+		case unit["Result"] == "oom-kill":
+			return "the host's OOM killer ended its VMM"
+		case unit["Result"] == "success" && unit["ActiveState"] != "active":
+			return "its unit " + UnitName(name) + " was stopped on the host"
+		default:
+			return ""
+		}
+	}
 }
 
 func (s *systemd) mainProcess(ctx context.Context, unit string) (*Process, error) {
@@ -115,7 +167,7 @@ func (s *systemd) mainProcess(ctx context.Context, unit string) (*Process, error
 }
 
 func (s *systemd) findVM(ctx context.Context, name, _ string) (*Process, error) {
-	return s.mainProcess(ctx, vmUnit(name))
+	return s.mainProcess(ctx, UnitName(name))
 }
 
 func (s *systemd) startVM(ctx context.Context, spec unitSpec) (p *Process, uid, gid int, err error) {
@@ -123,7 +175,7 @@ func (s *systemd) startVM(ctx context.Context, spec unitSpec) (p *Process, uid, 
 	if err != nil {
 		return nil, 0, 0, err
 	}
-	if p, err = s.start(ctx, vmUnit(spec.Name), properties); err != nil {
+	if p, err = s.start(ctx, UnitName(spec.Name), properties); err != nil {
 		return nil, 0, 0, err
 	}
 	// systemd picks a dynamic user only as the unit starts.
@@ -141,7 +193,7 @@ func (s *systemd) claimVM(ctx context.Context, name, description string, size Si
 		return err
 	}
 	const oneCPU = 1_000_000 // microseconds each second
-	return conn.SetUnitPropertiesContext(ctx, vmUnit(name), true,
+	return conn.SetUnitPropertiesContext(ctx, UnitName(name), true,
 		sd.PropDescription(description),
 		// The 64th part is for the host's page tables and KVM's.
 		property("MemoryMax", uint64(size.MemoryMiB+size.MemoryMiB/64+overheadMiB)<<20),
@@ -152,33 +204,46 @@ func (s *systemd) claimVM(ctx context.Context, name, description string, size Si
 
 func (s *systemd) startService(ctx context.Context, svc Service) (*Process, error) {
 	unit := svc.Name + ".service"
-	// The name is free only once a unit that died, and those bound to it, have wound down.
-	stopped := make(chan string, 1)
-	if s.stop(ctx, unit, stopped) == nil {
-		select {
-		case <-stopped:
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
+	conn, err := s.bus()
+	if err != nil {
+		return nil, err
 	}
-	return s.start(ctx, unit, []sd.Property{
-		sd.PropDescription(svc.Description), execStart(svc.Argv), sd.PropType("exec"), sd.PropSlice(slice),
+	known, err := conn.GetUnitPropertiesContext(ctx, unit)
+	if err != nil {
+		return nil, fmt.Errorf("ask about %s: %w", unit, err)
+	}
+	if known["LoadState"] != "not-found" && known["Transient"] == false { // the package has installed it
+		return s.start(ctx, unit, nil)
+	}
+	// The name is free only once a unit that died, and those bound to it, have wound down.
+	if _, err := s.await(ctx, func(conn *sd.Conn, result chan<- string) (int, error) {
+		return conn.StopUnitContext(ctx, unit, "replace", result)
+	}); unlessMissing(err) != nil {
+		return nil, err
+	}
+	properties := []sd.Property{
+		sd.PropDescription(svc.Description), command("ExecStart", svc.Argv), sd.PropType("exec"), sd.PropSlice(slice),
 		property("CollectMode", "inactive-or-failed"),
 		// It gets the network that the server has, but the host's mounts, where the VM units must find the store's.
 		property("NetworkNamespacePath", fmt.Sprintf("/proc/%d/ns/net", os.Getpid())),
 		property("PrivateMounts", false),
-	})
+	}
+	if svc.Cleanup != nil {
+		properties = append(properties, command("ExecStopPost", svc.Cleanup))
+	}
+	return s.start(ctx, unit, properties)
 }
 
 func property(name string, value any) sd.Property {
 	return sd.Property{Name: name, Value: dbus.MakeVariant(value)}
 }
 
-// execStart keeps systemd from expanding variables in the arguments.
-func execStart(argv []string) sd.Property {
+// command keeps systemd from expanding variables in the arguments.
+func command(name string, argv []string) sd.Property {
 	literal := []string{argv[0]}
 	for _, arg := range argv[1:] {
 		literal = append(literal, strings.ReplaceAll(arg, "$", "$$"))
 	}
-	return sd.PropExecStart(literal, true)
+	// Despite its name in the library, the flag makes any exit a success, so that no failed unit is left behind.
+	return sd.Property{Name: name, Value: sd.PropExecStart(literal, true).Value}
 }

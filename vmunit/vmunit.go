@@ -47,6 +47,9 @@ type Identity struct {
 	Emulated bool `json:"emulated"`
 }
 
+// String is the same for hosts that can run each other's snapshots.
+func (i Identity) String() string { return i.VMM + "/" + i.Version + "/" + i.CPU }
+
 // Size is a VM's share of the host.
 type Size struct {
 	VCPUs, MemoryMiB int
@@ -100,6 +103,8 @@ func (e Endpoint) HostPath(inside string) string { return path.Join(e.VMDir, pat
 type Driver interface {
 	// Probe finds the VMM. It fails, saying what to do, while that is not installed.
 	Probe(ctx context.Context) (Identity, Program, error)
+	// Kept finds another version of the VMM than Probe's, for a snapshot that it took.
+	Kept(ctx context.Context, version string) (program Program, found bool)
 	// Machine returns the controls of a slot's VMM, which may be running a VM already.
 	Machine(Endpoint) Machine
 }

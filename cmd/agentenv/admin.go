@@ -65,7 +65,7 @@ func (a *app) gcCommand() *cobra.Command {
 	return &cobra.Command{
 		Use: "gc", Short: "Delete unused snapshots, layers and images now instead of in a moment", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return a.admin().do(cmd.Context(), http.MethodPost, httpapi.AdminGC, nil)
+			return a.api().do(cmd.Context(), http.MethodPost, "/gc", nil)
 		},
 	}
 }

@@ -26,6 +26,8 @@ type choices struct {
 	resolvers   []netip.Addr
 }
 
+func shelf(s *settings.Settings) firecracker.Shelf { return firecracker.Shelf(s.Data("firecracker")) }
+
 func choose(s *settings.Settings) (c choices, err error) {
 	if c.self, err = os.Executable(); err != nil {
 		return c, err
@@ -40,8 +42,8 @@ func choose(s *settings.Settings) (c choices, err error) {
 	case s.VMM == "qemu" || c.noKVM != nil:
 		c.driver = qemu.NewDriver(c.self, qemuName)
 	default:
-		c.firecracker = cmp.Or(s.Firecracker.Binary, setup.Firecracker.Binary(s.DataDir))
-		c.driver = firecracker.NewDriver(c.firecracker)
+		c.firecracker = cmp.Or(s.Firecracker.Binary, setup.Firecracker.Binary(shelf(s)))
+		c.driver = firecracker.NewDriver(c.firecracker, shelf(s))
 	}
 	c.systemd = s.Supervisor == "systemd" || s.Supervisor == "auto" && vmunit.SystemdRunning()
 	if c.resolvers = s.Network.DNS; c.resolvers == nil {

@@ -9,20 +9,25 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"net/http"
 	"net/url"
 	"os"
 	"strings"
 	"syscall"
 
+	"agentenv/guest/envd"
 	"agentenv/httpapi"
 	"agentenv/internal/localrpc"
+	"agentenv/sandbox"
 )
 
 // client calls a server.
 type client struct {
 	http      *http.Client
 	base, key string
+	// header is added to each request.
+	header http.Header
 }
 
 // admin returns a client of this host's server.
@@ -40,6 +45,19 @@ func (a *app) api() *client {
 
 // call sends in, as it is if it is a reader and else as JSON, and decodes the answer into out. Either may be nil.
 func (c *client) call(ctx context.Context, method, path string, in, out any) (http.Header, error) {
+	resp, err := c.send(ctx, method, path, in)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	if out != nil {
+		err = json.NewDecoder(resp.Body).Decode(out)
+	}
+	return resp.Header, err
+}
+
+// send returns an answer that is a success, whose body the caller must close.
+func (c *client) send(ctx context.Context, method, path string, in any) (*http.Response, error) {
 	body, isStream := in.(io.Reader)
 	if !isStream && in != nil {
 		data, err := json.Marshal(in)
@@ -52,6 +70,7 @@ func (c *client) call(ctx context.Context, method, path string, in, out any) (ht
 	if err != nil {
 		return nil, err
 	}
+	maps.Copy(req.Header, c.header)
 	if c.key != "" {
 		req.Header.Set("X-API-Key", c.key)
 	}
@@ -59,20 +78,17 @@ func (c *client) call(ctx context.Context, method, path string, in, out any) (ht
 	if err != nil {
 		return nil, explainConnection(err)
 	}
-	defer resp.Body.Close()
 	if resp.StatusCode >= http.StatusMultipleChoices {
+		defer resp.Body.Close()
 		refusal := &httpapi.Error{Code: resp.StatusCode}
 		_ = json.NewDecoder(resp.Body).Decode(refusal) // something else may have answered
 		refusal.Message = cmp.Or(refusal.Message, c.base+" answered "+resp.Status)
 		return nil, refusal
 	}
-	if out != nil {
-		err = json.NewDecoder(resp.Body).Decode(out)
-	}
-	return resp.Header, err
+	return resp, nil
 }
 
-var errNoServer = errors.New("no server is running; start one with agentenv serve")
+var errNoServer = errors.New("no server is running; start one with systemctl start agentenv.socket, or agentenv serve")
 
 func explainConnection(err error) error {
 	if failure, ok := errors.AsType[*url.Error](err); ok {
@@ -106,8 +122,31 @@ func (c *client) do(ctx context.Context, method, path string, in any) error {
 	return err
 }
 
-func printJSON(value any) error {
-	out := json.NewEncoder(os.Stdout)
-	out.SetIndent("", "  ")
-	return out.Encode(value)
+// getAll follows a list through its pages.
+func getAll[Item any](ctx context.Context, c *client, path string, query url.Values) ([]Item, error) {
+	all := []Item{}
+	for {
+		var page []Item
+		header, err := c.call(ctx, http.MethodGet, path+"?"+query.Encode(), nil, &page)
+		all = append(all, page...)
+		if query.Set("nextToken", header.Get("X-Next-Token")); query.Get("nextToken") == "" || err != nil {
+			return all, err
+		}
+	}
 }
+
+// inside returns a client of a sandbox's agent.
+func (c *client) inside(id, token string) *client {
+	return &client{http: c.http, base: c.base, header: http.Header{httpapi.SandboxHeader: {id}, httpapi.TokenHeader: {token}}}
+}
+
+// enter is inside for a sandbox that is known by its ID alone.
+func (c *client) enter(ctx context.Context, id string) (*client, error) {
+	s, err := get[httpapi.Detail](ctx, c, sandboxPath(id, ""))
+	if err == nil && s.State == sandbox.Paused && !s.Lifecycle.AutoResume {
+		err = fmt.Errorf("sandbox %[1]s is paused; run agentenv resume %[1]s", id)
+	}
+	return c.inside(id, s.EnvdAccessToken), err
+}
+
+func (c *client) processes() *envd.Client { return envd.NewClient(c.http, c.base, c.header) }

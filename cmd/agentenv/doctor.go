@@ -36,30 +36,36 @@ func (r *report) check(fine string, err error) {
 func (*report) note(text string) { fmt.Println("note ", text) }
 
 func (a *app) doctorCommand() *cobra.Command {
-	return &cobra.Command{
+	var hostOnly bool
+	cmd := &cobra.Command{
 		Use: "doctor", Short: "Check this host and show which VMM and supervisor it gets", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			r := new(report)
 			for _, requirement := range slices.Concat(setup.ServerRequirements, setup.SetupRequirements) {
-				r.check(requirement.Name, requirement.Check())
+				if !hostOnly || !requirement.Package {
+					r.check(requirement.Name, requirement.Check())
+				}
 			}
-			a.checkChoices(cmd.Context(), r)
-			a.checkServer(cmd.Context(), r)
+			if c, err := choose(&a.settings); err != nil {
+				r.check("", err)
+			} else if !hostOnly {
+				a.checkChoices(cmd.Context(), r, c)
+				a.checkServer(cmd.Context(), r)
+			} else if c.noKVM != nil {
+				r.note(fmt.Sprintf("no usable KVM, so %s: %v", emulationWarning, c.noKVM))
+			}
 			if r.failed {
 				return exitCode(1)
 			}
 			return nil
 		},
 	}
+	cmd.Flags().BoolVar(&hostOnly, "host", false, "check only what no installation can provide")
+	return cmd
 }
 
-func (a *app) checkChoices(ctx context.Context, r *report) {
-	c, err := choose(&a.settings)
-	if err != nil {
-		r.check("", err)
-		return
-	}
-	_, err = os.Stat(c.agent)
+func (a *app) checkChoices(ctx context.Context, r *report, c choices) {
+	_, err := os.Stat(c.agent)
 	if err != nil {
 		err = fmt.Errorf("guest agent: %w; install it beside agentenv", err)
 	}
@@ -90,5 +96,8 @@ func (a *app) checkServer(ctx context.Context, r *report) {
 		r.check("", errors.New("server: it has no guest kernel; run agentenv setup"))
 	default:
 		r.check(fmt.Sprintf("server: on %s, with %d running and %d paused sandboxes", status.Listen, status.Running, status.Paused), err)
+	}
+	if status.StoreRelease != status.Release {
+		r.note(fmt.Sprintf("the store is still of release %s; agentenv restart-store moves to %s", status.StoreRelease, status.Release))
 	}
 }

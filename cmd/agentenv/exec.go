@@ -1,47 +1,47 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/term"
 
 	"agentenv/guest/envd"
-	"agentenv/httpapi"
-	"agentenv/sandbox"
 	"agentenv/templates"
 )
 
-// exec runs a program in a sandbox. A failure of the program is an exitCode.
-func (c *client) exec(ctx context.Context, id, token, user string, command envd.Command, stdout, stderr io.Writer) error {
-	header := http.Header{httpapi.SandboxHeader: {id}, httpapi.TokenHeader: {token}}
-	end, err := envd.NewClient(c.http, c.base, header).Run(ctx, command, user, stdout, stderr)
-	switch {
-	case err != nil:
-		return fmt.Errorf("run %s in sandbox %s: %w", command.Cmd, id, err)
-	case !end.Exited:
-		return fmt.Errorf("%s ended by %s", command.Cmd, end.Error)
-	case end.ExitCode != 0:
-		return exitCode(end.ExitCode)
-	}
-	return nil
-}
+// interruptGrace is how long the program of run gets to end after Ctrl-C.
+const interruptGrace = 2 * time.Second
 
 // commandFlags are the flags of the commands that run a program.
 type commandFlags struct {
 	user, dir string
 	env       []string
+	noInput   bool
 }
 
 func (f *commandFlags) register(cmd *cobra.Command) {
 	cmd.Flags().StringVarP(&f.user, "user", "u", "", "run as this user instead of the sandbox's default")
 	cmd.Flags().StringVarP(&f.dir, "workdir", "w", "", "run in this directory")
 	cmd.Flags().StringArrayVarP(&f.env, "env", "e", nil, "set a variable, as `NAME=VALUE`")
+}
+
+func (f *commandFlags) registerInput(cmd *cobra.Command) {
+	cmd.Flags().BoolVarP(&f.noInput, "no-stdin", "n", false, "give the program no input, instead of this command's")
+}
+
+func (f *commandFlags) input() io.Reader {
+	if f.noInput {
+		return nil
+	}
+	return os.Stdin
 }
 
 func (f *commandFlags) variables() (map[string]string, error) {
@@ -69,18 +69,47 @@ func (a *app) execCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			s, err := get[httpapi.Detail](cmd.Context(), a.api(), sandboxPath(id, ""))
+			agent, err := a.api().enter(cmd.Context(), id)
 			if err != nil {
 				return err
 			}
-			if s.State == sandbox.Paused {
-				return fmt.Errorf("sandbox %[1]s is paused; run agentenv resume %[1]s", id)
-			}
 			command := envd.Command{Cmd: argv[0], Args: argv[1:], Envs: env, Cwd: flags.dir}
-			return a.api().exec(cmd.Context(), id, s.EnvdAccessToken, flags.user, command, os.Stdout, os.Stderr)
+			return agent.attend(cmd.Context(), envd.StartRequest{Process: command}, flags.user, flags.input())
 		},
 	}
 	cmd.Flags().SetInterspersed(false) // what follows the ID is the program's
+	flags.register(cmd)
+	flags.registerInput(cmd)
+	return cmd
+}
+
+func (a *app) shellCommand() *cobra.Command {
+	var flags commandFlags
+	cmd := &cobra.Command{
+		Use: "shell ID", Short: "Open a login shell in a sandbox", Args: cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			env, err := flags.variables()
+			if err != nil {
+				return err
+			}
+			if !isTerminal(os.Stdin) {
+				return errors.New("shell needs a terminal; agentenv exec ID bash reads a script")
+			}
+			agent, err := a.api().enter(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			cooked, err := term.MakeRaw(int(os.Stdin.Fd()))
+			if err != nil {
+				return err
+			}
+			defer func() { _ = term.Restore(int(os.Stdin.Fd()), cooked) }()
+			// Images seldom know the rarer terminals, and those all understand this one.
+			env["TERM"] = cmp.Or(env["TERM"], "xterm-256color")
+			shell := envd.Command{Cmd: "/bin/bash", Args: []string{"-i", "-l"}, Envs: env, Cwd: flags.dir}
+			return agent.attend(cmd.Context(), envd.StartRequest{Process: shell, PTY: terminalSize()}, flags.user, os.Stdin)
+		},
+	}
 	flags.register(cmd)
 	return cmd
 }
@@ -93,6 +122,7 @@ func (a *app) runCommand() *cobra.Command {
 		Long:  "Start a sandbox of TEMPLATE, by default base, and print its ID.\nWith a program, run that instead, kill the sandbox and exit with the program's status.",
 	}
 	flags.register(cmd)
+	flags.registerInput(cmd)
 	timeout := timeoutFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		template, argv := templates.Base, []string(nil)
@@ -120,7 +150,10 @@ func (a *app) runCommand() *cobra.Command {
 			fmt.Println(s.SandboxID)
 			return nil
 		}
-		err = api.exec(ctx, s.SandboxID, s.EnvdAccessToken, flags.user, envd.Command{Cmd: argv[0], Args: argv[1:], Cwd: flags.dir}, os.Stdout, os.Stderr)
+		// Ctrl-C must end the sandbox even if the program ignores it.
+		defer context.AfterFunc(ctx, func() { time.AfterFunc(interruptGrace, func() { _ = api.kill(ctx, s.SandboxID) }) })()
+		start := envd.StartRequest{Process: envd.Command{Cmd: argv[0], Args: argv[1:], Cwd: flags.dir}}
+		err = api.inside(s.SandboxID, s.EnvdAccessToken).attend(ctx, start, flags.user, flags.input())
 		return errors.Join(err, api.kill(ctx, s.SandboxID))
 	}
 	return cmd

@@ -8,11 +8,13 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"strconv"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
+	"agentenv/internal/journal"
 	"agentenv/settings"
 )
 
@@ -38,22 +40,42 @@ func (a *app) loadSettings(*cobra.Command, []string) (err error) {
 	if err := level.UnmarshalText([]byte(a.settings.LogLevel)); err != nil {
 		return err
 	}
-	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
+	slog.SetDefault(slog.New(journal.NewHandler(level)))
 	return nil
 }
 
-func main() {
-	a := new(app)
+func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use: "agentenv", Short: "MicroVM sandboxes that pause, resume and fork, driven by E2B's SDKs", Version: version,
-		SilenceUsage: true, SilenceErrors: true, PersistentPreRunE: a.loadSettings,
+		Long: "agentenv runs sandboxes as microVMs that pause, resume and fork, and serves E2B's API.\n" +
+			"Commands on sandboxes call the server at E2B_API_URL with E2B_API_KEY, or else this host's, which needs root.",
+		SilenceUsage: true, SilenceErrors: true, PersistentPreRunE: a.loadSettings, DisableAutoGenTag: true,
 	}
 	root.PersistentFlags().StringVar(&a.configFile, "config", "", "settings `file` (default "+settings.DefaultFile+")")
+	group := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title})
+		for _, cmd := range commands {
+			cmd.GroupID = title
+			root.AddCommand(cmd)
+		}
+	}
+	group("From any machine:",
+		a.runCommand(), a.execCommand(), a.shellCommand(), a.cpCommand(), a.lsCommand(), a.topCommand(), a.logsCommand(),
+		a.pauseCommand(), a.resumeCommand(), a.forkCommand(), a.rmCommand(), a.snapshotCommand(), a.templateCommand(), a.gcCommand())
+	group("On the host:",
+		a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.envCommand(), a.statusCommand(), a.pullCommand(), a.restartStoreCommand())
 	root.AddCommand(
-		a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.envCommand(), a.statusCommand(), a.pullCommand(), a.gcCommand(),
-		a.runCommand(), a.execCommand(), a.lsCommand(), a.pauseCommand(), a.resumeCommand(), a.forkCommand(), a.rmCommand(),
-		a.storeCommand(), a.imagesCommand(), jailCommand(), qemuCommand(),
-	)
+		storeCommand(), imagesCommand(), unmountCommand(), jailCommand(), qemuCommand(),
+		a.bootCommand(), a.shutdownCommand(), a.generatorCommand(), a.dataDirCommand(), manualCommand())
+	return root
+}
+
+func main() {
+	slog.SetDefault(slog.New(journal.NewHandler(slog.LevelInfo)))
+	root := new(app).rootCommand()
+	if filepath.Base(os.Args[0]) == generatorLink {
+		root.SetArgs(append([]string{generatorName}, os.Args[1:]...))
+	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal ends the program at once
 	err := root.ExecuteContext(ctx)

@@ -2,19 +2,51 @@ package main
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"time"
 
+	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 )
 
+func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }
+
+// withBar draws, on a terminal, how much of r has been read, out of about size bytes or -1. Closing the result removes the bar.
+func withBar(r io.ReadCloser, title string, size int64) io.ReadCloser {
+	if !isTerminal(os.Stderr) || size == 0 {
+		return r
+	}
+	return &barReader{r, progressbar.NewOptions64(size,
+		progressbar.OptionSetWriter(os.Stderr), progressbar.OptionSetDescription(title), progressbar.OptionShowBytes(true),
+		progressbar.OptionShowCount(), progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionClearOnFinish(),
+		progressbar.OptionSetRenderBlankState(true), progressbar.OptionUseIECUnits(true), progressbar.OptionSetWidth(20))}
+}
+
+type barReader struct {
+	io.ReadCloser
+	bar *progressbar.ProgressBar
+}
+
+func (r *barReader) Read(p []byte) (int, error) {
+	n, err := r.ReadCloser.Read(p)
+	_ = r.bar.Add(n) // a stream is a little longer than its content
+	return n, err
+}
+
+func (r *barReader) Close() error {
+	_ = r.bar.Finish()
+	return r.ReadCloser.Close()
+}
+
 // step reports one piece of long work on standard error, with a running clock on a terminal.
 func step(title string, work func() error) error {
+	notify("STATUS=" + title)
 	began, done := time.Now(), make(chan error)
 	go func() { done <- work() }()
 	var tick <-chan time.Time
 	overwrite := ""
-	if term.IsTerminal(int(os.Stderr.Fd())) {
+	if isTerminal(os.Stderr) {
 		tick, overwrite = time.Tick(time.Second), "\r\x1b[K"
 		fmt.Fprintf(os.Stderr, "%s...", title)
 	} else {

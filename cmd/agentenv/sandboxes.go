@@ -1,14 +1,11 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
-	"os"
-	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -93,51 +90,6 @@ func (a *app) forkCommand() *cobra.Command {
 			fmt.Println(child.SandboxID)
 		}
 		return err
-	}
-	return cmd
-}
-
-func (c *client) list(ctx context.Context) ([]httpapi.Listed, error) {
-	all := []httpapi.Listed{}
-	for token := ""; ; {
-		var page []httpapi.Listed
-		header, err := c.call(ctx, http.MethodGet, "/v2/sandboxes?nextToken="+url.QueryEscape(token), nil, &page)
-		all = append(all, page...)
-		if token = header.Get("X-Next-Token"); token == "" || err != nil {
-			return all, err
-		}
-	}
-}
-
-func (a *app) lsCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "ls", Short: "List running and paused sandboxes, newest first", Args: cobra.NoArgs}
-	asJSON, quiet := cmd.Flags().Bool("json", false, "print JSON"), cmd.Flags().BoolP("quiet", "q", false, "print only IDs")
-	cmd.MarkFlagsMutuallyExclusive("json", "quiet")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		all, err := a.api().list(cmd.Context())
-		if err != nil {
-			return err
-		}
-		if *asJSON {
-			return printJSON(all)
-		}
-		table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-		if !*quiet {
-			fmt.Fprintln(table, "ID\tSTATE\tTEMPLATE\tCPUS\tMEMORY\tSTARTED\tENDS")
-		}
-		for _, s := range all {
-			if *quiet {
-				fmt.Fprintln(table, s.SandboxID)
-				continue
-			}
-			ends := "-"
-			if s.State == "running" {
-				ends = s.EndAt.Local().Format(time.DateTime)
-			}
-			fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%d MiB\t%s\t%s\n",
-				s.SandboxID, s.State, cmp.Or(s.Alias, s.TemplateID), s.CPUCount, s.MemoryMB, s.StartedAt.Local().Format(time.DateTime), ends)
-		}
-		return table.Flush()
 	}
 	return cmd
 }

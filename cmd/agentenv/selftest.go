@@ -18,10 +18,11 @@ func selfTest(ctx context.Context, c *client) (err error) {
 	const timeout = 30 * time.Minute
 	shell := func(s httpapi.Connection, script string) (string, error) {
 		var out strings.Builder
-		err := c.exec(ctx, s.SandboxID, s.EnvdAccessToken, "", envd.Command{Cmd: "sh", Args: []string{"-c", script}}, &out, &out)
+		end, err := c.inside(s.SandboxID, s.EnvdAccessToken).processes().Run(ctx, envd.Command{Cmd: "sh", Args: []string{"-c", script}}, "", &out, &out)
 		if err != nil {
-			// Not wrapped: the command's exit code is not ours.
-			return "", fmt.Errorf("the self-test's command failed: %v: %s", err, out.String()) //nolint:errorlint // see above
+			return "", fmt.Errorf("run the self-test's command: %w", err)
+		} else if end.ExitCode != 0 {
+			return "", fmt.Errorf("the self-test's command ended with %s: %s", end.Status, out.String())
 		}
 		return out.String(), nil
 	}

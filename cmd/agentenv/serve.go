@@ -1,15 +1,15 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"net/http"
+	"sync"
 	"time"
 
-	"github.com/coreos/go-systemd/v22/activation"
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
@@ -17,54 +17,66 @@ import (
 	"agentenv/internal/localrpc"
 )
 
-// finishLimit is how long open requests get at shutdown. Streams never finish, and their clients can connect again.
-const finishLimit = 2 * time.Second
+const (
+	// streamGrace is how long traffic gets at shutdown. Streams never finish, and their clients can connect again.
+	streamGrace = 2 * time.Second
+	// controlGrace is how long a control request gets, which is as long as the SDKs wait.
+	controlGrace = time.Minute
+)
 
 func (a *app) serveCommand() *cobra.Command {
-	var listen string
 	cmd := &cobra.Command{
-		Use: "serve", Short: "Run the API server", Args: cobra.NoArgs,
+		Use: "serve", Short: "Run the API server", Args: cobra.NoArgs, PersistentPreRun: noSettings,
 		Long: "Run the API server, on the sockets that systemd passes or else on --listen.\n" +
 			"When it is told to stop, it leaves sandboxes running under systemd, and pauses them where there is no systemd.",
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if listen != "" {
-				a.settings.Listen = listen
-			}
-			// Before any child is started, which must not inherit these.
-			listeners, err := publicListeners(cmd.Context(), a.settings.Listen)
-			if err != nil {
-				return err
-			}
-			s, err := openServer(cmd.Context(), &a.settings)
-			if err != nil {
-				return err
-			}
-			s.listen = listeners[0].Addr().String()
-			s.announce(cmd.Context())
-			return s.serve(cmd.Context(), listeners, func() {
-				_, _ = daemon.SdNotify(false, daemon.SdNotifyReady) // there may be nobody to tell
-			})
-		},
 	}
-	cmd.Flags().StringVar(&listen, "listen", "", "`address` and port to listen on, in place of the setting")
+	listen := cmd.Flags().String("listen", "", "`address` and port to listen on, in place of the setting")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		ctx := cmd.Context()
+		sockets, err := passedSockets()
+		if err != nil {
+			return err
+		}
+		s, err := a.openOn(ctx, &sockets, *listen)
+		if err != nil {
+			sockets.refuse(ctx, err)
+			return err
+		}
+		s.listen = sockets.public[0].Addr().String()
+		s.announce(ctx)
+		return s.serve(ctx, sockets, func() {
+			notify(daemon.SdNotifyReady)
+			go a.feedWatchdog(ctx)
+		})
+	}
 	return cmd
 }
 
-func publicListeners(ctx context.Context, address string) ([]net.Listener, error) {
-	passed, err := activation.Listeners()
-	if err != nil {
+func (a *app) openOn(ctx context.Context, sockets *sockets, listen string) (*server, error) {
+	if err := a.loadSettings(nil, nil); err != nil {
 		return nil, err
 	}
-	for _, l := range passed {
-		if l == nil {
-			return nil, errors.New("systemd passed a socket that is not a listening stream")
+	a.settings.Listen = cmp.Or(listen, a.settings.Listen)
+	if err := sockets.complete(ctx, &a.settings, listen != "" || a.settings.Has("listen")); err != nil {
+		return nil, err
+	}
+	return openServer(ctx, &a.settings, sockets.admin != nil)
+}
+
+// feedWatchdog tells systemd that the server lives each time that it has answered a real request.
+func (a *app) feedWatchdog(ctx context.Context) {
+	limit, _ := daemon.SdWatchdogEnabled(false)
+	if limit == 0 {
+		return
+	}
+	for admin := a.admin(); ctx.Err() == nil; time.Sleep(limit / 4) {
+		status, err := get[string](ctx, admin, httpapi.AdminAlive)
+		if err == nil {
+			notify(daemon.SdNotifyWatchdog + "\nSTATUS=" + status)
+		} else if ctx.Err() == nil {
+			slog.Error("the server does not answer its own request", "error", err)
 		}
 	}
-	if len(passed) > 0 {
-		return passed, nil
-	}
-	l, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
-	return []net.Listener{l}, err
 }
 
 func (s *server) announce(ctx context.Context) {
@@ -84,20 +96,17 @@ func (s *server) announce(ctx context.Context) {
 	}
 }
 
-// serve answers on the admin socket and on public until ctx ends, then closes the server.
-func (s *server) serve(ctx context.Context, public []net.Listener, ready func()) error {
-	admin, err := localrpc.Listen(s.settings.Socket(adminRole))
-	if err != nil {
-		s.close()
-		return err
+// serve answers until ctx ends, then closes the server.
+func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err error) {
+	if sockets.admin == nil {
+		if sockets.admin, err = localrpc.Listen(s.settings.Socket(adminRole)); err != nil {
+			s.close()
+			return err
+		}
 	}
 	api := httpapi.New(s.config)
-	adminServer, publicServer := newHTTPServer(api.Admin()), newHTTPServer(api.Public())
-	failed := make(chan error, len(public)+1)
-	go func() { failed <- adminServer.Serve(admin) }()
-	for _, l := range public {
-		go func() { failed <- publicServer.Serve(l) }()
-	}
+	admin, public := newHTTPServer(api.Admin()), newHTTPServer(api.Public())
+	failed := sockets.serve(admin, public)
 	ready()
 	select {
 	case <-ctx.Done():
@@ -105,13 +114,21 @@ func (s *server) serve(ctx context.Context, public []net.Listener, ready func())
 		err = fmt.Errorf("accept connections: %w", err)
 	}
 
-	finishing, cancel := context.WithTimeout(context.Background(), finishLimit)
+	finishing, cancel := context.WithTimeout(context.Background(), controlGrace)
 	defer cancel()
-	for _, server := range []*http.Server{publicServer, adminServer} {
-		if server.Shutdown(finishing) != nil {
-			_ = server.Close()
-		}
+	time.AfterFunc(streamGrace, func() {
+		<-api.Settled()
+		time.AfterFunc(streamGrace/10, cancel) // the last answers are still being sent
+	})
+	var wg sync.WaitGroup
+	for _, server := range []*http.Server{public, admin} {
+		wg.Go(func() {
+			if server.Shutdown(finishing) != nil {
+				_ = server.Close()
+			}
+		})
 	}
+	wg.Wait()
 	// Without systemd nothing would bring the server back, or enforce deadlines meanwhile.
 	if !s.systemd {
 		err = errors.Join(err, s.config.Sandboxes.PauseAll(context.Background()))

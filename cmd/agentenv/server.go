@@ -3,8 +3,9 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
-	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -19,20 +20,26 @@ import (
 	"agentenv/snapshots"
 	"agentenv/templates"
 	"agentenv/vmunit"
+	"agentenv/vmunit/firecracker"
 	"agentenv/vmunit/network"
 )
+
+const recordsFile = "records.db"
 
 // server wires the parts of the API service together.
 type server struct {
 	settings *settings.Settings
 	choices
 	listen string // the public address, for status
+	// packaged is set for agentenv.service, whose helpers are units that stand by themselves.
+	packaged bool
 
 	db           *records.DB
 	supervisor   vmunit.Supervisor
 	storeService *helper
 	imageService *helper
 	store        *snapshots.Client
+	images       *imagecache.Client
 	pool         *vmunit.Pool
 	engine       *sandbox.Engine
 	config       httpapi.Config
@@ -51,16 +58,23 @@ func (s *server) close() {
 	}
 }
 
-func openServer(ctx context.Context, config *settings.Settings) (*server, error) {
-	s := &server{settings: config}
-	for _, step := range []func(context.Context) error{s.openData, s.openHelpers, s.openSlots, s.openSandboxes} {
+type opening func(context.Context) error
+
+func (s *server) open(ctx context.Context, steps ...opening) error {
+	s.store = snapshots.NewClient(s.settings.Socket(storeRole), s.settings.RunDir)
+	s.images = imagecache.NewClient(s.settings.Socket(imagesRole))
+	for _, step := range steps {
 		if err := step(ctx); err != nil {
 			s.close()
-			return nil, err
+			return err
 		}
 	}
-	s.startBackground()
-	return s, nil
+	return nil
+}
+
+func openServer(ctx context.Context, config *settings.Settings, packaged bool) (*server, error) {
+	s := &server{settings: config, packaged: packaged}
+	return s, s.open(ctx, s.openData, s.shelveFirecracker, s.openHelpers, s.openSlots, s.openSandboxes, s.startBackground)
 }
 
 func (s *server) openData(context.Context) (err error) {
@@ -70,47 +84,71 @@ func (s *server) openData(context.Context) (err error) {
 	if s.choices, err = choose(s.settings); err != nil {
 		return err
 	}
-	// These two folders are all that stands between other users and the sandboxes.
-	for _, dir := range []string{s.settings.DataDir, s.settings.RunDir} {
-		if err := errors.Join(os.MkdirAll(dir, 0o700), os.Chmod(dir, 0o700)); err != nil {
-			return err
-		}
+	if err := makeFolders(s.settings); err != nil {
+		return err
 	}
-	if s.db, err = records.Open(s.settings.Data("records.db")); err != nil {
+	if s.db, err = records.Open(s.settings.Data(recordsFile)); err != nil {
 		return err
 	}
 	s.onClose(func() { _ = s.db.Close() }) // every write is on disk already
 	running, err := sandbox.RunningSlots(s.db)
+	if err != nil {
+		return err
+	}
 	s.inUse = len(running) > 0
-	return err
-}
-
-func (s *server) openHelpers(ctx context.Context) (err error) {
 	if s.supervisor, err = s.choices.supervisor(s.settings); err != nil {
 		return err
 	}
 	s.onClose(s.supervisor.Close)
-	start := func(role, description string) (*helper, error) {
-		h := &helper{supervisor: s.supervisor, service: vmunit.Service{
-			Name: s.settings.ServiceName(role), Description: description, Socket: s.settings.Socket(role),
-			Argv: []string{s.self, role, s.settings.DataDir, s.settings.RunDir},
-		}}
-		if err := h.ensure(ctx); err != nil {
-			return nil, err
-		}
-		s.onClose(func() {
-			if !s.inUse {
-				h.stop()
-			}
-		})
-		return h, nil
+	return nil
+}
+
+func (s *server) shelveFirecracker(ctx context.Context) error {
+	if s.firecracker == "" || s.settings.Firecracker.Binary == "" {
+		return nil
 	}
-	if s.imageService, err = start(imagesRole, "agentenv image service"); err != nil {
+	kept, err := shelf(s.settings).Keep(ctx, s.firecracker)
+	s.driver = firecracker.NewDriver(kept, shelf(s.settings))
+	return err
+}
+
+func (s *server) openHelpers(ctx context.Context) (err error) {
+	if s.storeService, err = s.openHelper(ctx, storeRole, "agentenv store of memory and disks"); err != nil {
 		return err
 	}
-	s.storeService, err = start(storeRole, "agentenv store of memory and disks")
-	s.store = snapshots.NewClient(s.settings.Socket(storeRole), s.settings.RunDir)
-	return err
+	if s.imageService, err = s.openHelper(ctx, imagesRole, "agentenv image service"); err != nil {
+		return err
+	}
+	return s.settings.Save()
+}
+
+func (s *server) openHelper(ctx context.Context, role, description string) (*helper, error) {
+	config := s.settings
+	h := &helper{supervisor: s.supervisor, service: vmunit.Service{
+		Name: config.ServiceName(role), Description: description, Socket: config.Socket(role),
+		Argv: []string{s.self, role, config.DataDir, config.RunDir},
+	}}
+	if role == storeRole {
+		h.service.Cleanup = []string{s.self, unmountName, config.RunDir}
+	}
+	if err := h.ensure(ctx); err != nil {
+		return nil, err
+	}
+	// With another folder's helper, the collector would take all of that folder for unused.
+	if its, err := askAbout(ctx, config, role); err != nil {
+		return nil, err
+	} else if filepath.Clean(its.DataDir) != filepath.Clean(config.DataDir) {
+		return nil, fmt.Errorf("the running %s service uses %s, and data_dir is %s; %s", role, its.DataDir, config.DataDir, reloadAdvice)
+	}
+	s.onClose(func() {
+		if s.inUse || s.packaged {
+			return
+		}
+		if h.stop(); role == storeRole {
+			snapshots.Unmount(config.RunDir)
+		}
+	})
+	return h, nil
 }
 
 func (s *server) openSlots(ctx context.Context) error {
@@ -137,7 +175,7 @@ func (s *server) openSlots(ctx context.Context) error {
 	}
 	s.onClose(s.pool.Close)
 	s.engine = sandbox.NewEngine(s.pool, s.store, time.Duration(s.settings.Sandbox.GuestTimeoutSeconds)*time.Second)
-	return s.engine.Reconcile(ctx, running)
+	return s.engine.Reconcile(ctx)
 }
 
 func (s *server) openSandboxes(context.Context) (err error) {
@@ -146,8 +184,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	if err := defaults.Check(); err != nil {
 		return errors.New("the [sandbox] settings have an " + err.Error())
 	}
-	images := imagecache.NewClient(s.settings.Socket(imagesRole))
-	c.Collector, c.Status = sandbox.NewCollector(s.store, images), s.status
+	c.Collector, c.Status, c.Alive, c.Metrics = sandbox.NewCollector(s.store, s.images), s.status, s.alive, s.metrics()
 	c.MaxTimeout = time.Duration(limits.MaxTimeoutSeconds) * time.Second
 	if c.Keys, err = auth.Open(s.db); err != nil {
 		return err
@@ -156,7 +193,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 		return err
 	}
 	if c.Launcher, err = sandbox.OpenLauncher(s.db, sandbox.LauncherConfig{
-		Engine: s.engine, Images: images, Collector: c.Collector, KernelsDir: s.pool.KernelsDir, Agent: s.agent,
+		Engine: s.engine, Images: s.images, Collector: c.Collector, KernelsDir: s.pool.KernelsDir, Agent: s.agent,
 	}); err != nil {
 		return err
 	}
@@ -173,31 +210,19 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	return err
 }
 
-func (s *server) startBackground() {
+func (s *server) startBackground(starting context.Context) error {
 	ctx, cancel := context.WithCancel(context.Background())
 	var wg sync.WaitGroup
 	wg.Go(func() { s.config.Collector.Run(ctx) })
 	wg.Go(func() { s.imageService.keep(ctx, func() {}) })
-	// FUSE cannot be attached again, so no VM survives the store.
-	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll("the store that served its memory ended") }) })
+	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
 	s.onClose(func() { cancel(); wg.Wait() })
 	if s.config.Launcher.Installed() {
 		s.pool.Refill()
 	}
-}
-
-func (s *server) count(state sandbox.State) int {
-	return len(s.config.Sandboxes.List(func(sb *sandbox.Sandbox) bool { return sb.State == state }))
-}
-
-func (s *server) status(ctx context.Context) (status httpapi.Status, err error) {
-	status = httpapi.Status{
-		PID: os.Getpid(), Listen: s.listen, Supervisor: s.supervisor.Name(), SetUp: s.config.Launcher.Installed(),
-		Running: s.count(sandbox.Running), Paused: s.count(sandbox.Paused),
+	// Before any request, which must not find them paused.
+	if err := s.config.Sandboxes.ResumeInterrupted(starting); err != nil {
+		slog.Error("not every sandbox could be resumed after the store's restart", "error", err)
 	}
-	if status.VMM, err = s.pool.Probe(ctx); err != nil {
-		status.VMMError = err.Error()
-	}
-	status.Store, err = s.store.Stats(ctx)
-	return status, err
+	return nil
 }

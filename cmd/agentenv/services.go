@@ -1,15 +1,16 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"io/fs"
+	"net"
+	"net/http"
 	"os"
-	"os/user"
 	"path/filepath"
-	"strconv"
 	"syscall"
 
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
 	"agentenv/imagecache"
@@ -39,24 +40,51 @@ func helperCommand(use, short string, run func(*cobra.Command, *settings.Setting
 
 func noSettings(*cobra.Command, []string) {}
 
-// lock keeps a second process with the same role off the data folder, for as long as this one lives.
-func lock(s *settings.Settings, role string) error {
-	fd, err := syscall.Open(s.Data(role+".lock"), syscall.O_CREAT|syscall.O_RDWR|syscall.O_CLOEXEC, 0o600)
-	if err == nil {
-		err = syscall.Flock(fd, syscall.LOCK_EX|syscall.LOCK_NB)
-	}
-	if errors.Is(err, syscall.EWOULDBLOCK) {
-		return fmt.Errorf("another %s service is using %s", role, s.DataDir)
-	}
-	return err
+// aboutCall asks a helper for its about.
+const aboutCall = "/v1/about"
+
+type about struct {
+	Release string `json:"release"`
+	DataDir string `json:"dataDir"`
 }
 
-func (*app) storeCommand() *cobra.Command {
-	return helperCommand(storeRole, "Serve the memory and disks of all VMs", func(cmd *cobra.Command, s *settings.Settings) error {
-		if err := lock(s, storeRole); err != nil {
+func askAbout(ctx context.Context, s *settings.Settings, role string) (about, error) {
+	client := localrpc.NewClient(role+" service", s.Socket(role))
+	defer client.Close()
+	return localrpc.Call[about](ctx, client, aboutCall, localrpc.None{})
+}
+
+func serveHelper(ctx context.Context, s *settings.Settings, l net.Listener, h http.Handler) error {
+	mux := http.NewServeMux()
+	mux.Handle("/", h)
+	localrpc.Handle(mux, aboutCall, func(context.Context, localrpc.None) (about, error) { return about{version, s.DataDir}, nil })
+	notify(daemon.SdNotifyReady)
+	return localrpc.Serve(ctx, l, mux)
+}
+
+// makeFolders makes the two folders that are all that stands between other users and the sandboxes.
+func makeFolders(s *settings.Settings) error {
+	for _, dir := range []string{s.DataDir, s.RunDir} {
+		if err := errors.Join(os.MkdirAll(dir, 0o700), os.Chmod(dir, 0o700)); err != nil {
 			return err
 		}
-		store, err := snapshots.Open(s.Data("snapshots"), s.RunDir, imagecache.NewClient(s.Socket(imagesRole)))
+	}
+	shared := filepath.Dir(s.Socket(imagesRole))
+	return errors.Join(os.MkdirAll(shared, 0o711), os.Chmod(shared, 0o711))
+}
+
+func storeCommand() *cobra.Command {
+	return helperCommand(storeRole, "Serve the memory and disks of all VMs", func(cmd *cobra.Command, s *settings.Settings) error {
+		account, err := enterFolder(s, storeRole, "snapshots")
+		if err != nil {
+			return err
+		}
+		dir, name := filepath.Split(s.Socket(imagesRole))
+		shared, err := syscall.Open(dir, syscall.O_DIRECTORY|syscall.O_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		store, err := snapshots.Open(".", s.RunDir, imagecache.NewClient(fmt.Sprintf("/proc/self/fd/%d/%s", shared, name)))
 		if err != nil {
 			return err
 		}
@@ -65,48 +93,42 @@ func (*app) storeCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return localrpc.Serve(cmd.Context(), l, store.Handler())
+		if err := account.become(); err != nil {
+			return err
+		}
+		store.StartCompactor()
+		return serveHelper(cmd.Context(), s, l, store.Handler())
 	})
 }
 
-func (*app) imagesCommand() *cobra.Command {
+func imagesCommand() *cobra.Command {
 	return helperCommand(imagesRole, "Pull and serve images", func(cmd *cobra.Command, s *settings.Settings) error {
-		if err := lock(s, imagesRole); err != nil {
+		account, err := enterFolder(s, imagesRole, "images")
+		if err != nil {
 			return err
 		}
 		l, err := localrpc.Listen(s.Socket(imagesRole))
 		if err != nil {
 			return err
 		}
-		if err := confineTo(s.Data("images")); err != nil {
-			return fmt.Errorf("drop privileges: %w", err)
+		if err := errors.Join(os.Chmod(s.Socket(imagesRole), 0o666), account.become()); err != nil {
+			return err
 		}
 		cache, err := imagecache.Open(".")
 		if err != nil {
 			return err
 		}
-		return localrpc.Serve(cmd.Context(), l, cache.Handler())
+		return serveHelper(cmd.Context(), s, l, cache.Handler())
 	})
 }
 
-// confineTo becomes the user nobody, working in dir. Only root can enter the folder above,
-// so this process can reach nothing else in it, and no other of that user can reach dir.
-func confineTo(dir string) error {
-	uid, gid := 65534, 65534
-	if nobody, err := user.Lookup("nobody"); err == nil {
-		uid, _ = strconv.Atoi(nobody.Uid)
-		gid, _ = strconv.Atoi(nobody.Gid)
+const unmountName = "unmount"
+
+func unmountCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: unmountName + " RUN_DIR", Short: "Remove the mounts of a store that has ended", Hidden: true, Args: cobra.ExactArgs(1),
+		PersistentPreRun: noSettings, Run: func(_ *cobra.Command, args []string) { snapshots.Unmount(args[0]) },
 	}
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return err
-	}
-	// A data folder restored from a backup may have other owners.
-	if err := filepath.WalkDir(dir+"/", func(path string, _ fs.DirEntry, err error) error {
-		return errors.Join(err, os.Lchown(path, uid, gid))
-	}); err != nil {
-		return err
-	}
-	return errors.Join(os.Chdir(dir), syscall.Setgroups(nil), syscall.Setgid(gid), syscall.Setuid(uid))
 }
 
 const (

@@ -9,12 +9,14 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"agentenv/guest/kernel"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
+	"agentenv/internal/durable"
 	"agentenv/setup"
 	"agentenv/templates"
 )
@@ -27,31 +29,58 @@ func (a *app) setupCommand() *cobra.Command {
 	}
 	from := cmd.Flags().String("from", "", "take the files from this `folder` and use no network")
 	download := cmd.Flags().String("download", "", "only fetch the files that are missing from this `folder`, for --from")
+	ifNeeded := cmd.Flags().Bool("if-needed", false, "after a setup that succeeded, only install a Firecracker release that is missing")
 	cmd.MarkFlagsMutuallyExclusive("from", "download")
+	cmd.MarkFlagsMutuallyExclusive("if-needed", "download")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		c, err := choose(&a.settings)
 		if err != nil {
 			return err
 		}
-		pinned := c.firecracker != "" && a.settings.Firecracker.Binary == ""
-		if *download != "" {
-			return a.download(cmd.Context(), *download, pinned)
+		todo := parts{firecracker: c.firecracker != "" && a.settings.Firecracker.Binary == "", guest: true}
+		if *ifNeeded && exists(a.settings.Data(setUpMark)) {
+			todo = parts{firecracker: todo.firecracker && !exists(c.firecracker)}
 		}
-		return a.setUp(cmd.Context(), cmp.Or(*from, a.settings.Setup.Files), c, pinned)
+		switch {
+		case *download != "":
+			return a.download(cmd.Context(), *download, todo)
+		case todo == parts{}:
+			fmt.Println("agentenv is set up already.")
+			return nil
+		}
+		err = a.setUp(cmd.Context(), cmp.Or(*from, a.settings.Setup.Files), c, todo)
+		if err != nil {
+			notify("STATUS=Failed: " + strings.Join(strings.Fields(err.Error()), " "))
+		}
+		return err
 	}
 	return cmd
 }
 
-func (a *app) download(ctx context.Context, dir string, firecracker bool) error {
+// parts is what setup is to install: the pinned Firecracker, and the kernel with the template base.
+type parts struct{ firecracker, guest bool }
+
+// setUpMark is an empty file in the data folder of a host whose setup has passed its test.
+const setUpMark = "setup.done"
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+func (a *app) download(ctx context.Context, dir string, todo parts) error {
 	dir, err := filepath.Abs(dir)
 	if err != nil {
 		return err
 	}
 	debian := setup.Debian{Mirror: a.settings.Setup.DebianMirror, SecurityMirror: a.settings.Setup.DebianSecurityMirror}
-	if firecracker {
+	if todo.firecracker {
 		if err := step("Fetching Firecracker "+setup.Firecracker.Version, func() error { return setup.Firecracker.Fetch(ctx, dir) }); err != nil {
 			return err
 		}
+	}
+	if !todo.guest {
+		return nil
 	}
 	if err := step("Fetching the guest kernel from Debian", func() error { return debian.FetchKernel(ctx, dir) }); err != nil {
 		return err
@@ -59,11 +88,11 @@ func (a *app) download(ctx context.Context, dir string, firecracker bool) error 
 	return step("Fetching the base system from Debian", func() error { return debian.FetchBase(ctx, dir) })
 }
 
-func (a *app) setUp(ctx context.Context, files string, c choices, pinned bool) (err error) {
+func (a *app) setUp(ctx context.Context, files string, c choices, todo parts) (err error) {
 	if err := setup.FirstUnmet(slices.Concat(setup.ServerRequirements, setup.SetupRequirements)); err != nil {
 		return err
 	}
-	if !pinned { // before minutes of downloading
+	if !todo.firecracker { // before minutes of downloading
 		if _, _, err := c.driver.Probe(ctx); err != nil {
 			return err
 		}
@@ -76,7 +105,7 @@ func (a *app) setUp(ctx context.Context, files string, c choices, pinned bool) (
 	if files == "" {
 		// A failed run leaves these for the next to go on from.
 		files = a.settings.Data("downloads")
-		if err := a.download(ctx, files, pinned); err != nil {
+		if err := a.download(ctx, files, todo); err != nil {
 			return err
 		}
 		defer func() {
@@ -85,37 +114,53 @@ func (a *app) setUp(ctx context.Context, files string, c choices, pinned bool) (
 			}
 		}()
 	}
-	if err := a.install(ctx, files, pinned); err != nil {
+	if err := a.install(ctx, files, todo); err != nil {
 		return err
 	}
 	status, err := get[httpapi.Status](ctx, a.admin(), httpapi.AdminStatus)
 	if err != nil {
 		return err
 	}
-	fmt.Printf("agentenv is set up, on %s.\n", describeVMM(status.VMM))
+	if err := durable.WriteFile(a.settings.Data(setUpMark), nil, 0o600); err != nil {
+		return err
+	}
+	outcome := fmt.Sprintf("agentenv is set up, on %s.", describeVMM(status.VMM))
+	notify("STATUS=" + outcome)
+	fmt.Println(outcome)
 	return nil
 }
 
-func (a *app) install(ctx context.Context, files string, pinned bool) error {
-	for _, name := range []string{setup.KernelFile, setup.BaseFile} {
-		if _, err := os.Stat(filepath.Join(files, name)); err != nil {
+func (a *app) install(ctx context.Context, files string, todo parts) error {
+	for name, needed := range map[string]bool{setup.KernelFile: todo.guest, setup.BaseFile: todo.guest, setup.FirecrackerFile: todo.firecracker} {
+		if _, err := os.Stat(filepath.Join(files, name)); err != nil && needed {
 			return fmt.Errorf("%w; agentenv setup --download makes such a folder", err)
 		}
 	}
-	if pinned {
-		if err := step("Installing Firecracker", func() error { return setup.Firecracker.Install(files, a.settings.DataDir) }); err != nil {
+	if todo.firecracker {
+		if err := step("Installing Firecracker", func() error {
+			if err := setup.Firecracker.Install(files, shelf(&a.settings)); err != nil {
+				return err
+			}
+			return a.admin().do(ctx, http.MethodPost, httpapi.AdminVMM, nil)
+		}); err != nil {
 			return err
 		}
 	}
+	if todo.guest {
+		if err := a.installGuest(ctx, files); err != nil {
+			return err
+		}
+	}
+	return step("Testing: pause, resume and fork", func() error { return selfTest(ctx, a.admin()) })
+}
+
+func (a *app) installGuest(ctx context.Context, files string) error {
 	if err := step("Preparing the guest kernel", func() error { return a.installKernel(ctx, filepath.Join(files, setup.KernelFile)) }); err != nil {
 		return err
 	}
-	if err := step("Making the template "+templates.Base, func() error {
+	return step("Making the template "+templates.Base, func() error {
 		return a.admin().importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.BaseFile), "LANG=C.UTF-8"), templates.Base, templates.Size{})
-	}); err != nil {
-		return err
-	}
-	return step("Testing: pause, resume and fork", func() error { return selfTest(ctx, a.admin()) })
+	})
 }
 
 func (a *app) installKernel(ctx context.Context, deb string) error {
@@ -136,13 +181,13 @@ func (a *app) ensureServer(ctx context.Context) (stop func() error, err error) {
 	if err := a.admin().do(ctx, http.MethodGet, "/health", nil); !errors.Is(err, errNoServer) {
 		return func() error { return nil }, err
 	}
-	s, err := openServer(ctx, &a.settings)
+	s, err := openServer(ctx, &a.settings, false)
 	if err != nil {
 		return nil, err
 	}
 	serving, cancel := context.WithCancel(context.Background())
 	ready, ended := make(chan struct{}), make(chan error, 1)
-	go func() { ended <- s.serve(serving, nil, func() { close(ready) }) }()
+	go func() { ended <- s.serve(serving, sockets{}, func() { close(ready) }) }()
 	select {
 	case <-ready:
 		return func() error { cancel(); return <-ended }, nil

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/guest"
+	"agentenv/guest/envd"
 )
 
 type agent struct {
@@ -57,7 +58,7 @@ func Run() error {
 		if err != nil {
 			return err
 		}
-		server := &http.Server{Handler: service.handler, ConnContext: a.peers.add, ConnState: a.peers.changed} //nolint:gosec // only the host connects
+		server := &http.Server{Handler: service.handler, ConnContext: a.peers.add, ConnState: a.peers.changed}
 		go func() { failed <- server.Serve(hostOnly{l, network.gateway}) }()
 	}
 	return <-failed
@@ -72,6 +73,8 @@ func (a *agent) envdHandler() http.Handler {
 	})
 	mux.HandleFunc("GET /files", restHandler(a.download))
 	mux.HandleFunc("POST /files", restHandler(a.upload))
+	mux.HandleFunc("GET "+envd.Archive, restHandler(a.sendArchive))
+	mux.HandleFunc("POST "+envd.Archive, restHandler(a.receiveArchive))
 	a.serveProcesses(mux)
 	a.serveFilesystem(mux)
 	return mux

@@ -37,7 +37,7 @@ func classify(err error) *connect.Error {
 		{connect.CodeUnauthenticated, []error{errUnknownUser}},
 		{connect.CodeNotFound, []error{fs.ErrNotExist, syscall.ESRCH}},
 		{connect.CodeFailedPrecondition, []error{errNoStdin, errNoTerminal, syscall.ENOTEMPTY}},
-		{connect.CodeInvalidArgument, []error{syscall.EISDIR, syscall.ENOTDIR, syscall.EEXIST, syscall.EINVAL, syscall.ENAMETOOLONG, syscall.ELOOP, syscall.EXDEV}},
+		{connect.CodeInvalidArgument, []error{fs.ErrInvalid, syscall.EISDIR, syscall.ENOTDIR, syscall.EEXIST, syscall.EINVAL, syscall.ENAMETOOLONG, syscall.ELOOP, syscall.EXDEV}},
 		{connect.CodePermissionDenied, []error{fs.ErrPermission, syscall.EROFS}},
 		{connect.CodeResourceExhausted, []error{syscall.ENOSPC, syscall.ENOMEM, syscall.EAGAIN, syscall.EMFILE}},
 		{connect.CodeDeadlineExceeded, []error{context.DeadlineExceeded}},

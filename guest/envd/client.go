@@ -13,25 +13,52 @@ import (
 
 // Client runs commands in a sandbox.
 type Client struct {
-	start  *connect.Client[StartRequest, EventResponse]
-	header http.Header
+	http    *http.Client
+	baseURL string
+	header  http.Header
 }
 
 // NewClient returns a client that adds header to each request to baseURL.
 func NewClient(httpClient *http.Client, baseURL string, header http.Header) *Client {
-	return &Client{header: header, start: connect.NewClient[StartRequest, EventResponse](
-		httpClient, baseURL+ProcessStart, connect.WithCodec(jsonCodec("json")), connect.WithReadMaxBytes(MaxMessage),
-	)}
+	return &Client{httpClient, baseURL, header}
+}
+
+func prepare[In, Out any](c *Client, procedure string, in *In) (*connect.Client[In, Out], *connect.Request[In]) {
+	req := connect.NewRequest(in)
+	maps.Copy(req.Header(), c.header)
+	return connect.NewClient[In, Out](c.http, c.baseURL+procedure, connect.WithCodec(jsonCodec("json")), connect.WithReadMaxBytes(MaxMessage)), req
+}
+
+// Tell makes one of the calls on a running process.
+func (c *Client) Tell(ctx context.Context, procedure string, in ProcessRequest) error {
+	client, req := prepare[ProcessRequest, Empty](c, procedure, &in)
+	_, err := client.CallUnary(ctx, req)
+	return err
+}
+
+// Session is a command and where its output goes.
+type Session struct {
+	StartRequest
+	// User is empty for the sandbox's default.
+	User string
+	// Stdout also gets a terminal's output.
+	Stdout, Stderr io.Writer
+	// Started, if set, is called once the process exists.
+	Started func(Selector)
 }
 
 // Run runs a command without input, as user or else the sandbox's default, and waits for its end.
 func (c *Client) Run(ctx context.Context, command Command, user string, stdout, stderr io.Writer) (End, error) {
-	req := connect.NewRequest(&StartRequest{Process: command, Stdin: new(false)})
-	maps.Copy(req.Header(), c.header)
-	if user != "" {
-		req.Header().Set("Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(user+":")))
+	return c.Attend(ctx, Session{StartRequest: StartRequest{Process: command, Stdin: new(false)}, User: user, Stdout: stdout, Stderr: stderr})
+}
+
+// Attend starts a session and waits for its end.
+func (c *Client) Attend(ctx context.Context, s Session) (End, error) {
+	client, req := prepare[StartRequest, EventResponse](c, ProcessStart, &s.StartRequest)
+	if s.User != "" {
+		req.Header().Set("Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(s.User+":")))
 	}
-	stream, err := c.start.CallServerStream(ctx, req)
+	stream, err := client.CallServerStream(ctx, req)
 	if err != nil {
 		return End{}, err
 	}
@@ -40,9 +67,11 @@ func (c *Client) Run(ctx context.Context, command Command, user string, stdout, 
 		switch event := stream.Msg().Event; {
 		case event.End != nil:
 			return *event.End, nil
+		case event.Start != nil && s.Started != nil:
+			s.Started(*event.Start)
 		case event.Data != nil:
-			_, outErr := stdout.Write(event.Data.Stdout)
-			_, errErr := stderr.Write(event.Data.Stderr)
+			_, outErr := s.Stdout.Write(append(event.Data.Stdout, event.Data.PTY...))
+			_, errErr := s.Stderr.Write(event.Data.Stderr)
 			if err := errors.Join(outErr, errErr); err != nil {
 				return End{}, err
 			}
@@ -56,3 +85,8 @@ func (c *Client) Run(ctx context.Context, command Command, user string, stdout, 
 
 // IsRefusal reports whether Run failed because the guest could not start that command.
 func IsRefusal(err error) bool { return connect.CodeOf(err) == connect.CodeInvalidArgument }
+
+// IsDeaf reports whether Tell failed because the process has ended or has closed its input.
+func IsDeaf(err error) bool {
+	return connect.CodeOf(err) == connect.CodeNotFound || connect.CodeOf(err) == connect.CodeFailedPrecondition
+}

@@ -1,6 +1,19 @@
 package envd
 
-import "time"
+import (
+	"strings"
+	"time"
+)
+
+// Archive is our own route, which sends (GET) or takes (POST) a file or folder in the form of package tarcopy.
+// Its parameters are path, username and, for POST, name.
+const (
+	Archive           = "/agentenv/v1/archive"
+	ArchiveSizeHeader = "X-Content-Size"
+)
+
+// NamesFolder reports whether a destination asks for a folder to copy into, even if there is none yet.
+func NamesFolder(path string) bool { return strings.HasSuffix(path, "/") }
 
 // The procedures of the filesystem service.
 const (

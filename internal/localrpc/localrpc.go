@@ -123,6 +123,9 @@ func NewClient(peer, socket string) *Client {
 	return &Client{peer: peer, http: &http.Client{Transport: Transport(socket)}}
 }
 
+// Close drops the connections that are not in use.
+func (c *Client) Close() { c.http.CloseIdleConnections() }
+
 // Send posts body to path and returns the body of a successful answer.
 func (c *Client) Send(ctx context.Context, path string, body io.Reader) (io.ReadCloser, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://local"+path, body)

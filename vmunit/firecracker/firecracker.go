@@ -2,6 +2,7 @@
 package firecracker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,30 +16,49 @@ import (
 )
 
 // Driver runs the Firecracker at a path.
-type Driver struct{ binary string }
+type Driver struct {
+	binary string
+	shelf  Shelf
+}
 
-// NewDriver returns a driver for the Firecracker at binary, which need not exist yet.
-func NewDriver(binary string) *Driver { return &Driver{binary: binary} }
+// NewDriver returns a driver for the Firecracker at binary. While that does not exist, it runs the newest on the shelf.
+func NewDriver(binary string, shelf Shelf) *Driver { return &Driver{binary, shelf} }
 
 const oldestMinor = 16
 
-var versionLine = regexp.MustCompile(`Firecracker v(1\.(\d+)\.\S+)`)
+var versionLine = regexp.MustCompile(`Firecracker v(1\.(\d+)\.[\w.+-]+)`)
 
 // Probe implements vmunit.Driver.
-func (d *Driver) Probe(ctx context.Context) (identity vmunit.Identity, program vmunit.Program, err error) {
-	out, err := exec.CommandContext(ctx, d.binary, "--version").Output()
+func (d *Driver) Probe(ctx context.Context) (vmunit.Identity, vmunit.Program, error) {
+	if _, err := os.Stat(d.binary); err != nil { // as after an upgrade, until setup has fetched the new release
+		return probe(ctx, cmp.Or(d.shelf.newest(), d.binary))
+	}
+	return probe(ctx, d.binary)
+}
+
+// Kept implements vmunit.Driver.
+func (d *Driver) Kept(ctx context.Context, version string) (vmunit.Program, bool) {
+	if d.shelf == "" || strings.Contains(version, "/") {
+		return vmunit.Program{}, false
+	}
+	identity, program, err := probe(ctx, d.shelf.Binary(version))
+	return program, err == nil && identity.Version == version
+}
+
+func probe(ctx context.Context, binary string) (identity vmunit.Identity, program vmunit.Program, err error) {
+	out, err := exec.CommandContext(ctx, binary, "--version").Output()
 	if err != nil {
 		return identity, program, fmt.Errorf("cannot run Firecracker (%w): run agentenv setup", err)
 	}
 	match := versionLine.FindStringSubmatch(string(out))
 	if match == nil {
-		return identity, program, fmt.Errorf("%s is not Firecracker 1.x: it printed %.80q", d.binary, out)
+		return identity, program, fmt.Errorf("%s is not Firecracker 1.x: it printed %.80q", binary, out)
 	}
 	minor, _ := strconv.Atoi(match[2])
 	if minor < oldestMinor {
-		return identity, program, fmt.Errorf("%s is Firecracker %s, and agentenv needs 1.%d or later", d.binary, match[1], oldestMinor)
+		return identity, program, fmt.Errorf("%s is Firecracker %s, and agentenv needs 1.%d or later", binary, match[1], oldestMinor)
 	}
-	dynamic, err := vmunit.IsDynamic(d.binary)
+	dynamic, err := vmunit.IsDynamic(binary)
 	if err != nil {
 		return identity, program, err
 	}
@@ -47,7 +67,7 @@ func (d *Driver) Probe(ctx context.Context) (identity vmunit.Identity, program v
 		return identity, program, err
 	}
 	return vmunit.Identity{VMM: "firecracker", Version: match[1], CPU: cpuModel(string(cpuinfo))}, vmunit.Program{
-		Path: d.binary, Args: []string{"--api-sock", vmunit.SocketPath, "--level", "Error"},
+		Path: binary, Args: []string{"--api-sock", vmunit.SocketPath, "--level", "Error"},
 		Devices: []string{"/dev/kvm", "/dev/net/tun", "/dev/urandom"}, Libraries: dynamic, OverheadMiB: 64,
 	}, nil
 }

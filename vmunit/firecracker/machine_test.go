@@ -40,7 +40,7 @@ func record(t *testing.T, fault string) (vmunit.Machine, *[]string) {
 			_, _ = io.WriteString(w, `{"fault_message": "`+fault+`"}`)
 		}))
 	}()
-	return NewDriver("").Machine(vmunit.Endpoint{Socket: socket}), requests
+	return NewDriver("", "").Machine(vmunit.Endpoint{Socket: socket}), requests
 }
 
 func TestRequestBodies(t *testing.T) {
@@ -88,8 +88,45 @@ func TestProbeRefusesWhatItCannotDrive(t *testing.T) {
 		if err := os.WriteFile(binary, []byte("#!/bin/sh\necho "+output), 0o755); err != nil {
 			t.Fatal(err)
 		}
-		if _, _, err := NewDriver(binary).Probe(t.Context()); err == nil || !strings.Contains(err.Error(), want) {
+		if _, _, err := NewDriver(binary, "").Probe(t.Context()); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("Probe of %q = %v", output, err)
 		}
 	}
+}
+
+func TestTheShelfKeepsEachVersion(t *testing.T) {
+	shelf, own := Shelf(t.TempDir()), filepath.Join(t.TempDir(), "firecracker")
+	self, err := os.ReadFile("/proc/self/exe")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, version := range []string{"1.100.0", "1.17.2"} {
+		if err := os.WriteFile(own, append(self[:len(self):len(self)], versionMark+version...), 0o755); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := shelf.Keep(t.Context(), own); err != nil {
+			t.Fatal(err)
+		}
+	}
+	d := NewDriver(shelf.Binary("1.101.0"), shelf)
+	if identity, _, err := d.Probe(t.Context()); identity.Version != "1.100.0" {
+		t.Errorf("without the wanted release it runs %+v, %v", identity, err)
+	}
+	for version, want := range map[string]bool{"1.17.2": true, "1.17.3": false, "1.17.2/../v1.17.2": false} {
+		if _, found := d.Kept(t.Context(), version); found != want {
+			t.Errorf("Kept(%s) = %v", version, found)
+		}
+	}
+}
+
+const versionMark = "\nversion:"
+
+// TestMain lets a copy of this program, with a version appended, stand in for Firecracker.
+func TestMain(m *testing.M) {
+	if os.Args[len(os.Args)-1] != "--version" {
+		os.Exit(m.Run())
+	}
+	self, _ := os.ReadFile("/proc/self/exe")
+	_, version, _ := strings.Cut(string(self[len(self)-20:]), versionMark)
+	fmt.Println("Firecracker v" + version)
 }

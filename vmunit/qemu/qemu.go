@@ -42,6 +42,9 @@ func (d *Driver) Probe(ctx context.Context) (identity vmunit.Identity, program v
 	}, nil
 }
 
+// Kept implements vmunit.Driver. QEMU is the system's, which has one version.
+func (*Driver) Kept(context.Context, string) (vmunit.Program, bool) { return vmunit.Program{}, false }
+
 // arguments describes the machine. It is part of the snapshot format: a saved VM loads only into the same devices.
 func arguments(size vmunit.Size) []string {
 	args := []string{
@@ -73,6 +76,7 @@ func arguments(size vmunit.Size) []string {
 func bootArguments(size vmunit.Size, kernel vmunit.Kernel) []string {
 	image, initramfs := kernel.Paths()
 	// An emulated CPU does not speculate, and its timers are too uneven for the kernel's checks.
-	params := "mitigations=off no_timer_check tsc=reliable " + strings.Join(kernel.Params, " ")
+	// QEMU 7.2's CMPXCHG16B can leave an operand in the flags, on which the next interrupt panics the kernel, its heaviest user.
+	params := "mitigations=off no_timer_check tsc=reliable clearcpuid=cx16 " + strings.Join(kernel.Params, " ")
 	return append(arguments(size), "-kernel", image, "-initrd", initramfs, "-append", params)
 }

@@ -1,0 +1,33 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// Operations times the lifecycle's operations, whoever began them.
+var Operations = prometheus.NewHistogramVec(prometheus.HistogramOpts{
+	Name: "agentenv_operation_duration_seconds", Help: "Time that operations on sandboxes took, by outcome.",
+	Buckets: []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 10, 60},
+}, []string{"operation", "outcome"})
+
+// observe is deferred by an operation, with the address of its result.
+func observe(operation, id string, began time.Time, result *error) {
+	_, wrongState := errors.AsType[*StateError](*result)
+	outcome := "failed"
+	switch err := *result; {
+	case err == nil:
+		outcome = "ok"
+	case errors.Is(err, ErrFull):
+		outcome = "full"
+	case wrongState, errors.Is(err, ErrNotFound), errors.Is(err, context.Canceled):
+		outcome = "refused"
+	case id != "":
+		slog.Warn(operation+" failed", "sandbox_id", id, "error", err)
+	}
+	Operations.WithLabelValues(operation, outcome).Observe(time.Since(began).Seconds())
+}
