@@ -34,7 +34,7 @@ def test_the_main_job():
 
 def test_the_units_are_sound():
     assert host("systemd-analyze verify $(dpkg -L agentenv | grep /systemd/system/) 2>&1") == ""
-    assert host("systemctl --failed --no-legend 'agentenv*'") == ""
+    assert host("systemctl list-units --failed --no-legend 'agentenv*'") == ""
 
 
 def test_the_helpers_have_given_up_root():
