@@ -69,27 +69,27 @@ func UnitName(slot string) string { return "agentenv-vm-" + slot + ".service" }
 // job is a call that makes systemd queue a job.
 type job func(conn *sd.Conn, result chan<- string) (int, error)
 
-// await queues a job and returns its result, such as "done".
-func (s *systemd) await(ctx context.Context, queue job) (string, error) {
+// await queues a job and waits for its end. The unit's state tells how it went.
+func (s *systemd) await(ctx context.Context, queue job) error {
 	conn, err := s.bus()
 	if err != nil {
-		return "", err
+		return err
 	}
 	result := make(chan string, 1) // an unread channel would block every other job
 	if _, err := queue(conn, result); err != nil {
-		return "", err
+		return err
 	}
 	select {
-	case outcome := <-result:
-		return outcome, nil
+	case <-result:
+		return nil
 	case <-ctx.Done():
-		return "", context.Cause(ctx)
+		return context.Cause(ctx)
 	}
 }
 
 // start starts a unit, a transient one if it is given properties, and returns its process once that has been executed.
 func (s *systemd) start(ctx context.Context, unit string, properties []sd.Property) (*Process, error) {
-	_, err := s.await(ctx, func(conn *sd.Conn, result chan<- string) (int, error) {
+	err := s.await(ctx, func(conn *sd.Conn, result chan<- string) (int, error) {
 		if properties == nil {
 			return conn.StartUnitContext(ctx, unit, "fail", result)
 		}
@@ -216,7 +216,7 @@ func (s *systemd) startService(ctx context.Context, svc Service) (*Process, erro
 		return s.start(ctx, unit, nil)
 	}
 	// The name is free only once a unit that died, and those bound to it, have wound down.
-	if _, err := s.await(ctx, func(conn *sd.Conn, result chan<- string) (int, error) {
+	if err := s.await(ctx, func(conn *sd.Conn, result chan<- string) (int, error) {
 		return conn.StopUnitContext(ctx, unit, "replace", result)
 	}); unlessMissing(err) != nil {
 		return nil, err

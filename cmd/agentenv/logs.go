@@ -87,7 +87,7 @@ func (a *app) logsCommand() *cobra.Command {
 				}
 			}
 			if !*follow || gone != nil {
-				return nil
+				return nil //nolint:nilerr // the story has ended
 			}
 			time.Sleep(time.Second)
 		}

@@ -83,7 +83,7 @@ func feed(ctx context.Context, agent *envd.Client, p envd.Selector, input io.Rea
 			return fmt.Errorf("send the input: %w", err)
 		}
 		if err != nil || n == 0 && readErr != nil {
-			return nil
+			return nil //nolint:nilerr // the process, or the terminal, has ended
 		}
 	}
 }
