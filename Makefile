@@ -9,7 +9,7 @@ PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build deb install uninstall demo test lint test-go test-e2e test-slow test-install test-lab test-package deps clean
+.PHONY: build deb install uninstall demo test lint test-go test-e2e test-slow test-images bench-images fuzz test-install test-lab test-package deps clean
 .NOTPARALLEL:
 
 build:
@@ -49,11 +49,23 @@ test-go: deps
 	scripts/with-server go test -race -count=1 ./...
 
 test-e2e: deps
-	scripts/test-e2e -m 'not slow'
+	scripts/test-e2e -m 'not slow and not images'
 	scripts/with-server npm --prefix e2e/js test
 
 test-slow: deps
 	scripts/test-e2e -m slow
+
+test-images:
+	scripts/install-deps server python registry images
+	scripts/test-e2e -m images -rP
+
+bench-images:
+	scripts/install-deps server python registry images
+	scripts/with-server $(VENV)/python e2e/bench_images.py
+
+fuzz:
+	scripts/install-deps go
+	scripts/fuzz $(or $(SECONDS_EACH),30)
 
 test-install:
 	scripts/install-deps server python lintian

@@ -257,12 +257,13 @@ components:
     Create:
       required: [templateID]
       properties:
-        templateID: *text
+        templateID: { type: string, x-agentenv-extension: An image reference that starts with its registry }
         timeout: *timeout
         metadata: &pairs { type: object, additionalProperties: *text }
         envVars: *pairs
-        cpuCount: { type: integer, description: Must be the template's }
-        memoryMB: { type: integer, description: Must be the template's }
+        cpuCount: { type: integer, description: A snapshot keeps its own. Also as the metadata agentenv.cpus }
+        memoryMB: { type: integer, description: Likewise; agentenv.memory_mib }
+        diskSizeMB: { type: integer, description: Likewise; agentenv.disk_mib, x-agentenv-extension: true }
         autoPause: *flag
         autoPauseMemory: *memory
         autoResume: { properties: { enabled: *flag } }

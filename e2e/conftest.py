@@ -2,6 +2,7 @@ import os
 
 import pytest
 from harness import PATIENCE, Server
+from registries import Registry, gateway_to
 
 
 def pytest_configure(config):
@@ -43,3 +44,17 @@ def server():
 @pytest.fixture
 def sandbox(server):
     return server.create()
+
+
+@pytest.fixture
+def registry(server, tmp_path):
+    with Registry(tmp_path) as registry:
+        yield registry
+    server.kill_all()
+    server.cli("cache", "clear", "--indexes")
+
+
+@pytest.fixture
+def gateway(registry):
+    with gateway_to(registry) as gateway:
+        yield gateway

@@ -155,6 +155,22 @@ class Server:
         os.kill(pid, signal.SIGKILL)
         self.await_successor(pid)
 
+    @contextlib.contextmanager
+    def settings(self, text: str) -> Iterator[None]:
+        """Run the server of scripts/with-server with more settings, as dotted keys."""
+        config = Path(self.env["AGENTENV_CONFIG"])
+        before = config.read_text()
+        config.write_text(f"{text}\n{before}")
+        self.crash()
+        try:
+            yield
+        finally:
+            config.write_text(before)
+            self.crash()
+
+    def cache(self) -> Any:
+        return json.loads(self.cli("cache", "--json"))
+
     def kill_all(self) -> None:
         if ids := self.cli("ls", "--quiet").split():
             self.run("rm", *ids)  # one may reach its deadline meanwhile
@@ -187,15 +203,19 @@ class OwnServer(Server):
 
 
 @contextlib.contextmanager
-def own_server(settings: str = "", set_up: bool = True) -> Iterator[OwnServer]:
-    with tempfile.TemporaryDirectory(dir=Path(os.environ["AGENTENV_CONFIG"]).parent) as work:
+def own_server(settings: str = "", set_up: bool = True, disk_mib: int = 0) -> Iterator[OwnServer]:
+    """With disk_mib its data folder is a filesystem of that size."""
+    with contextlib.ExitStack() as undo:
+        work = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=Path(os.environ["AGENTENV_CONFIG"]).parent)))
+        if disk_mib:
+            (work / "data").mkdir()
+            subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={disk_mib}M", "small", work / "data"], check=True)
+            undo.callback(subprocess.run, ["umount", "--lazy", work / "data"], check=True)
         if set_up:
-            shutil.copytree(os.environ["AGENTENV_PREPARED"], f"{work}/data")
-        server = OwnServer(Path(work), settings)
-        with server.listener:
-            server.start()
-            try:
-                yield server
-            finally:
-                server.kill_all()
-                server.stop()
+            shutil.copytree(os.environ["AGENTENV_PREPARED"], work / "data", dirs_exist_ok=True)
+        server = OwnServer(work, settings)
+        undo.enter_context(server.listener)
+        server.start()
+        undo.callback(server.stop)
+        undo.callback(server.kill_all)
+        yield server

@@ -44,6 +44,9 @@ const (
 	ModulesDevice = "/dev/vdc"
 )
 
+// Shell is a static BusyBox at the top of the modules' drive, for images that have no shell. Its commands are built into that.
+const Shell = "busybox"
+
 // Wake is the first call after a boot or a restore. The agent drops its other connections,
 // whose peers no longer exist, applies these, and only then thaws the user's processes.
 type Wake struct {

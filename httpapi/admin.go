@@ -1,15 +1,10 @@
 package httpapi
 
 import (
-	"errors"
 	"io"
-	"io/fs"
 	"net/http"
-	"strconv"
 
-	"agentenv/imagecache"
 	"agentenv/snapshots"
-	"agentenv/templates"
 	"agentenv/vmunit"
 )
 
@@ -20,6 +15,8 @@ const (
 	AdminKernel    = "/admin/v1/kernel"
 	AdminPull      = "/admin/v1/pull"
 	AdminImport    = "/admin/v1/import"
+	AdminCache     = "/admin/v1/cache"
+	AdminPins      = "/admin/v1/cache/pins"
 	AdminVMM       = "/admin/v1/vmm"
 	AdminInterrupt = "/admin/v1/interrupt"
 	AdminAlive     = "/admin/v1/alive"
@@ -69,17 +66,12 @@ func (a *API) adminRoutes() []route {
 			defer drain(r)
 			return noContent(w, a.Launcher.InstallKernel(r.Context(), r.URL.Query().Get("id"), r.Body))
 		}},
-		{http.MethodPost, AdminPull, func(w http.ResponseWriter, r *http.Request, _ string) error {
-			remote, err := readJSON[imagecache.Remote](w, r)
-			if err != nil {
-				return err
-			}
-			return a.pull(w, r, templates.Source{Remote: &remote})
-		}},
-		{http.MethodPost, AdminImport, func(w http.ResponseWriter, r *http.Request, _ string) error {
-			defer drain(r)
-			return a.pull(w, r, templates.Source{Stream: r.Body})
-		}},
+		{http.MethodPost, AdminPull, a.pullRemote},
+		{http.MethodPost, AdminImport, a.pullLocal},
+		{http.MethodGet, AdminCache, a.cacheUsage},
+		{http.MethodDelete, AdminCache, a.clearCache},
+		{http.MethodPost, AdminPins, a.pin},
+		{http.MethodDelete, AdminPins, a.unpin},
 		{http.MethodPost, AdminVMM, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			return noContent(w, a.Launcher.ProbeAgain(r.Context()))
 		}},
@@ -101,22 +93,3 @@ func (a *API) adminRoutes() []route {
 
 // drain lets an uploader finish, since one that is cut off reports its failed write instead of our answer.
 func drain(r *http.Request) { _, _ = io.Copy(io.Discard, r.Body) }
-
-func (a *API) pull(w http.ResponseWriter, r *http.Request, source templates.Source) error {
-	var size templates.Size
-	for name, field := range map[string]*int{"cpus": &size.VCPUs, "memory": &size.MemoryMiB, "disk": &size.DiskMiB} {
-		if text := r.URL.Query().Get(name); text != "" {
-			var err error
-			if *field, err = strconv.Atoi(text); err != nil {
-				return badRequest("%s must be a whole number", name)
-			}
-		}
-	}
-	t, err := a.Templates.Pull(r.Context(), r.URL.Query().Get("name"), source, size)
-	if errors.Is(err, fs.ErrNotExist) {
-		return refuse(http.StatusNotFound, "%v", err)
-	} else if err != nil {
-		return err
-	}
-	return writeJSON(w, http.StatusCreated, newestBuild(t).snapshot())
-}

@@ -5,10 +5,12 @@ import (
 	"encoding/json"
 	"maps"
 	"net/http"
+	"strconv"
 	"strings"
 	"time"
 
 	"agentenv/sandbox"
+	"agentenv/templates"
 )
 
 const (
@@ -30,8 +32,7 @@ type sizes struct {
 // check accepts only the sizes that the sandbox has anyway.
 func (z sizes) check(shape sandbox.Shape) error {
 	if z.CPUCount != nil && *z.CPUCount != shape.VCPUs || z.MemoryMB != nil && *z.MemoryMB != shape.MemoryMiB {
-		return badRequest("agentenv does not support resizing yet: the size is fixed at %d CPUs and %d MiB; "+
-			"agentenv pull --cpus --memory makes a template of another", shape.VCPUs, shape.MemoryMiB)
+		return badRequest("agentenv does not support resizing on resume yet: the size is fixed at %d CPUs and %d MiB", shape.VCPUs, shape.MemoryMiB)
 	}
 	return nil
 }
@@ -42,6 +43,7 @@ type createRequest struct {
 	Metadata   map[string]string `json:"metadata"`
 	EnvVars    map[string]string `json:"envVars"`
 	sizes
+	DiskSizeMB      *int  `json:"diskSizeMB"`
 	AutoPause       bool  `json:"autoPause"`
 	AutoPauseMemory *bool `json:"autoPauseMemory"`
 	AutoResume      struct {
@@ -53,6 +55,32 @@ type createRequest struct {
 	VolumeMounts        json.RawMessage `json:"volumeMounts"`
 	MCP                 json.RawMessage `json:"mcp"`
 	IAM                 json.RawMessage `json:"iam"`
+}
+
+// size returns what the request asks for. The keys in its metadata are for the SDKs that have no such options.
+func (req *createRequest) size() (size templates.Size, err error) {
+	for _, part := range []struct {
+		field, key string
+		given      *int
+		into       *int
+	}{
+		{"cpuCount", "agentenv.cpus", req.CPUCount, &size.VCPUs},
+		{"memoryMB", "agentenv.memory_mib", req.MemoryMB, &size.MemoryMiB},
+		{"diskSizeMB", "agentenv.disk_mib", req.DiskSizeMB, &size.DiskMiB},
+	} {
+		text, inMetadata := req.Metadata[part.key]
+		if *part.into, err = strconv.Atoi(text); inMetadata && (err != nil || *part.into <= 0) {
+			return size, badRequest("the metadata %s must be a whole number above 0, not %.40q", part.key, text)
+		}
+		if part.given == nil {
+			continue
+		}
+		if *part.given <= 0 || inMetadata && *part.given != *part.into {
+			return size, badRequest("%s must be above 0, and agree with the metadata %s if that is given", part.field, part.key)
+		}
+		*part.into = *part.given
+	}
+	return size, nil
 }
 
 func isFalse(option *bool) bool { return option != nil && !*option }
@@ -160,7 +188,11 @@ func (a *API) createOnce(ctx context.Context, key string, req *createRequest, ti
 }
 
 func (a *API) start(ctx context.Context, req *createRequest, timeout time.Duration, request string) (Connection, error) {
-	s, err := a.Templates.Create(ctx, req.TemplateID, timeout, func(spec *sandbox.Spec) error {
+	size, err := req.size()
+	if err != nil {
+		return Connection{}, err
+	}
+	s, err := a.Templates.Create(ctx, req.TemplateID, size, timeout, func(spec *sandbox.Spec) error {
 		if spec.Request = request; req.AutoResume.Enabled {
 			spec.AutoResume = min(max(timeout, v2Timeout), a.MaxTimeout)
 		}
@@ -184,8 +216,5 @@ func (req *createRequest) apply(spec *sandbox.Spec) (err error) {
 		spec.Env = map[string]string{}
 	}
 	maps.Copy(spec.Env, req.EnvVars)
-	if err := checkEnv(spec.Env); err != nil { // again, with those of a snapshot
-		return err
-	}
-	return req.sizes.check(spec.Shape)
+	return checkEnv(spec.Env) // again, with those of a snapshot
 }

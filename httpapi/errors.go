@@ -56,6 +56,7 @@ func toError(err error) *Error {
 		{sandbox.ErrUnavailable, http.StatusServiceUnavailable},
 		{sandbox.ErrUnresponsive, http.StatusServiceUnavailable},
 		{localrpc.ErrUnavailable, http.StatusServiceUnavailable},
+		{localrpc.ErrUnreachable, http.StatusBadGateway},
 		{templates.ErrInvalid, http.StatusBadRequest},
 		{templates.ErrInUse, http.StatusBadRequest},
 		{fs.ErrInvalid, http.StatusBadRequest},

@@ -2,130 +2,106 @@ package imagecache
 
 import (
 	"bytes"
+	"context"
 	"crypto/sha256"
 	"fmt"
 	"os"
 
-	"agentenv/internal/durable"
+	"agentenv/imagecache/bounded"
 )
 
-// spanSize is the unit that is hashed, and so the smallest that can be dropped and fetched again.
-const spanSize = 128 << 10
+// hashedSize is the part of a blob that has a hash of its own.
+const hashedSize = 128 << 10
 
-// The files of one layer or image share a stem.
-const (
-	dataSuffix  = ".data"  // a layer's uncompressed tar, or an image's EROFS metadata
-	spansSuffix = ".spans" // the blob that describes .data
-	indexSuffix = ".index" // written last, so its presence means that the rest is whole
-)
-
-// blob is a byte stream that can be read in any order with every byte checked.
+// blob is a file that is kept whole, and can be read in any order with every byte checked:
+// an image's EROFS metadata, or the tar of a layer that no registry has.
 type blob struct {
 	Size int64  `json:"size"`
-	Sums []byte `json:"sums"` // SHA-256 of each span
+	Sums []byte `json:"sums"` // SHA-256 of each part
 
 	path string
 }
 
-func openBlob(stem string) (*blob, error) {
-	b := &blob{path: stem + dataSuffix}
-	return b, readDocument(stem+spansSuffix, b)
+func openBlob(folder *bounded.Folder, stem string) (*blob, error) {
+	b := &blob{path: folder.Path(stem + dataSuffix)}
+	if err := readDocument(folder.Path(stem+sumsSuffix), b); err != nil {
+		return nil, err
+	}
+	if b.Size < 0 || alignUp(b.Size, hashedSize)/hashedSize != int64(len(b.Sums)/sha256.Size) {
+		return nil, fmt.Errorf("%s is damaged: its size and its hashes disagree", stem+sumsSuffix)
+	}
+	return b, nil
 }
 
-// blobWriter stores a stream in a temporary file and hashes its spans.
+// blobWriter stores a stream and hashes its parts.
 type blobWriter struct {
 	blob
-	file *os.File
-	span []byte
+	folder *bounded.Folder
+	draft  *bounded.Draft
+	part   []byte
 }
 
-func newBlobWriter(dir string) (*blobWriter, error) {
-	f, err := durable.CreateTemp(dir)
-	return &blobWriter{file: f, span: make([]byte, 0, spanSize)}, err
+func newBlobWriter(folder *bounded.Folder) (*blobWriter, error) {
+	draft, err := folder.Create()
+	return &blobWriter{folder: folder, draft: draft, part: make([]byte, 0, hashedSize)}, err
 }
 
 func (w *blobWriter) Write(p []byte) (int, error) {
 	for rest := p; len(rest) > 0; {
-		n := min(len(rest), spanSize-len(w.span))
-		w.span, rest = append(w.span, rest[:n]...), rest[n:]
-		if len(w.span) == spanSize {
+		n := min(len(rest), hashedSize-len(w.part))
+		w.part, rest = append(w.part, rest[:n]...), rest[n:]
+		if len(w.part) == hashedSize {
 			if err := w.flush(); err != nil {
 				return 0, err
 			}
 		}
 	}
 	w.Size += int64(len(p))
-	return len(p), nil
+	return len(p), checkUnpacked(w.Size, w.Size)
 }
 
 func (w *blobWriter) flush() error {
-	if len(w.span) == 0 {
+	if len(w.part) == 0 {
 		return nil
 	}
-	sum := sha256.Sum256(w.span)
+	sum := sha256.Sum256(w.part)
 	w.Sums = append(w.Sums, sum[:]...)
-	_, err := w.file.Write(w.span)
-	w.span = w.span[:0]
+	_, err := w.draft.Write(w.part)
+	w.part = w.part[:0]
 	return err
 }
 
-// commit stores the blob, then its index, under stem.
-func (w *blobWriter) commit(stem string, index any) error {
+func (w *blobWriter) commit(stem string) error {
 	if err := w.flush(); err != nil {
 		return err
 	}
-	if err := durable.Commit(w.file, stem+dataSuffix); err != nil {
+	if err := w.draft.Commit(stem+dataSuffix, bounded.Index); err != nil {
 		return err
 	}
-	if err := writeDocument(stem+spansSuffix, w.blob); err != nil {
-		return err
-	}
-	return writeDocument(stem+indexSuffix, index)
+	return putDocument(w.folder, stem+sumsSuffix, w.blob)
 }
 
-func (w *blobWriter) discard() { durable.Discard(w.file) }
+func (b *blob) size() int64 { return b.Size }
 
-// spanReader serves one request. It keeps the last span, since neighbouring small files share one.
-type spanReader struct {
-	blob  *blob
-	index int64
-	data  []byte
-}
-
-func (r *spanReader) readAt(b *blob, p []byte, off int64) error {
-	if off+int64(len(p)) > b.Size {
-		return fmt.Errorf("%s is shorter than its index says", b.path)
-	}
-	for len(p) > 0 {
-		if err := r.load(b, off/spanSize); err != nil {
-			return err
-		}
-		n := copy(p, r.data[off%spanSize:])
-		p, off = p[n:], off+int64(n)
-	}
-	return nil
-}
-
-func (r *spanReader) load(b *blob, index int64) error {
-	if r.blob == b && r.index == index {
-		return nil
-	}
-	r.blob = nil
-	if r.data == nil {
-		r.data = make([]byte, spanSize)
-	}
-	r.data = r.data[:min(spanSize, b.Size-index*spanSize)]
+func (b *blob) readAt(_ context.Context, p []byte, off int64) error {
 	f, err := os.Open(b.path)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	if _, err := f.ReadAt(r.data, index*spanSize); err != nil {
-		return fmt.Errorf("read %s: %w", b.path, err)
+	buffer := buffers.Get().(*[hashedSize]byte)
+	defer buffers.Put(buffer)
+	for len(p) > 0 {
+		index := off / hashedSize
+		part := buffer[:min(hashedSize, b.Size-index*hashedSize)]
+		if _, err := f.ReadAt(part, index*hashedSize); err != nil {
+			return fmt.Errorf("%s is damaged: %w", b.path, err)
+		}
+		if sum := sha256.Sum256(part); !bytes.Equal(sum[:], b.Sums[index*sha256.Size:][:sha256.Size]) {
+			return fmt.Errorf("%s is damaged: part %d does not match its hash", b.path, index)
+		}
+		n := copy(p, part[off%hashedSize:])
+		p, off = p[n:], off+int64(n)
 	}
-	if sum := sha256.Sum256(r.data); !bytes.Equal(sum[:], b.Sums[index*sha256.Size:][:sha256.Size]) {
-		return fmt.Errorf("%s is damaged: span %d does not match its hash", b.path, index)
-	}
-	r.blob, r.index = b, index
 	return nil
 }

@@ -1,268 +1,210 @@
 // Package imagecache turns OCI images into read-only block devices. A device is the merged tree's
 // EROFS metadata followed by file contents that map to (layer, offset), so images share their layers.
+// A registry's layers are fetched in spans as they are read, through a cache with a hard limit.
 package imagecache
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
-	"iter"
-	"os"
+	"log/slog"
+	"math"
 	"path/filepath"
-	"slices"
-	"sort"
-	"strings"
+	"reflect"
 	"sync"
+	"sync/atomic"
+	"time"
 
-	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"golang.org/x/sync/singleflight"
 
+	"agentenv/imagecache/bounded"
+	"agentenv/imagecache/registry"
 	"agentenv/internal/durable"
 	"agentenv/internal/ids"
 	"agentenv/internal/localrpc"
 )
 
-// maxOpenImages bounds the indexes kept in memory.
-const maxOpenImages = 128
+// The folders of images, layers, spans and tags. The files of one image or layer share a stem.
+const (
+	imagesDir, layersDir, spansDir, tagsDir = "images", "layers", "spans", "tags"
 
-// Image is an image in the cache. Its ID covers the exact metadata and layers, so a snapshot that names it sees the same bytes for good.
-type Image struct {
-	ID         string   `json:"id"`
-	Env        []string `json:"env,omitempty"`
-	User       string   `json:"user,omitempty"`
-	WorkingDir string   `json:"workingDir,omitempty"`
+	indexSuffix   = ".index"   // an imageIndex, or a layer's listing
+	extentsSuffix = ".extents" // where an image's files lie in its layers
+	dataSuffix    = ".data"    // a blob
+	sumsSuffix    = ".sums"    // its hashes
+	tableSuffix   = ".table"   // the spans of a registry's layer
+	windowsSuffix = ".windows" // what unpacking needs to begin at each of them
+
+	// trimInterval is how soon the cache gives way to something else that fills the disk.
+	trimInterval = 5 * time.Second
+	unlimited    = math.MaxInt64 / 2
+)
+
+// Config is the operator's settings.
+type Config struct {
+	MaxBytes     int64           `json:"maxBytes"`
+	MinFreeBytes int64           `json:"minFreeBytes"`
+	Registries   registry.Config `json:"registries"`
 }
 
-// imageIndex is an image as stored.
-type imageIndex struct {
-	Image   Image    `json:"image"`
-	Layers  []string `json:"layers"`
-	Extents []extent `json:"extents"`
-}
-
-type device struct {
-	extents  []extent
-	metadata *blob
-	layers   []*blob
-}
+// TemplateBytes is the part of the limit that automatic templates may have.
+func (c Config) TemplateBytes() int64 { return c.MaxBytes / 4 }
 
 // Cache is a folder of layers and images.
 type Cache struct {
 	dir string
-	// adding is held shared by imports, so that Collect never takes layers that have no image yet.
-	adding sync.RWMutex
+	// cached has what a registry can give again, and local what was imported from files.
+	cached, local *bounded.Folder
+	registries    atomic.Pointer[registry.Client]
+	keychain      keychain
+	gates         gates
 
-	mu      sync.Mutex
-	devices map[string]*device
+	// life ends the fetches, which go on when the read that began them has left.
+	life context.Context
+	stop context.CancelFunc
+	work sync.WaitGroup
+
+	hits, misses, fetched atomic.Int64
+
+	configMu  sync.Mutex
+	config    Config
+	templates int64 // bytes that the API service's templates take of the limit
+
+	holds   holds
+	flights flights
+
+	opening   singleflight.Group
+	devicesMu sync.Mutex
+	devices   map[string]*device
 }
 
-// Open returns the cache in dir.
-func Open(dir string) (*Cache, error) {
-	c := &Cache{dir: dir, devices: map[string]*device{}}
-	for _, sub := range []string{c.layerStem(""), c.imageStem("")} {
-		if _, err := durable.OpenDir(sub); err != nil {
+// Open returns the cache in dir, with the settings that it last had.
+func Open(dir string) (c *Cache, err error) {
+	c = &Cache{
+		dir: dir, devices: map[string]*device{}, keychain: keychain{questions: make(chan *question)},
+		holds:   holds{instance: ids.New(), images: map[string]*holding{}, leases: map[string]string{}, pins: map[string]*pinned{}},
+		flights: flights{byName: map[string]*flight{}, sweeps: map[string]*sweep{}},
+	}
+	kinds := map[string]bounded.Class{imagesDir: bounded.Index, layersDir: bounded.Index}
+	if c.local, err = bounded.Open(filepath.Join(dir, "local"), kinds, bounded.Limits{Max: unlimited}); err != nil {
+		return nil, err
+	}
+	kinds[tagsDir], kinds[spansDir] = bounded.Index, bounded.Once
+	if c.cached, err = bounded.Open(filepath.Join(dir, "cache"), kinds, bounded.Limits{Max: unlimited}); err != nil {
+		return nil, err
+	}
+	c.local.Yield = c.cached
+	for _, sub := range []string{loginsDir, ""} {
+		if _, err := durable.OpenDir(filepath.Join(dir, sub)); err != nil {
 			return nil, err
 		}
 	}
+	if err := c.loadPins(); err != nil {
+		return nil, err
+	}
+	config := Config{MaxBytes: unlimited, Registries: registry.Config{Outage: time.Minute}}
+	if err := readDocument(c.configPath(), &config); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		slog.Warn("the image service has no settings until the API service starts", "error", err)
+	}
+	if err := c.apply(config); err != nil {
+		return nil, err
+	}
+	c.life, c.stop = context.WithCancel(context.Background())
+	c.work.Go(c.keepTrimming)
 	return c, nil
 }
 
-func (c *Cache) imageStem(id string) string { return filepath.Join(c.dir, "images", id) }
-
-// add merges layers, lowest first, into an image.
-func (c *Cache) add(ctx context.Context, config *v1.ConfigFile, layers iter.Seq2[layerSource, error]) (Image, error) {
-	if config.OS != "" && config.OS != "linux" || config.Architecture != "" && config.Architecture != "amd64" {
-		return Image{}, localrpc.Invalid("the image is for %s/%s, and sandboxes run linux/amd64", config.OS, config.Architecture)
-	}
-	c.adding.RLock()
-	defer c.adding.RUnlock()
-	index := imageIndex{Image: Image{Env: config.Config.Env, User: config.Config.User, WorkingDir: config.Config.WorkingDir}}
-	merged := newTree()
-	for src, err := range layers {
-		if err != nil {
-			return Image{}, err
-		}
-		n := len(index.Layers)
-		if n == maxLayers {
-			return Image{}, localrpc.Invalid("the image has more than %d layers", maxLayers)
-		}
-		if diffIDs := config.RootFS.DiffIDs; n < len(diffIDs) {
-			src.diffID = diffIDs[n].Hex
-		}
-		diffID, layer, err := c.addLayer(ctx, src)
-		if err == nil {
-			err = merged.apply(n, layer.Entries)
-		}
-		if err != nil {
-			return Image{}, fmt.Errorf("layer %d: %w", n+1, err)
-		}
-		index.Layers = append(index.Layers, diffID)
-	}
-	if want := len(config.RootFS.DiffIDs); want > 0 && want != len(index.Layers) {
-		return Image{}, localrpc.Invalid("the image has %d layers, but its configuration lists %d", len(index.Layers), want)
-	}
-	return c.storeImage(index, merged)
+// Close ends the fetches. No other call may be under way.
+func (c *Cache) Close() {
+	c.stop()
+	c.work.Wait()
+	c.registries.Load().Close()
 }
 
-func (c *Cache) storeImage(index imageIndex, merged *tree) (Image, error) {
-	metadata, extents, err := layOut(merged)
-	if err != nil {
-		return Image{}, err
+func (c *Cache) keepTrimming() {
+	for {
+		select {
+		case <-time.After(trimInterval):
+			c.cached.Trim()
+		case <-c.life.Done():
+			return
+		}
 	}
-	index.Extents = extents
-	hash := sha256.New()
-	hash.Write(metadata)
-	if err := json.NewEncoder(hash).Encode(index); err != nil {
-		return Image{}, err
-	}
-	index.Image.ID = hex.EncodeToString(hash.Sum(nil))
-
-	w, err := newBlobWriter(c.imageStem(""))
-	if err != nil {
-		return Image{}, err
-	}
-	defer w.discard()
-	if _, err := w.Write(metadata); err != nil {
-		return Image{}, err
-	}
-	return index.Image, w.commit(c.imageStem(index.Image.ID), index)
 }
 
-func (c *Cache) readIndex(id string) (index imageIndex, err error) {
-	if !ids.Valid(id) {
-		return index, localrpc.Invalid("malformed image ID %q", id)
-	}
-	err = readDocument(c.imageStem(id)+indexSuffix, &index)
-	if errors.Is(err, fs.ErrNotExist) {
-		err = localrpc.NotFound("image %s is not in the cache", id)
-	}
-	return index, err
-}
+func (c *Cache) configPath() string { return filepath.Join(c.dir, "settings") }
 
-func (c *Cache) device(id string) (*device, error) {
-	c.mu.Lock()
-	d := c.devices[id]
-	c.mu.Unlock()
-	if d != nil {
-		return d, nil
+// Configure applies settings, and keeps them for a start at which the API service is not there to give them.
+func (c *Cache) Configure(config Config) error {
+	c.configMu.Lock()
+	defer c.configMu.Unlock()
+	if reflect.DeepEqual(config, c.config) {
+		return nil
 	}
-	index, err := c.readIndex(id)
-	if err != nil {
-		return nil, err
+	if err := c.apply(config); err != nil {
+		return localrpc.Invalid("%v", err)
 	}
-	d = &device{extents: index.Extents, layers: make([]*blob, len(index.Layers))}
-	if d.metadata, err = openBlob(c.imageStem(id)); err != nil {
-		return nil, err
-	}
-	for i, diffID := range index.Layers {
-		if d.layers[i], err = openBlob(c.layerStem(diffID)); err != nil {
-			return nil, err
-		}
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for other := range c.devices {
-		if len(c.devices) < maxOpenImages {
-			break
-		}
-		delete(c.devices, other)
-	}
-	c.devices[id] = d
-	return d, nil
-}
-
-// ReadImage fills p from an image's block device. Padding, and all past the end, reads as zeros.
-func (c *Cache) ReadImage(_ context.Context, id string, p []byte, off int64) error {
-	d, err := c.device(id)
-	if err != nil {
-		return err
-	}
-	clear(p)
-	var spans spanReader
-	end := off + int64(len(p))
-	copyPart := func(b *blob, e extent) error {
-		from, to := max(off, e.At), min(end, e.At+e.Size)
-		if from >= to {
-			return nil
-		}
-		return spans.readAt(b, p[from-off:to-off], e.Offset+from-e.At)
-	}
-	if err := copyPart(d.metadata, extent{Size: d.metadata.Size}); err != nil {
-		return err
-	}
-	first := sort.Search(len(d.extents), func(i int) bool { return d.extents[i].At+d.extents[i].Size > off })
-	for _, e := range d.extents[first:] {
-		if e.At >= end {
-			break
-		}
-		if err := copyPart(d.layers[e.Layer], e); err != nil {
-			return err
-		}
+	if err := writeDocument(c.configPath(), config); err != nil {
+		slog.Warn("cannot keep the image service's settings", "error", err)
 	}
 	return nil
 }
 
-// Collect removes every image but those to keep, and the layers that those do not use.
-func (c *Cache) Collect(keep []string) error {
-	c.adding.Lock()
-	defer c.adding.Unlock()
-	var layers []string
-	for _, id := range keep {
-		index, err := c.readIndex(id)
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
-		layers = append(layers, index.Layers...)
-	}
-	c.mu.Lock()
-	for id := range c.devices {
-		if !slices.Contains(keep, id) {
-			delete(c.devices, id)
-		}
-	}
-	c.mu.Unlock()
-	if err := removeExcept(c.imageStem(""), keep); err != nil {
-		return err
-	}
-	return removeExcept(c.layerStem(""), layers)
-}
-
-func removeExcept(dir string, keep []string) error {
-	names, err := durable.OpenDir(dir)
+func (c *Cache) apply(config Config) error {
+	client, err := registry.NewClient(config.Registries, c.keychain.ask, &c.fetched)
 	if err != nil {
 		return err
 	}
-	slices.Sort(keep)
-	// Indexes go first, so that a crash leaves nothing that looks whole and is not.
-	for _, indexes := range []bool{true, false} {
-		for _, name := range names {
-			stem, _, _ := strings.Cut(name, ".")
-			if _, kept := slices.BinarySearch(keep, stem); kept || strings.HasSuffix(name, indexSuffix) != indexes {
-				continue
-			}
-			if err := os.Remove(filepath.Join(dir, name)); err != nil {
-				return err
-			}
-		}
+	if old := c.registries.Swap(client); old != nil {
+		old.Close()
 	}
+	c.config = config
+	c.setLimits()
 	return nil
 }
 
-// Usage is what the cache holds.
+func (c *Cache) setLimits() {
+	c.cached.SetLimits(bounded.Limits{Max: c.config.MaxBytes, Elsewhere: c.templates, MinFree: c.config.MinFreeBytes})
+	// Below the cache's floor, so that an import pushes the cache out before it fails.
+	c.local.SetLimits(bounded.Limits{Max: unlimited, MinFree: c.config.MinFreeBytes / 2})
+}
+
+func (c *Cache) maxBytes() int64 {
+	c.configMu.Lock()
+	defer c.configMu.Unlock()
+	return c.config.MaxBytes
+}
+
+// Usage is what the cache holds, and its counts since the image service started.
 type Usage struct {
-	Bytes int64 `json:"bytes"`
+	MaxBytes int64 `json:"maxBytes"`
+	// Bytes is what counts towards the limit: spans, indexes and automatic templates.
+	Bytes         int64 `json:"bytes"`
+	IndexBytes    int64 `json:"indexBytes"`
+	TemplateBytes int64 `json:"templateBytes"`
+	// LocalBytes is imports from files, which cannot be made again and so do not count.
+	LocalBytes int64 `json:"localBytes"`
+	// Hits and Misses count reads of spans.
+	Hits         int64 `json:"hits"`
+	Misses       int64 `json:"misses"`
+	FetchedBytes int64 `json:"fetchedBytes"`
+	Evictions    int64 `json:"evictions"`
+	Pins         []Pin `json:"pins"`
 }
 
-// Usage adds up the cache's files.
-func (c *Cache) Usage() (u Usage) {
-	files, _ := filepath.Glob(filepath.Join(c.dir, "*", "*"))
-	for _, file := range files {
-		if info, err := os.Stat(file); err == nil {
-			u.Bytes += info.Size()
-		}
-	}
+// Usage returns the present figures.
+func (c *Cache) Usage() Usage {
+	u := Usage{Pins: c.listPins(), LocalBytes: c.local.Usage().Bytes, Hits: c.hits.Load(), Misses: c.misses.Load(), FetchedBytes: c.fetched.Load()}
+	c.configMu.Lock()
+	defer c.configMu.Unlock()
+	cached := c.cached.Usage()
+	u.MaxBytes, u.Bytes, u.TemplateBytes = c.config.MaxBytes, cached.Bytes+c.templates, c.templates
+	u.IndexBytes, u.Evictions = cached.Indexes, cached.Evictions
 	return u
+}
+
+// Clear evicts every span that is not pinned, and optionally the indexes of the images that nothing uses.
+func (c *Cache) Clear(indexes bool) error {
+	c.flights.forgetLanded(0)
+	return c.cached.Clear(indexes)
 }

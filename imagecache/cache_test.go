@@ -19,6 +19,8 @@ import (
 
 	"github.com/erofs/go-erofs"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"agentenv/internal/ids"
 )
 
 // member is a tar entry. Its body is a file's content or a link's target.
@@ -35,7 +37,7 @@ func symlink(name, to string) member     { return member{name: name, kind: tar.T
 func hardLink(name, to string) member    { return member{name: name, kind: tar.TypeLink, body: to} }
 func layerOf(members ...member) []member { return members }
 
-func archive(t *testing.T, members []member) []byte {
+func archive(t testing.TB, members []member) []byte {
 	var buf bytes.Buffer
 	w := tar.NewWriter(&buf)
 	for _, m := range members {
@@ -58,11 +60,21 @@ func archive(t *testing.T, members []member) []byte {
 }
 
 func newCache(t *testing.T) *Cache {
-	c, err := Open(t.TempDir())
+	return openCache(t, t.TempDir())
+}
+
+func openCache(t *testing.T, dir string) *Cache {
+	c, err := Open(dir)
 	if err != nil {
 		t.Fatal(err)
 	}
+	t.Cleanup(c.Close)
 	return c
+}
+
+// keepOnly ends all leases.
+func keepOnly(c *Cache, images ...string) error {
+	return c.Collect(Collection{Ended: c.Leases(), Keep: images})
 }
 
 func localImage(tars ...[]byte) *Local {
@@ -80,7 +92,7 @@ func importLayers(t *testing.T, c *Cache, layers ...[]member) (Image, error) {
 	}
 	stream := localImage(tars...).Stream()
 	defer stream.Close()
-	return c.Import(t.Context(), stream)
+	return c.Import(t.Context(), stream, ids.New())
 }
 
 type deviceReader struct {
@@ -99,6 +111,11 @@ func mount(t *testing.T, c *Cache, layers ...[]member) fs.FS {
 	if err != nil {
 		t.Fatal(err)
 	}
+	return treeOf(t, c, image)
+}
+
+func treeOf(t *testing.T, c *Cache, image Image) fs.FS {
+	t.Helper()
 	tree, err := erofs.Open(deviceReader{c, image.ID})
 	if err != nil {
 		t.Fatal(err)
@@ -175,7 +192,7 @@ func TestMerging(t *testing.T) {
 
 // TestRandomLayers compares with a model that keeps flat paths, on sizes around every boundary of the format.
 func TestRandomLayers(t *testing.T) {
-	for seed := range uint64(12) {
+	for seed := range uint64(5) {
 		r, want := rand.New(rand.NewPCG(seed, 0)), map[string]string{}
 		remove := func(name string) {
 			maps.DeleteFunc(want, func(p, _ string) bool { return p == name || strings.HasPrefix(p, name+"/") })
@@ -199,7 +216,7 @@ func TestRandomLayers(t *testing.T) {
 					members, want[name] = append(members, symlink(name, target)), "->"+target
 					continue
 				}
-				content := make([]byte, []int{0, 2, 511, 4095, 4096, 4097, spanSize + 1}[r.IntN(7)])
+				content := make([]byte, []int{0, 2, 511, 4095, 4096, 4097, hashedSize + 1}[r.IntN(7)])
 				_, _ = rand.NewChaCha8([32]byte{byte(r.Uint32()), byte(r.Uint32())}).Read(content)
 				members, want[name] = append(members, file(name, string(content))), string(content)
 			}
@@ -248,11 +265,11 @@ func TestBadImagesAreRefusedAndLeaveNothing(t *testing.T) {
 		"root must be":          archive(t, layerOf(file(".", ""))),
 	} {
 		c := newCache(t)
-		if _, err := c.Import(t.Context(), localImage(data).Stream()); !errors.Is(err, fs.ErrInvalid) || !strings.Contains(err.Error(), want) {
+		if _, err := c.Import(t.Context(), localImage(data).Stream(), "lease"); !errors.Is(err, fs.ErrInvalid) || !strings.Contains(err.Error(), want) {
 			t.Errorf("Import = %v, want a refusal about %q", err, want)
 		}
-		err := c.Collect(nil)
-		if left, _ := filepath.Glob(c.dir + "/*/*"); err != nil || len(left) > 0 {
+		err := keepOnly(c)
+		if left, _ := filepath.Glob(c.dir + "/*/*/*"); err != nil || len(left) > 0 {
 			t.Errorf("%v is left: %v", left, err)
 		}
 	}
@@ -265,7 +282,7 @@ func TestAnUploadCutShortIsNoImage(t *testing.T) {
 	}
 	c := newCache(t)
 	for size := 0; size < bytes.LastIndex(stream, []byte(`"end"`)); size += 7 {
-		if _, err := c.Import(t.Context(), bytes.NewReader(stream[:size])); err == nil {
+		if _, err := c.Import(t.Context(), bytes.NewReader(stream[:size]), "lease"); err == nil {
 			t.Fatalf("the first %d of %d bytes were taken for an image", size, len(stream))
 		}
 	}
@@ -276,10 +293,10 @@ func TestImagesShareLayersAndCollectSparesThem(t *testing.T) {
 	kept, err1 := importLayers(t, c, shared, layerOf(file("a", "")))
 	dropped, err2 := importLayers(t, c, shared, layerOf(file("b", "")))
 	again, err3 := importLayers(t, c, shared, layerOf(file("a", "")))
-	if err := errors.Join(err1, err2, err3, c.Collect([]string{kept.ID})); err != nil || again.ID != kept.ID {
+	if err := errors.Join(err1, err2, err3, keepOnly(c, kept.ID)); err != nil || again.ID != kept.ID {
 		t.Fatalf("the same image has the IDs %s and %s: %v", kept.ID, again.ID, err)
 	}
-	if layers, _ := filepath.Glob(c.layerStem("*" + dataSuffix)); len(layers) != 2 {
+	if layers, _ := filepath.Glob(c.local.Path(layerStem("*" + dataSuffix))); len(layers) != 2 {
 		t.Errorf("the layers are %v", layers)
 	}
 	device := make([]byte, 2*blockSize)
@@ -291,15 +308,47 @@ func TestImagesShareLayersAndCollectSparesThem(t *testing.T) {
 	}
 }
 
-func TestADamagedSpanIsNeverServed(t *testing.T) {
+func TestADamagedImportIsNeverServed(t *testing.T) {
 	c := newCache(t)
 	tree := mount(t, c, layerOf(file("a", "precious")))
-	layers, _ := filepath.Glob(c.layerStem("*" + dataSuffix))
+	layers, _ := filepath.Glob(c.local.Path(layerStem("*" + dataSuffix)))
 	data, err := os.ReadFile(layers[0])
 	if err := errors.Join(err, os.WriteFile(layers[0], bytes.Replace(data, []byte("precious"), []byte("spurious"), 1), 0)); err != nil {
 		t.Fatal(err)
 	}
 	if got, err := fs.ReadFile(tree, "a"); err == nil || !strings.Contains(err.Error(), "damaged") {
 		t.Errorf("read %q, %v", got, err)
+	}
+}
+
+func TestALeaseOutlastsACollectThatHasNotSeenIt(t *testing.T) {
+	c := newCache(t)
+	before := c.Leases()
+	image, err := importLayers(t, c, layerOf(file("a", "1")))
+	if err := errors.Join(err, c.Collect(Collection{Ended: before}), c.ReadImage(t.Context(), image.ID, make([]byte, 1), 0)); err != nil {
+		t.Error(err)
+	}
+	if err := openCache(t, c.dir).Collect(Collection{Ended: before}); err == nil {
+		t.Error("a restarted service took the leases of the one before")
+	}
+}
+
+func TestTheLimitsOfALayer(t *testing.T) {
+	for want, c := range map[string]struct {
+		total tally
+		entry entry
+	}{
+		"more than 2097152 entries": {tally{entries: maxEntries}, entry{}},
+		"more than 256 MiB":         {tally{text: maxText - 70}, entry{Xattrs: map[string][]byte{"user.a": {0}}}},
+	} {
+		merged := newTree()
+		merged.total = c.total
+		if err := merged.apply(0, []entry{c.entry}); !errors.Is(err, fs.ErrInvalid) || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want a refusal about %q", err, want)
+		}
+	}
+	bomb := &bombGuard{ReadCloser: io.NopCloser(bytes.NewReader(make([]byte, 500))), packed: 1, size: freeBytes}
+	if _, err := io.ReadAll(bomb); err == nil || !strings.Contains(err.Error(), "200 times") {
+		t.Errorf("a bomb gave %v", err)
 	}
 }

@@ -2,15 +2,10 @@ package imagecache
 
 import (
 	"archive/tar"
-	"bufio"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
 	"strings"
 
 	"agentenv/internal/localrpc"
@@ -18,12 +13,45 @@ import (
 
 // Limits on an image, all far above those of images in real use.
 const (
-	maxLayers     = 1024
-	maxEntries    = 4 << 20
+	maxLayers  = 1024
+	maxEntries = 2 << 20
+	// maxText bounds the names, link targets and extended attributes together, which are held in memory.
+	maxText = 256 << 20
+	maxPath = 4096
+	maxName = 255
+
 	maxLayerBytes = 256 << 30
-	maxPath       = 4096
-	maxName       = 255
+	// Beyond freeBytes, a layer may unpack to maxRatio times its size.
+	freeBytes, maxRatio = 1 << 30, 200
 )
+
+func checkUnpacked(size, packed int64) error {
+	switch {
+	case size > maxLayerBytes:
+		return localrpc.Invalid("it unpacks to more than %d GiB", maxLayerBytes>>30)
+	case (size-freeBytes)/maxRatio > packed:
+		return localrpc.Invalid("it unpacks to more than %d GiB plus %d times its size", freeBytes>>30, maxRatio)
+	}
+	return nil
+}
+
+// tally keeps the entries of a layer, or of an image, within the limits.
+type tally struct{ entries, text int }
+
+func (t *tally) add(e *entry) error {
+	t.text += len(e.Path) + len(e.Link)
+	for name, value := range e.Xattrs {
+		const overhead = 64
+		t.text += len(name) + len(value) + overhead
+	}
+	switch t.entries++; {
+	case t.entries > maxEntries:
+		return localrpc.Invalid("it has more than %d entries", maxEntries)
+	case t.text > maxText:
+		return localrpc.Invalid("its names and extended attributes take more than %d MiB", maxText>>20)
+	}
+	return nil
+}
 
 // entry is one member of a layer's tar. Names are bytes because they need not be UTF-8.
 type entry struct {
@@ -42,81 +70,36 @@ type entry struct {
 	Size   int64             `json:"size,omitempty"`
 }
 
-// layerIndex lets a layer be merged into an image without reading its data again.
-type layerIndex struct {
-	// Origin is the registry blob that the layer came from, as repository@digest. A local import has none.
-	Origin  string  `json:"origin,omitempty"`
+// listing lets a layer be merged into an image without reading its data again.
+type listing struct {
+	// DiffID is the hex SHA-256 of the uncompressed tar, if that has been read.
+	DiffID  string  `json:"diffID,omitempty"`
 	Entries []entry `json:"entries"`
-}
-
-// layerSource is a layer that can be streamed once.
-type layerSource struct {
-	diffID string // hex SHA-256 of the uncompressed tar; empty if not known in advance
-	origin string
-	open   func() (io.ReadCloser, error)
-}
-
-func (c *Cache) layerStem(diffID string) string { return filepath.Join(c.dir, "layers", diffID) }
-
-// addLayer returns a layer's ID and index, streaming it first unless the cache has it.
-func (c *Cache) addLayer(ctx context.Context, src layerSource) (string, layerIndex, error) {
-	var index layerIndex
-	if src.diffID != "" && readDocument(c.layerStem(src.diffID)+indexSuffix, &index) == nil {
-		if _, err := os.Stat(c.layerStem(src.diffID) + dataSuffix); err == nil {
-			return src.diffID, index, nil
-		}
-	}
-	stream, err := src.open()
-	if err != nil {
-		return "", index, err
-	}
-	defer stream.Close()
-	w, err := newBlobWriter(c.layerStem(""))
-	if err != nil {
-		return "", index, err
-	}
-	defer w.discard()
-
-	hash := sha256.New()
-	limited := io.LimitReader(bufio.NewReaderSize(stream, spanSize), maxLayerBytes+1)
-	tee := io.TeeReader(limited, io.MultiWriter(w, hash))
-	index = layerIndex{Origin: src.origin}
-	if index.Entries, err = readEntries(ctx, tee, &w.Size); err == nil {
-		_, err = io.Copy(io.Discard, tee) // the padding counts towards the digest
-	}
-	if w.Size > maxLayerBytes {
-		return "", index, localrpc.Invalid("it unpacks to more than %d GiB", maxLayerBytes>>30)
-	}
-	if err != nil {
-		return "", index, err
-	}
-	diffID := hex.EncodeToString(hash.Sum(nil))
-	if src.diffID != "" && diffID != src.diffID {
-		return "", index, localrpc.Invalid("its content has digest sha256:%s, but the image says sha256:%s", diffID, src.diffID)
-	}
-	return diffID, index, w.commit(c.layerStem(diffID), index)
 }
 
 // readEntries lists a tar. consumed counts the bytes taken from r, which locates each file's content.
 func readEntries(ctx context.Context, r io.Reader, consumed *int64) ([]entry, error) {
 	var entries []entry
+	var total tally
 	for archive := tar.NewReader(r); ctx.Err() == nil; {
 		h, err := archive.Next()
 		switch {
 		case errors.Is(err, io.EOF):
-			return entries, nil
-		case errors.Is(err, tar.ErrHeader), errors.Is(err, io.ErrUnexpectedEOF):
+			_, err = io.Copy(io.Discard, r) // the padding counts towards the digest
+			return entries, err
+		case errors.Is(err, tar.ErrHeader), errors.Is(err, tar.ErrFieldTooLong), errors.Is(err, io.ErrUnexpectedEOF):
 			return nil, localrpc.Invalid("it is not a whole tar archive: %v", err)
 		case err != nil:
 			return nil, err
 		case h.Typeflag == tar.TypeXGlobalHeader:
 			continue
-		case len(entries) == maxEntries:
-			return nil, localrpc.Invalid("it has more than %d entries", maxEntries)
 		}
 		e, err := newEntry(h, *consumed)
 		if err != nil {
 			return nil, localrpc.Invalid("entry %.200q: %v", h.Name, err)
+		}
+		if err := total.add(&e); err != nil {
+			return nil, err
 		}
 		entries = append(entries, e)
 	}
@@ -131,6 +114,9 @@ func newEntry(h *tar.Header, offset int64) (entry, error) {
 	}
 	if len(h.Name) > maxPath || len(h.Linkname) >= maxPath {
 		return e, fmt.Errorf("a path is longer than %d bytes", maxPath)
+	}
+	if h.Uid < 0 || h.Gid < 0 || h.Uid>>32 != 0 || h.Gid>>32 != 0 {
+		return e, errors.New("its owner is not a 32-bit number")
 	}
 	sparse := h.Typeflag == tar.TypeGNUSparse
 	for key, value := range h.PAXRecords {
@@ -148,7 +134,9 @@ func newEntry(h *tar.Header, offset int64) (entry, error) {
 	switch h.Typeflag {
 	case tar.TypeReg, tar.TypeCont:
 		e.Type, e.Offset, e.Size = tar.TypeReg, offset, h.Size
-	case tar.TypeDir, tar.TypeSymlink, tar.TypeLink, tar.TypeChar, tar.TypeBlock, tar.TypeFifo:
+	case tar.TypeSymlink:
+		e.Mode = 0o777 // as Linux has it, whatever the tar says
+	case tar.TypeDir, tar.TypeLink, tar.TypeChar, tar.TypeBlock, tar.TypeFifo:
 	default:
 		return e, fmt.Errorf("unknown type %q", h.Typeflag)
 	}

@@ -1,7 +1,7 @@
 package imagecache
 
 import (
-	"context"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,10 +17,8 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/partial"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
-	"agentenv/internal/localrpc"
+	"agentenv/imagecache/registry"
 )
-
-const maxConfigBytes = 8 << 20
 
 // Local is an image in the caller's files. The caller reads them and streams
 // them to the cache, which has no right to open anything outside its folder.
@@ -33,7 +31,8 @@ type Local struct {
 func OpenLocal(reference string) (*Local, error) {
 	var image v1.Image
 	var err error
-	switch scheme, path, _ := strings.Cut(reference, ":"); scheme {
+	scheme, path, _ := strings.Cut(reference, ":")
+	switch scheme {
 	case "oci":
 		image, err = openLayout(path)
 	case "docker-archive":
@@ -53,9 +52,28 @@ func OpenLocal(reference string) (*Local, error) {
 		return nil, fmt.Errorf("open %s: %w", reference, err)
 	}
 	for _, layer := range layers {
-		local.layers = append(local.layers, layer.Uncompressed)
+		local.layers = append(local.layers, func() (io.ReadCloser, error) {
+			packed := int64(maxLayerBytes) // docker save packs nothing, and finding out would take a pass
+			if scheme == "oci" {
+				packed, _ = layer.Size() // as the manifest says
+			}
+			stream, err := layer.Uncompressed()
+			return &bombGuard{ReadCloser: stream, packed: packed}, err
+		})
 	}
 	return local, nil
+}
+
+// bombGuard ends a layer that unpacks to too much.
+type bombGuard struct {
+	io.ReadCloser
+	packed, size int64
+}
+
+func (g *bombGuard) Read(p []byte) (int, error) {
+	n, err := g.ReadCloser.Read(p)
+	g.size += int64(n)
+	return n, cmp.Or(checkUnpacked(g.size, g.packed), err)
 }
 
 func openLayout(dir string) (v1.Image, error) {
@@ -68,7 +86,7 @@ func openLayout(dir string) (v1.Image, error) {
 		return nil, err
 	}
 	if len(images) != 1 {
-		return nil, fmt.Errorf("it must hold exactly one %s image, and holds %d", platform, len(images))
+		return nil, fmt.Errorf("it must hold exactly one %s image, and holds %d", registry.Platform, len(images))
 	}
 	return slices.Collect(maps.Values(images))[0], nil
 }
@@ -78,7 +96,7 @@ func platformImages(index v1.ImageIndex, depth int) (map[v1.Hash]v1.Image, error
 	if depth > 8 {
 		return nil, errors.New("its indexes are nested too deeply")
 	}
-	ours := func(d v1.Descriptor) bool { return d.Platform == nil || d.Platform.Satisfies(platform) }
+	ours := func(d v1.Descriptor) bool { return d.Platform == nil || d.Platform.Satisfies(registry.Platform) }
 	images, err := partial.FindImages(index, ours)
 	if err != nil {
 		return nil, err
@@ -151,34 +169,4 @@ func (l *Local) write(w io.Writer) error {
 		return err
 	}
 	return parts.Close()
-}
-
-// Import adds the image that Local.Stream gives.
-func (c *Cache) Import(ctx context.Context, stream io.Reader) (Image, error) {
-	var boundary string
-	if _, err := fmt.Fscanln(io.LimitReader(stream, 100), &boundary); err != nil {
-		return Image{}, localrpc.Invalid("the upload is not an image: %v", err)
-	}
-	parts := multipart.NewReader(stream, boundary)
-	config := new(v1.ConfigFile)
-	part, err := parts.NextRawPart()
-	if err == nil {
-		err = json.NewDecoder(io.LimitReader(part, maxConfigBytes)).Decode(config)
-	}
-	if err != nil {
-		return Image{}, localrpc.Invalid("read the image's configuration: %v", err)
-	}
-	return c.add(ctx, config, func(yield func(layerSource, error) bool) {
-		for {
-			part, err := parts.NextRawPart()
-			if err != nil {
-				err = localrpc.Invalid("the upload is cut short: %v", err)
-			} else if part.FormName() == "end" {
-				return
-			}
-			if !yield(layerSource{open: func() (io.ReadCloser, error) { return part, nil }}, err) {
-				return
-			}
-		}
-	})
 }

@@ -2,67 +2,79 @@ package imagecache
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
-	"net/http"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
-	v1 "github.com/google/go-containerregistry/pkg/v1"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
-	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+	"golang.org/x/sync/errgroup"
 
+	"agentenv/imagecache/registry"
 	"agentenv/internal/localrpc"
 )
 
-var platform = v1.Platform{OS: "linux", Architecture: "amd64"}
+// loginsDir has the login that each image was pulled with, since its reads go on needing that.
+const loginsDir = "logins"
 
 // Remote is an image in a registry.
 type Remote struct {
 	Reference string `json:"reference"`
-	// Auth is used for this pull only and never stored.
+	// Auth, if set, is kept for as long as the image is. Without it the host's Docker configuration applies.
 	Auth *authn.AuthConfig `json:"auth,omitempty"`
+	// Refresh asks the registry even for a tag that has been resolved before.
+	Refresh bool `json:"refresh,omitempty"`
 }
 
-func parseReference(reference string) (name.Reference, error) {
+// NamesRegistry reports whether a reference starts with a registry, and so cannot be a template's name.
+func NamesRegistry(reference string) bool {
+	first, _, more := strings.Cut(reference, "/")
+	return more && registry.IsHost(first)
+}
+
+// ParseReference checks a reference to an image in a registry.
+func ParseReference(reference string) (name.Reference, error) {
 	ref, err := name.ParseReference(reference)
-	if err != nil {
-		return nil, localrpc.Invalid("%q is not an image reference, oci:DIR or docker-archive:FILE", reference)
+	if err != nil || len(reference) > 1024 || slices.ContainsFunc(strings.Split(ref.Context().RepositoryStr(), "/"), func(part string) bool { return strings.Trim(part, ".") == "" }) {
+		return nil, localrpc.Invalid("%.200q is not an image reference such as registry.example/repository:tag", reference)
 	}
 	return ref, nil
 }
 
-// NewRemote pairs a reference with the credentials that the caller's Docker configuration has for it.
-func NewRemote(ctx context.Context, reference string) (Remote, error) {
-	ref, err := parseReference(reference)
-	if err != nil {
-		return Remote{}, err
-	}
-	authenticator, err := authn.Resolve(ctx, authn.DefaultKeychain, ref.Context())
-	if err != nil {
-		return Remote{}, fmt.Errorf("read the Docker credentials for %s: %w", ref.Context().RegistryStr(), err)
-	}
-	r := Remote{Reference: reference}
-	if authenticator != authn.Anonymous {
-		r.Auth, err = authn.Authorization(ctx, authenticator)
-	}
-	return r, err
+func hashOf(parts ...string) string {
+	sum := sha256.Sum256([]byte(strings.Join(parts, "\n")))
+	return hex.EncodeToString(sum[:])
 }
 
-// Pull adds an image from a registry, fetching only the layers that the cache lacks.
-func (c *Cache) Pull(ctx context.Context, r Remote) (Image, error) {
-	ref, err := parseReference(r.Reference)
+// tagFile has the ID of the image that a reference was last resolved to.
+func tagFile(ref name.Reference) string { return tagsDir + "/" + hashOf(ref.Name()) }
+
+// Pull adds an image from a registry under a lease. It streams only the layers that have no index yet.
+func (c *Cache) Pull(ctx context.Context, r Remote, lease string) (Image, error) {
+	ref, err := ParseReference(r.Reference)
 	if err != nil {
 		return Image{}, err
 	}
-	image, err := c.pull(ctx, ref, r.Auth)
-	if refusal, ok := errors.AsType[*transport.Error](err); ok {
-		switch refusal.StatusCode {
-		case http.StatusNotFound:
-			return image, localrpc.NotFound("pull %s: the registry does not have it: %v", ref, err)
-		case http.StatusUnauthorized, http.StatusForbidden:
-			return image, localrpc.Invalid("pull %s: the registry refused access; check the name, or run docker login: %v", ref, err)
+	var id string
+	if !r.Refresh && readDocument(c.cached.Path(tagFile(ref)), &id) == nil {
+		if image, err := c.lease(lease, id); err == nil {
+			c.cached.Touch(tagFile(ref), 0, 0, false)
+			return image, nil
 		}
+	}
+	image, err := c.pull(ctx, ref, r.Auth, lease)
+	if err == nil && r.Auth != nil {
+		err = writeDocument(c.loginPath(image.ID), r.Auth)
+		c.dropDevice(image.ID)
+	}
+	if err == nil {
+		err = putDocument(c.cached, tagFile(ref), image.ID)
 	}
 	if err != nil {
 		return image, fmt.Errorf("pull %s: %w", ref, err)
@@ -70,29 +82,57 @@ func (c *Cache) Pull(ctx context.Context, r Remote) (Image, error) {
 	return image, nil
 }
 
-func (c *Cache) pull(ctx context.Context, ref name.Reference, auth *authn.AuthConfig) (Image, error) {
-	options := []remote.Option{remote.WithContext(ctx), remote.WithPlatform(platform)}
-	if auth != nil {
-		options = append(options, remote.WithAuth(authn.FromConfig(*auth)))
+func (c *Cache) pull(ctx context.Context, ref name.Reference, login *authn.AuthConfig, lease string) (Image, error) {
+	repo := registry.Repository{Repository: ref.Context(), Login: login}
+	found, err := c.registries.Load().Resolve(ctx, repo, ref.Identifier())
+	if err == nil {
+		err = checkConfig(found.Config, len(found.Layers))
 	}
-	image, err := remote.Image(ref, options...)
 	if err != nil {
 		return Image{}, err
 	}
-	config, err := image.ConfigFile()
-	if err != nil {
-		return Image{}, err
-	}
-	layers, err := image.Layers()
-	if err != nil {
-		return Image{}, err
-	}
-	return c.add(ctx, config, func(yield func(layerSource, error) bool) {
-		for _, layer := range layers {
-			digest, err := layer.Digest()
-			if !yield(layerSource{origin: ref.Context().Digest(digest.String()).Name(), open: layer.Uncompressed}, err) {
-				return
+	index := imageIndex{Image: Image{Origin: repo.Digest(found.Digest).Name()}, Layers: make([]string, len(found.Layers))}
+	g, indexing := errgroup.WithContext(ctx)
+	g.SetLimit(2 * maxScans)
+	for n, descriptor := range found.Layers {
+		layer := newLayerSource(repo, descriptor)
+		c.cached.Hold(layer.files()...)
+		defer c.cached.Release(layer.files()...)
+		g.Go(func() (err error) {
+			if index.Layers[n], err = c.indexLayer(indexing, layer); err != nil {
+				return fmt.Errorf("layer %d: %w", n+1, err)
 			}
+			return nil
+		})
+	}
+	if err := g.Wait(); err != nil {
+		return Image{}, err
+	}
+	return c.merge(ctx, c.cached, found.Config, index, lease)
+}
+
+func (c *Cache) loginPath(id string) string { return filepath.Join(c.dir, loginsDir, id) }
+
+// repositoryOf returns where an image's spans are fetched.
+func (c *Cache) repositoryOf(image Image) (repo registry.Repository, err error) {
+	origin, err := name.NewDigest(image.Origin)
+	if err != nil {
+		return repo, fmt.Errorf("the index of image %s is damaged: %w", image.ID, err)
+	}
+	repo.Repository = origin.Context()
+	if err = readDocument(c.loginPath(image.ID), &repo.Login); errors.Is(err, fs.ErrNotExist) {
+		err = nil
+	}
+	return repo, err
+}
+
+// dropLogins deletes those of the images that have been evicted.
+func (c *Cache) dropLogins() error {
+	logins, err := os.ReadDir(c.loginPath(""))
+	for _, login := range logins {
+		if id := login.Name(); id[0] != '.' && !c.cached.Has(imageStem(id)+indexSuffix) {
+			err = errors.Join(err, os.Remove(c.loginPath(id)))
 		}
-	})
+	}
+	return err
 }

@@ -7,17 +7,25 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 
+	"agentenv/imagecache/registry"
 	"agentenv/internal/localrpc"
 )
 
 // Version 1 of the image service's protocol.
 const (
-	callPull    = "/v1/pull"
-	callImport  = "/v1/import"
-	callRead    = "/v1/read"
-	callCollect = "/v1/collect"
-	callUsage   = "/v1/usage"
+	callConfigure = "/v1/configure"
+	callAttend    = "/v1/attend"
+	callPull      = "/v1/pull"
+	callImport    = "/v1/import"
+	callRead      = "/v1/read"
+	callLeases    = "/v1/leases"
+	callCollect   = "/v1/collect"
+	callUsage     = "/v1/usage"
+	callPin       = "/v1/pin"
+	callUnpin     = "/v1/unpin"
+	callClear     = "/v1/clear"
 
 	maxRead = 4 << 20
 )
@@ -28,16 +36,25 @@ type readRequest struct {
 	Size   int    `json:"size"`
 }
 
+type pullRequest struct {
+	Remote
+	Lease string `json:"lease"`
+}
+
 // Handler serves the cache to Client.
 func (c *Cache) Handler() http.Handler {
 	mux := http.NewServeMux()
-	localrpc.Handle(mux, callPull, c.Pull)
-	localrpc.Handle(mux, callCollect, func(_ context.Context, keep []string) (localrpc.None, error) {
-		return localrpc.None{}, c.Collect(keep)
-	})
-	localrpc.Handle(mux, callUsage, func(context.Context, localrpc.None) (Usage, error) { return c.Usage(), nil })
+	localrpc.Command(mux, callConfigure, c.Configure)
+	localrpc.Handle(mux, callAttend, c.keychain.attend)
+	localrpc.Handle(mux, callPull, func(ctx context.Context, r pullRequest) (Image, error) { return c.Pull(ctx, r.Remote, r.Lease) })
+	localrpc.Query(mux, callLeases, func(localrpc.None) (Leases, error) { return c.Leases(), nil })
+	localrpc.Command(mux, callCollect, c.Collect)
+	localrpc.Query(mux, callUsage, func(localrpc.None) (Usage, error) { return c.Usage(), nil })
+	localrpc.Handle(mux, callPin, c.Pin)
+	localrpc.Command(mux, callUnpin, c.Unpin)
+	localrpc.Command(mux, callClear, c.Clear)
 	mux.HandleFunc("POST "+callImport, func(w http.ResponseWriter, r *http.Request) {
-		image, err := c.Import(r.Context(), r.Body)
+		image, err := c.Import(r.Context(), r.Body, r.URL.Query().Get("lease"))
 		// A sender that is cut off reports its failed write, not our reason.
 		_, _ = io.Copy(io.Discard, r.Body)
 		localrpc.Reply(w, image, err)
@@ -48,6 +65,7 @@ func (c *Cache) Handler() http.Handler {
 			localrpc.Reply(w, nil, localrpc.Invalid("malformed read"))
 			return
 		}
+		_, _ = io.Copy(io.Discard, r.Body) // only then does the server notice a caller that leaves
 		data := make([]byte, req.Size)
 		if err := c.ReadImage(r.Context(), req.Image, data, req.Offset); err != nil {
 			localrpc.Reply(w, nil, err)
@@ -67,19 +85,56 @@ func NewClient(socket string) *Client {
 	return &Client{rpc: localrpc.NewClient("image service", socket)}
 }
 
+// Configure calls Cache.Configure.
+func (c *Client) Configure(ctx context.Context, config Config) error {
+	return c.rpc.Do(ctx, callConfigure, config)
+}
+
+// Attend answers the service's questions for logins, until ctx or the service ends.
+func (c *Client) Attend(ctx context.Context, logins registry.Keychain) error {
+	for last := (answer{}); ; {
+		q, err := localrpc.Call[question](ctx, c.rpc, callAttend, last)
+		if err != nil {
+			return err
+		}
+		last = answer{ID: q.ID}
+		if last.Login, err = logins(ctx, q.Repository); err != nil {
+			last.Error = err.Error()
+		}
+	}
+}
+
 // Pull calls Cache.Pull.
-func (c *Client) Pull(ctx context.Context, r Remote) (Image, error) {
-	return localrpc.Call[Image](ctx, c.rpc, callPull, r)
+func (c *Client) Pull(ctx context.Context, r Remote, lease string) (Image, error) {
+	return localrpc.Call[Image](ctx, c.rpc, callPull, pullRequest{r, lease})
 }
 
 // Import calls Cache.Import.
-func (c *Client) Import(ctx context.Context, stream io.Reader) (Image, error) {
-	return localrpc.Upload[Image](ctx, c.rpc, callImport, stream)
+func (c *Client) Import(ctx context.Context, stream io.Reader, lease string) (Image, error) {
+	return localrpc.Upload[Image](ctx, c.rpc, callImport+"?lease="+url.QueryEscape(lease), stream)
+}
+
+// Leases calls Cache.Leases.
+func (c *Client) Leases(ctx context.Context) (Leases, error) {
+	return localrpc.Call[Leases](ctx, c.rpc, callLeases, localrpc.None{})
 }
 
 // Collect calls Cache.Collect.
-func (c *Client) Collect(ctx context.Context, keep []string) error {
-	return c.rpc.Do(ctx, callCollect, keep)
+func (c *Client) Collect(ctx context.Context, now Collection) error {
+	return c.rpc.Do(ctx, callCollect, now)
+}
+
+// Pin calls Cache.Pin.
+func (c *Client) Pin(ctx context.Context, pin Pin) (Pin, error) {
+	return localrpc.Call[Pin](ctx, c.rpc, callPin, pin)
+}
+
+// Unpin calls Cache.Unpin.
+func (c *Client) Unpin(ctx context.Context, name string) error { return c.rpc.Do(ctx, callUnpin, name) }
+
+// Clear calls Cache.Clear.
+func (c *Client) Clear(ctx context.Context, indexes bool) error {
+	return c.rpc.Do(ctx, callClear, indexes)
 }
 
 // Usage calls Cache.Usage.

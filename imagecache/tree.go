@@ -15,6 +15,8 @@ const (
 	whiteoutPrefix = ".wh."
 	opaqueMarker   = ".wh..wh..opq"
 	maxSymlinkHops = 40
+	// maxSteps bounds the walking of paths, which symbolic links can make far longer than they look.
+	maxSteps = 64 * maxEntries
 )
 
 // inode is a file of the merged tree. Hard links are several names for one inode.
@@ -29,6 +31,8 @@ type inode struct {
 type tree struct {
 	root   *inode
 	inodes int
+	steps  int
+	total  tally
 }
 
 func newTree() *tree {
@@ -54,6 +58,9 @@ func components(name []byte) []string {
 func (t *tree) apply(layer int, entries []entry) error {
 	// Whiteouts act on lower layers only, wherever they stand in their own.
 	for _, e := range entries {
+		if err := t.total.add(&e); err != nil {
+			return fmt.Errorf("with the layers below, %w", err)
+		}
 		if parts := components(e.Path); len(parts) > 0 && strings.HasPrefix(parts[len(parts)-1], whiteoutPrefix) {
 			t.whiteOut(parts[:len(parts)-1], parts[len(parts)-1])
 		}
@@ -124,6 +131,9 @@ func (t *tree) admit(name string) error {
 	if len(name) > maxName {
 		return fmt.Errorf("a name is longer than %d bytes", maxName)
 	}
+	if strings.Contains(name, "\x00") {
+		return errors.New("a name has a NUL")
+	}
 	if t.inodes > maxEntries {
 		return fmt.Errorf("the image has more than %d files", maxEntries)
 	}
@@ -147,6 +157,9 @@ func (t *tree) directory(parts []string, create bool) (*inode, error) {
 	for hops := 0; len(parts) > 0; {
 		name, dir := parts[0], trail[len(trail)-1]
 		parts = parts[1:]
+		if t.steps++; t.steps > maxSteps {
+			return nil, errors.New("the image's paths lead through too many symbolic links")
+		}
 		if name == "" || name == "." {
 			continue
 		}
@@ -173,6 +186,7 @@ func (t *tree) directory(parts []string, create bool) (*inode, error) {
 				trail = trail[:1]
 			}
 			parts = append(strings.Split(string(next.Link), "/"), parts...)
+			t.steps += len(parts)
 		default:
 			return nil, fmt.Errorf("%q in its path is not a directory", name)
 		}

@@ -5,11 +5,16 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/singleflight"
 
 	"agentenv/guest/kernel"
 	"agentenv/imagecache"
@@ -38,26 +43,36 @@ type installedKernel struct {
 	Modules string `json:"modules"` // an image
 }
 
+// Blank is a booted kernel and agent with nothing mounted.
+type Blank struct {
+	Snapshot  string `json:"snapshot"`
+	VCPUs     int    `json:"vcpus"`
+	MemoryMiB int    `json:"memoryMiB"`
+	// UsedAt is stored only once, when it is made.
+	UsedAt time.Time `json:"usedAt"`
+}
+
 const currentKernel = "current"
 
 // Launcher starts VMs from memory, from a disk alone or from an image. For the last two it keeps
-// one blank snapshot for each size of VM: a booted kernel and agent with nothing mounted.
+// one blank for each size of VM.
 type Launcher struct {
 	LauncherConfig
 	kernels    records.Table[installedKernel]
-	blankTable records.Table[string]
+	blankTable records.Table[Blank]
 	installed  atomic.Bool
 
-	// mu is held through a boot, so that concurrent builds wait for one blank.
+	boots singleflight.Group
+
 	mu     sync.Mutex
 	kernel installedKernel
-	blanks map[string]string // snapshots by all that went into them
+	blanks map[string]Blank // by all that went into them
 }
 
 // OpenLauncher loads the kernel's record and the blanks.
 func OpenLauncher(db *records.DB, config LauncherConfig) (*Launcher, error) {
 	b := &Launcher{
-		LauncherConfig: config, kernels: records.NewTable[installedKernel](db, "kernels"), blankTable: records.NewTable[string](db, "blanks"),
+		LauncherConfig: config, kernels: records.NewTable[installedKernel](db, "kernels"), blankTable: records.NewTable[Blank](db, "blanks"),
 	}
 	kernels, err := b.kernels.All()
 	if err != nil {
@@ -69,8 +84,8 @@ func OpenLauncher(db *records.DB, config LauncherConfig) (*Launcher, error) {
 	if b.blanks, err = b.blankTable.All(); err != nil {
 		return nil, err
 	}
-	for _, snapshot := range b.blanks {
-		b.Collector.Hold(snapshot)
+	for _, blank := range b.blanks {
+		b.Collector.Hold(blank.Snapshot)
 	}
 	return b, nil
 }
@@ -83,11 +98,11 @@ func (b *Launcher) InstallKernel(ctx context.Context, id string, modules io.Read
 	if _, err := os.Stat(filepath.Join(b.KernelsDir, id, kernel.ImageFile)); err != nil || !ids.Valid(id) {
 		return fmt.Errorf("%w: the kernel %.64q has not been prepared in %s", fs.ErrInvalid, id, b.KernelsDir)
 	}
-	defer b.Collector.Importing()()
-	image, err := b.Images.Import(ctx, modules)
+	image, err := b.Collector.AddImage(func(lease string) (imagecache.Image, error) { return b.Images.Import(ctx, modules, lease) })
 	if err != nil {
 		return err
 	}
+	defer b.Collector.Release(image.ID)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	next := installedKernel{ID: id, Modules: image.ID}
@@ -111,54 +126,92 @@ func (b *Launcher) holdBlank(ctx context.Context, vcpus, memoryMiB int) (string,
 	if err != nil {
 		return "", fmt.Errorf("read the guest agent: %w", err)
 	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	generation := strings.Join([]string{identity.String(), b.kernel.ID, b.kernel.Modules, agent, ""}, "/")
-	key := fmt.Sprintf("%s%dx%d", generation, vcpus, memoryMiB)
-	if b.blanks[key] == "" {
-		if err := b.dropBlanksLocked(generation); err != nil {
+	for {
+		b.mu.Lock()
+		installed := b.kernel
+		generation := strings.Join([]string{identity.String(), installed.ID, installed.Modules, agent, ""}, "/")
+		key := fmt.Sprintf("%s%dx%d", generation, vcpus, memoryMiB)
+		blank, found := b.blanks[key]
+		if found {
+			blank.UsedAt = time.Now().UTC()
+			b.blanks[key] = blank
+			b.Collector.Hold(blank.Snapshot)
+		}
+		b.mu.Unlock()
+		if found {
+			return blank.Snapshot, nil
+		}
+		// Those of other kernels, agents and VMMs.
+		if err := b.dropBlanks(func(key string, _ Blank) bool { return !strings.HasPrefix(key, generation) }); err != nil {
 			return "", err
 		}
-		if err := b.bootBlankLocked(ctx, key, vcpus, memoryMiB); err != nil {
+		// Others who want this size wait for the same boot, and then look again.
+		var held string
+		if _, err, _ = b.boots.Do(key, func() (_ any, err error) {
+			held, err = b.bootBlank(context.WithoutCancel(ctx), key, installed, Blank{VCPUs: vcpus, MemoryMiB: memoryMiB})
+			return nil, err
+		}); err != nil {
 			return "", fmt.Errorf("boot the guest kernel: %w", err)
+		} else if held != "" {
+			return held, nil
 		}
 	}
-	b.Collector.Hold(b.blanks[key])
-	return b.blanks[key], nil
 }
 
-// dropBlanksLocked forgets the blanks of other kernels, agents and VMMs.
-func (b *Launcher) dropBlanksLocked(generation string) error {
-	for key, snapshot := range b.blanks {
-		if !strings.HasPrefix(key, generation) {
+// Blanks lists them in no order.
+func (b *Launcher) Blanks() []Blank {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Collect(maps.Values(b.blanks))
+}
+
+// DropBlank forgets one. The next VM of its size costs a boot.
+func (b *Launcher) DropBlank(snapshot string) error {
+	return b.dropBlanks(func(_ string, blank Blank) bool { return blank.Snapshot == snapshot })
+}
+
+func (b *Launcher) dropBlanks(match func(key string, blank Blank) bool) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for key, blank := range b.blanks {
+		if match(key, blank) {
 			if err := b.blankTable.Delete(key); err != nil {
 				return err
 			}
 			delete(b.blanks, key)
-			b.Collector.Release(snapshot)
+			b.Collector.Release(blank.Snapshot)
 		}
 	}
 	return nil
 }
 
-func (b *Launcher) bootBlankLocked(ctx context.Context, key string, vcpus, memoryMiB int) error {
-	id := b.kernel.ID
+// bootBlank makes and records a blank, and returns its snapshot held for the caller too.
+func (b *Launcher) bootBlank(ctx context.Context, key string, installed installedKernel, blank Blank) (string, error) {
+	id := installed.ID
+	b.Collector.Hold(installed.Modules)
+	defer b.Collector.Release(installed.Modules)
 	if err := kernel.WriteInitramfs(filepath.Join(b.KernelsDir, id), b.Agent); err != nil {
-		return err
+		return "", err
 	}
 	vm, err := b.Boot(ctx, "agentenv blank boot",
-		snapshots.Machine{VCPUs: vcpus, MemoryMiB: memoryMiB, Kernel: id, Modules: b.kernel.Modules},
+		snapshots.Machine{VCPUs: blank.VCPUs, MemoryMiB: blank.MemoryMiB, Kernel: id, Modules: installed.Modules},
 		vmunit.Kernel{Image: filepath.Join(id, kernel.ImageFile), Initramfs: filepath.Join(id, kernel.InitramfsFile)})
 	if err != nil {
-		return err
+		return "", err
 	}
 	defer vm.Kill()
-	return b.Keep(ctx, vm, Capture{}, func(snapshot string) error {
-		if err := b.blankTable.Put(key, snapshot); err != nil {
+	err = b.Keep(ctx, vm, Capture{}, func(snapshot string) error {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		blank.Snapshot, blank.UsedAt = snapshot, time.Now().UTC()
+		if err := b.blankTable.Put(key, blank); err != nil {
 			return err
 		}
-		b.blanks[key] = snapshot
 		b.Collector.Hold(snapshot)
+		b.Collector.Hold(snapshot)
+		b.Collector.Release(b.blanks[key].Snapshot)
+		b.blanks[key] = blank
 		return nil
 	})
+	return blank.Snapshot, err
 }

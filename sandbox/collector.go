@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"agentenv/imagecache"
+	"agentenv/internal/ids"
 	"agentenv/snapshots"
 )
 
@@ -16,6 +17,7 @@ const (
 	minCollectDelay = 250 * time.Millisecond
 	// collectShare keeps collection to a small part of the time, however large the store grows.
 	collectShare = 20
+	retryDelay   = 5 * time.Second
 )
 
 // Collector deletes the snapshots and images that nothing holds. Every record holds what it
@@ -25,10 +27,11 @@ type Collector struct {
 	images *imagecache.Client
 	wake   chan struct{}
 
-	// importing is held shared while an image may exist that nothing holds yet.
-	importing  sync.RWMutex
+	// Trim, if set before Run, lets go of the automatic templates that the cache has no room for, and returns what the rest take.
+	Trim func(context.Context) (bytes int64, err error)
+
 	collecting sync.Mutex
-	lastKept   []string // the images kept by the last pass; nil after an import
+	last       imagecache.Collection // what the image service was last told
 
 	mu    sync.Mutex
 	holds map[string]int
@@ -58,13 +61,23 @@ func (c *Collector) Release(id string) {
 	}
 }
 
-// Importing keeps all images until the result is called.
-func (c *Collector) Importing() (done func()) {
-	c.importing.RLock()
+// Holders counts the holds on a snapshot or an image.
+func (c *Collector) Holders(id string) int {
 	c.mu.Lock()
-	c.lastKept = nil
-	c.mu.Unlock()
-	return func() { c.importing.RUnlock(); c.Wake() }
+	defer c.mu.Unlock()
+	return c.holds[id]
+}
+
+// AddImage calls add with a lease under which the image service keeps a new image. It returns the image held.
+func (c *Collector) AddImage(add func(lease string) (imagecache.Image, error)) (imagecache.Image, error) {
+	lease := ids.New()
+	c.Hold(lease)
+	defer c.Release(lease)
+	image, err := add(lease)
+	if err == nil {
+		c.Hold(image.ID)
+	}
+	return image, err
 }
 
 // Wake asks for a pass soon.
@@ -81,6 +94,7 @@ func (c *Collector) Run(ctx context.Context) {
 		began := time.Now()
 		if err := c.Collect(ctx); err != nil && ctx.Err() == nil {
 			slog.Warn("cannot collect unused snapshots and images", "error", err)
+			time.AfterFunc(retryDelay, c.Wake)
 		}
 		delay := max(minCollectDelay, collectShare*min(time.Since(began), time.Second))
 		select {
@@ -106,6 +120,21 @@ func (c *Collector) held() map[string]int {
 func (c *Collector) Collect(ctx context.Context) error {
 	c.collecting.Lock()
 	defer c.collecting.Unlock()
+	var templateBytes int64
+	err := c.collectSnapshots(ctx)
+	// After that, since a template can look as if it were in use by a snapshot that is about to go.
+	if err == nil && c.Trim != nil {
+		if templateBytes, err = c.Trim(ctx); err == nil {
+			err = c.collectSnapshots(ctx)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return c.collectImages(ctx, templateBytes)
+}
+
+func (c *Collector) collectSnapshots(ctx context.Context) error {
 	// In this order: whatever is listed was held before it existed, so if it is not held now it has been let go.
 	inventory, err := c.store.Inventory(ctx)
 	if err != nil {
@@ -119,14 +148,15 @@ func (c *Collector) Collect(ctx context.Context) error {
 			}
 		}
 	}
-	return c.collectImages(ctx)
+	return nil
 }
 
-func (c *Collector) collectImages(ctx context.Context) error {
-	if !c.importing.TryLock() {
-		return nil // the import wakes us when it is done
+func (c *Collector) collectImages(ctx context.Context, templateBytes int64) error {
+	// In the same order, and for the same reason.
+	leases, err := c.images.Leases(ctx)
+	if err != nil {
+		return err
 	}
-	defer c.importing.Unlock()
 	held := c.held()
 	inventory, err := c.store.Inventory(ctx)
 	if err != nil || inventory.Damaged {
@@ -134,7 +164,7 @@ func (c *Collector) collectImages(ctx context.Context) error {
 	}
 	used := map[string]bool{}
 	for id := range held {
-		if _, isSnapshot := inventory.Snapshots[id]; !isSnapshot {
+		if imagecache.IsID(id) {
 			used[id] = true
 		}
 	}
@@ -144,13 +174,14 @@ func (c *Collector) collectImages(ctx context.Context) error {
 		}
 	}
 	delete(used, "")
-	keep := append([]string{}, slices.Sorted(maps.Keys(used))...)
-	if c.lastKept != nil && slices.Equal(keep, c.lastKept) {
+	leases.Names = slices.DeleteFunc(leases.Names, func(lease string) bool { return held[lease] > 0 })
+	now := imagecache.Collection{Ended: leases, Keep: slices.Sorted(maps.Keys(used)), TemplateBytes: templateBytes}
+	if len(leases.Names) == 0 && leases.Instance == c.last.Ended.Instance && templateBytes == c.last.TemplateBytes && slices.Equal(now.Keep, c.last.Keep) {
 		return nil
 	}
-	if err := c.images.Collect(ctx, keep); err != nil {
+	if err := c.images.Collect(ctx, now); err != nil {
 		return err
 	}
-	c.lastKept = keep
+	c.last = now
 	return nil
 }

@@ -203,6 +203,21 @@ func (e *Engine) Sync(ctx context.Context, snapshot string) error {
 	return e.store.Sync(ctx, snapshot)
 }
 
+// Shares measures the disk space of snapshots.
+func (e *Engine) Shares(ctx context.Context, list []string) ([]snapshots.Share, error) {
+	return e.store.Shares(ctx, list)
+}
+
+// ImageOf returns the image below a slot's VM, or if slot is empty below a snapshot.
+func (e *Engine) ImageOf(ctx context.Context, slot, snapshot string) (string, error) {
+	if slot == "" {
+		machine, err := e.store.Describe(ctx, snapshot)
+		return machine.Image, err
+	}
+	inventory, err := e.store.Inventory(ctx)
+	return inventory.Slots[slot].Image, err
+}
+
 func (e *Engine) adopt(name string) (machine, error) {
 	if slot := e.pool.Find(name); slot != nil {
 		return e.newVM(slot), nil

@@ -42,11 +42,40 @@ func (s *Settings) complete() error {
 		require(subnet.Addr().Is4() && subnet.Bits() <= 24, "network.subnet must be an IPv4 range of /24 or larger"),
 		require(len(dns) <= 2 && !slices.ContainsFunc(dns, func(a netip.Addr) bool { return !a.Is4() || a.IsLoopback() }),
 			"network.dns takes up to two IPv4 addresses, and none on loopback"),
+		require(s.Cache.MaxSize >= 16<<20, "cache.max_size must be at least 16MiB"),
+		absolute("registries.ca_file", s.Registries.CAFile, false), absolute("registries.docker_config", s.Registries.DockerConfig, false),
+		between("registries.outage_seconds", s.Registries.OutageSeconds, 1, 300),
+		hosts("registries.plain_http", validHost, s.Registries.PlainHTTP...), s.checkMirrors(),
 		mirror("setup.debian_mirror", s.Setup.DebianMirror), mirror("setup.debian_security_mirror", s.Setup.DebianSecurityMirror),
 	)
 }
 
 var validListen = regexp.MustCompile(`^([\w.-]*|\[[\w:.]+\]):\d{1,5}$`)
+
+const hostPattern = `^([a-zA-Z0-9][\w.-]*|\[[\w:.]+\])(:\d{1,5})?`
+
+var (
+	validHost  = regexp.MustCompile(hostPattern + `$`)
+	validPlace = regexp.MustCompile(hostPattern + `(/[a-z0-9._-]+)*$`)
+)
+
+func hosts(name string, valid *regexp.Regexp, values ...string) error {
+	for _, value := range values {
+		if !valid.MatchString(value) {
+			return fmt.Errorf(`%s takes hosts such as "registry.example:5000", without a scheme, not %q`, name, value)
+		}
+	}
+	return nil
+}
+
+func (s *Settings) checkMirrors() error {
+	for registry, places := range s.Registries.Mirrors {
+		if err := cmp.Or(hosts("registries.mirrors", validHost, registry), hosts("registries.mirrors", validPlace, places...)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
 
 // locate gives each error, which starts with the name of its setting, the line of that.
 func (s *Settings) locate(errs ...error) error {

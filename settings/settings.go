@@ -25,7 +25,7 @@ const (
 	DataDirVariable = "AGENTENV_DATA_DIR"
 )
 
-// Settings is the content of config.toml. docs/settings.md explains each.
+// Settings is the content of config.toml. packaging/config.toml explains each.
 type Settings struct {
 	// File is where these came from, or empty if they are the defaults.
 	File string `toml:"-"`
@@ -58,6 +58,17 @@ type Settings struct {
 		Subnet netip.Prefix `toml:"subnet"`
 		DNS    []netip.Addr `toml:"dns"`
 	} `toml:"network"`
+	Cache struct {
+		MaxSize Size `toml:"max_size"`
+		MinFree Size `toml:"min_free"`
+	} `toml:"cache"`
+	Registries struct {
+		PlainHTTP     []string            `toml:"plain_http"`
+		CAFile        string              `toml:"ca_file"`
+		DockerConfig  string              `toml:"docker_config"`
+		OutageSeconds int                 `toml:"outage_seconds"`
+		Mirrors       map[string][]string `toml:"mirrors"`
+	} `toml:"registries"`
 	Firecracker struct {
 		Binary string `toml:"binary"`
 	} `toml:"firecracker"`
@@ -74,6 +85,7 @@ func defaults() Settings {
 	s.Sandbox.IdleSlots, s.Sandbox.GuestTimeoutSeconds = 4, 20
 	s.Limits.MaxRunning, s.Limits.MaxTimeoutSeconds = 1024, 30*24*3600
 	s.Limits.MinFreeMemoryMiB, s.Limits.MinFreeDiskMiB = 256, 1024
+	s.Cache.MaxSize, s.Cache.MinFree, s.Registries.OutageSeconds = 50<<30, 2<<30, 120
 	s.Network.Subnet = netip.MustParsePrefix("10.213.0.0/16")
 	s.Setup.DebianMirror, s.Setup.DebianSecurityMirror = "http://deb.debian.org/debian", "http://deb.debian.org/debian-security"
 	return s

@@ -2,6 +2,7 @@ package setup
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -54,7 +55,24 @@ var kernelDependency = regexp.MustCompile(`Depends: (linux-image-\S+)`)
 
 // FetchKernel downloads the guest kernel's package into dir, unless it is there.
 func (d Debian) FetchKernel(ctx context.Context, dir string) error {
-	return fetchOnce(filepath.Join(dir, KernelFile), func(scratch string) (string, error) {
+	return d.fetchPackage(ctx, filepath.Join(dir, KernelFile), func(apt aptTools) (string, error) {
+		depends, err := apt("apt-cache", "depends", kernelPackage)
+		if match := kernelDependency.FindStringSubmatch(depends); match != nil {
+			return match[1], nil
+		}
+		return "", cmp.Or(err, fmt.Errorf("the mirrors have no %s", kernelPackage))
+	})
+}
+
+// FetchShell downloads the package of the shell for images that have none into dir, unless it is there.
+func (d Debian) FetchShell(ctx context.Context, dir string) error {
+	return d.fetchPackage(ctx, filepath.Join(dir, ShellFile), func(aptTools) (string, error) { return "busybox-static", nil })
+}
+
+type aptTools func(tool string, args ...string) (string, error)
+
+func (d Debian) fetchPackage(ctx context.Context, path string, choose func(aptTools) (string, error)) error {
+	return fetchOnce(path, func(scratch string) (string, error) {
 		apt, err := d.privateApt(ctx, scratch)
 		if err != nil {
 			return "", err
@@ -62,27 +80,23 @@ func (d Debian) FetchKernel(ctx context.Context, dir string) error {
 		if _, err := apt("apt-get", "update", "--error-on=any"); err != nil {
 			return "", err
 		}
-		depends, err := apt("apt-cache", "depends", kernelPackage)
+		name, err := choose(apt)
 		if err != nil {
 			return "", err
 		}
-		match := kernelDependency.FindStringSubmatch(depends)
-		if match == nil {
-			return "", fmt.Errorf("the mirrors have no %s", kernelPackage)
-		}
-		if _, err := apt("apt-get", "download", match[1]); err != nil {
+		if _, err := apt("apt-get", "download", name); err != nil {
 			return "", err
 		}
 		debs, _ := filepath.Glob(filepath.Join(scratch, "*.deb"))
 		if len(debs) != 1 {
-			return "", fmt.Errorf("apt did not download %s", match[1])
+			return "", fmt.Errorf("apt did not download %s", name)
 		}
 		return debs[0], nil
 	})
 }
 
 // privateApt returns a function that runs apt's tools on a state of their own in dir, whatever distribution the host has.
-func (d Debian) privateApt(ctx context.Context, dir string) (func(string, ...string) (string, error), error) {
+func (d Debian) privateApt(ctx context.Context, dir string) (aptTools, error) {
 	sources, err := d.sources()
 	if err != nil {
 		return nil, err

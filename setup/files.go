@@ -12,6 +12,7 @@ import (
 // The files of a download folder. Setup needs no network when it is given one.
 const (
 	KernelFile      = "kernel.deb"
+	ShellFile       = "busybox.deb"
 	BaseFile        = "base.tar"
 	FirecrackerFile = "firecracker.tgz"
 )

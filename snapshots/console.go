@@ -50,13 +50,14 @@ func (c *console) label(sandbox string) {
 }
 
 func (c *console) file() *file {
-	return &file{size: func() int64 { return 0 }, write: func(p []byte, _ int64) error {
-		sandbox, passed := c.add(p)
-		for _, text := range passed { // without the lock, since the log may block
-			slog.Info("console: "+text, "sandbox_id", sandbox)
-		}
-		return nil
-	}}
+	return &file{size: func() int64 { return 0 }, write: func(p []byte, _ int64) error { c.write(p); return nil }}
+}
+
+func (c *console) write(p []byte) {
+	sandbox, passed := c.add(p)
+	for _, text := range passed { // without the lock, since the log may block
+		slog.Info("console: "+text, "sandbox_id", sandbox)
+	}
 }
 
 // printable keeps a guest from steering the terminal of whoever reads its output.

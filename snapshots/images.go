@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -29,37 +30,61 @@ type imageFiles struct {
 }
 
 type imageFile struct {
-	node  *node
-	users int
+	node *node
 	// close ends the reads that still wait, which would keep a killed VMM from exiting.
 	close context.CancelFunc
+	// users has the console of each VM that has the image, once for each drive. It is guarded by imageFiles.mu.
+	users []*console
+	// told is when they last heard of a failure.
+	told time.Time
 }
 
-// link shows an image in dir. The empty ID is a drive of zeros.
-func (f *imageFiles) link(dir *node, name, image string) {
+// link shows an image in a slot. The empty ID is a drive of zeros.
+func (f *imageFiles) link(sl *slot, name, image string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	open := f.open[image]
 	if open == nil {
 		ctx, cancel := context.WithCancel(context.Background())
-		open = &imageFile{close: cancel, node: f.mount.newFile(&file{
-			size:   func() int64 { return DriveSize },
-			read:   func(cancel <-chan struct{}, p []byte, off int64) error { return f.read(ctx, cancel, image, p, off) },
-			cached: true, reads: &f.reads,
-		})}
+		open = &imageFile{close: cancel}
+		open.node = f.mount.newFile(&file{
+			size: func() int64 { return DriveSize }, cached: true, reads: &f.reads,
+			read: func(interrupted <-chan struct{}, p []byte, off int64) error {
+				err := f.read(ctx, interrupted, image, p, off)
+				if err != nil && !errors.Is(err, syscall.EINTR) {
+					f.tell(open, err)
+				}
+				return err
+			},
+		})
 		f.open[image] = open
 	}
-	open.users++
-	f.mount.link(dir, name, open.node)
+	open.users = append(open.users, sl.console)
+	f.mount.link(sl.imageDir, name, open.node)
 }
 
-func (f *imageFiles) release(image string) {
+func (f *imageFiles) release(sl *slot, image string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	open := f.open[image]
-	if open.users--; open.users == 0 {
+	i := slices.Index(open.users, sl.console)
+	if open.users = slices.Delete(open.users, i, i+1); len(open.users) == 0 {
 		open.close()
 		delete(f.open, image)
+	}
+}
+
+// tell puts the cause of a failed read into the sandboxes' logs. A guest learns only that there was an I/O error,
+// and the kernel's cache hides which of them asked.
+func (f *imageFiles) tell(open *imageFile, cause error) {
+	f.mu.Lock()
+	var users []*console
+	if time.Since(open.told) > time.Second {
+		users, open.told = slices.Clone(open.users), time.Now()
+	}
+	f.mu.Unlock()
+	for _, c := range users {
+		c.write(fmt.Appendf(nil, "\nagentenv: a read of the image failed: %v\n", cause))
 	}
 }
 
@@ -68,19 +93,23 @@ func (f *imageFiles) read(ctx context.Context, interrupted <-chan struct{}, imag
 		clear(p)
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, imagePatience)
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	for {
-		err := f.reader.ReadImage(ctx, image, p, off)
-		if !errors.Is(err, localrpc.ErrUnavailable) {
+	go func() {
+		select {
+		case <-interrupted:
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	// Only the service's absence counts. It has a limit of its own on waiting for a registry.
+	for waited := time.Duration(0); ; waited += imageRetryDelay {
+		switch err := f.reader.ReadImage(ctx, image, p, off); {
+		case err != nil && ctx.Err() != nil:
+			return syscall.EINTR
+		case !errors.Is(err, localrpc.ErrUnavailable) || waited >= imagePatience:
 			return err
 		}
-		select {
-		case <-time.After(imageRetryDelay):
-		case <-interrupted:
-			return syscall.EINTR
-		case <-ctx.Done():
-			return fmt.Errorf("read image %s: %w", image, err)
-		}
+		time.Sleep(imageRetryDelay)
 	}
 }

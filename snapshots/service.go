@@ -24,34 +24,28 @@ const (
 	callSync      = "/v1/snapshots/sync"
 	callDescribe  = "/v1/snapshots/describe"
 	callDelete    = "/v1/snapshots/delete"
+	callShares    = "/v1/snapshots/shares"
 	callInventory = "/v1/inventory"
 	callStats     = "/v1/stats"
 )
 
-func query[In, Out any](mux *http.ServeMux, path string, fn func(In) (Out, error)) {
-	localrpc.Handle(mux, path, func(_ context.Context, in In) (Out, error) { return fn(in) })
-}
-
-func command[In any](mux *http.ServeMux, path string, fn func(In) error) {
-	query(mux, path, func(in In) (localrpc.None, error) { return localrpc.None{}, fn(in) })
-}
-
 // Handler serves the store to Client.
 func (s *Store) Handler() http.Handler {
 	mux := http.NewServeMux()
-	command(mux, callOpenSlot, s.OpenSlot)
-	command(mux, callCloseSlot, func(name string) error { s.CloseSlot(name); return nil })
-	command(mux, callAttach, s.Attach)
-	command(mux, callWarm, s.Warm)
-	query(mux, callConsole, s.Console)
-	query(mux, callBegin, s.BeginCapture)
-	command(mux, callAbort, s.AbortCapture)
-	query(mux, callCommit, s.CommitCapture)
-	command(mux, callSync, s.Sync)
-	query(mux, callDescribe, s.Describe)
-	command(mux, callDelete, s.Delete)
-	query(mux, callInventory, func(localrpc.None) (Inventory, error) { return s.Inventory(), nil })
-	query(mux, callStats, func(localrpc.None) (Stats, error) { return s.Stats(), nil })
+	localrpc.Command(mux, callOpenSlot, s.OpenSlot)
+	localrpc.Command(mux, callCloseSlot, func(name string) error { s.CloseSlot(name); return nil })
+	localrpc.Command(mux, callAttach, s.Attach)
+	localrpc.Command(mux, callWarm, s.Warm)
+	localrpc.Query(mux, callConsole, s.Console)
+	localrpc.Query(mux, callBegin, s.BeginCapture)
+	localrpc.Command(mux, callAbort, s.AbortCapture)
+	localrpc.Query(mux, callCommit, s.CommitCapture)
+	localrpc.Command(mux, callSync, s.Sync)
+	localrpc.Query(mux, callDescribe, s.Describe)
+	localrpc.Command(mux, callDelete, s.Delete)
+	localrpc.Query(mux, callShares, func(list []string) ([]Share, error) { return s.Shares(list), nil })
+	localrpc.Query(mux, callInventory, func(localrpc.None) (Inventory, error) { return s.Inventory(), nil })
+	localrpc.Query(mux, callStats, func(localrpc.None) (Stats, error) { return s.Stats(), nil })
 	return mux
 }
 
@@ -142,6 +136,11 @@ func (c *Client) Describe(ctx context.Context, id string) (Machine, error) {
 
 // Delete calls Store.Delete.
 func (c *Client) Delete(ctx context.Context, id string) error { return c.rpc.Do(ctx, callDelete, id) }
+
+// Shares calls Store.Shares.
+func (c *Client) Shares(ctx context.Context, list []string) ([]Share, error) {
+	return localrpc.Call[[]Share](ctx, c.rpc, callShares, list)
+}
 
 // Inventory calls Store.Inventory.
 func (c *Client) Inventory(ctx context.Context) (Inventory, error) {

@@ -196,8 +196,8 @@ func (s *Store) attach(sl *slot, v *view, disk *stack, machine Machine) error {
 	} {
 		s.vms.link(sl.dir, name, s.vms.newFile(f))
 	}
-	s.images.link(sl.imageDir, rootImageFile, machine.Image)
-	s.images.link(sl.imageDir, modulesImageFile, machine.Modules)
+	s.images.link(sl, rootImageFile, machine.Image)
+	s.images.link(sl, modulesImageFile, machine.Modules)
 	return nil
 }
 
@@ -239,8 +239,8 @@ func (s *Store) CloseSlot(name string) {
 	sl.disk.close()
 	s.releaseView(sl.view)
 	sl.view = nil
-	s.images.release(sl.machine.Image)
-	s.images.release(sl.machine.Modules)
+	s.images.release(sl, sl.machine.Image)
+	s.images.release(sl, sl.machine.Modules)
 }
 
 func (sl *slot) readDisk(p []byte, off int64) error {

@@ -12,15 +12,25 @@ import (
 	"github.com/google/uuid"
 	"golang.org/x/sync/singleflight"
 
+	"agentenv/imagecache"
 	"agentenv/internal/ids"
 	"agentenv/records"
 	"agentenv/sandbox"
 )
 
+// Config is the settings of a Catalog.
+type Config struct {
+	// Defaults is the size of new templates that do not ask for another.
+	Defaults Size
+	// AutomaticBytes bounds the automatic templates that nothing uses.
+	AutomaticBytes int64
+}
+
 // Catalog is the templates of this host.
 type Catalog struct {
+	Config
 	launcher  *sandbox.Launcher
-	defaults  Size
+	automatic *automatics
 	sandboxes *sandbox.Manager
 	collector *sandbox.Collector
 	table     records.Table[Template]
@@ -33,12 +43,16 @@ type Catalog struct {
 	byName  map[string]string
 }
 
-// Open loads the templates. New ones get the default size unless they ask for another.
-func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager, defaults Size) (*Catalog, error) {
-	c := &Catalog{
-		launcher: launcher, defaults: defaults, sandboxes: sandboxes, collector: launcher.Collector, table: records.NewTable[Template](db, "templates"),
+// Open loads the templates.
+func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager, config Config) (c *Catalog, err error) {
+	c = &Catalog{
+		Config: config, launcher: launcher, sandboxes: sandboxes, collector: launcher.Collector, table: records.NewTable[Template](db, "templates"),
 		byID: map[string]Template{}, byName: map[string]string{},
 	}
+	if c.automatic, err = openAutomatics(db, c.collector); err != nil {
+		return nil, err
+	}
+	c.collector.Trim = func(ctx context.Context) (int64, error) { return c.trim(ctx, c.AutomaticBytes) }
 	all, err := c.table.All()
 	for _, t := range all {
 		c.swap(Template{}, t)
@@ -106,12 +120,16 @@ func (c *Catalog) hold(reference string) (Template, Build, error) {
 	case name.Name == Base:
 		return t, build, fmt.Errorf("%w: it has no template %q; run agentenv setup on the host", sandbox.ErrUnavailable, Base)
 	}
-	return t, build, fmt.Errorf("template %.200q was %w: it does not exist; make it with agentenv pull", reference, sandbox.ErrNotFound)
+	return t, build, fmt.Errorf("template %.200q was %w: it does not exist; make it with agentenv pull, or name an image with its registry, as in docker.io/library/python:3.13", reference, sandbox.ErrNotFound)
 }
 
-// Create starts a sandbox from a template. prepare sees the spec that the template gives, and may complete or refuse it.
-func (c *Catalog) Create(ctx context.Context, reference string, timeout time.Duration, prepare func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
-	t, build, err := c.holdCurrent(ctx, reference)
+// Create starts a sandbox from a template or an image. Zeros in size mean what that has.
+// prepare sees the spec that the template gives, and may complete or refuse it.
+func (c *Catalog) Create(ctx context.Context, reference string, size Size, timeout time.Duration, prepare func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
+	if err := prepare(new(sandbox.Spec)); err != nil { // before what may be a long pull
+		return sandbox.Sandbox{}, err
+	}
+	t, build, err := c.holdSized(ctx, reference, size)
 	if err != nil {
 		return sandbox.Sandbox{}, err
 	}
@@ -121,6 +139,19 @@ func (c *Catalog) Create(ctx context.Context, reference string, timeout time.Dur
 		return sandbox.Sandbox{}, err
 	}
 	return c.sandboxes.Create(ctx, build.Snapshot, spec, timeout)
+}
+
+func (c *Catalog) holdSized(ctx context.Context, reference string, size Size) (Template, Build, error) {
+	if imagecache.NamesRegistry(reference) {
+		return c.holdOfImage(ctx, reference, size)
+	}
+	t, build, err := c.holdCurrent(ctx, reference)
+	if size = size.or(sizeOf(build.Shape)); err != nil || size == sizeOf(build.Shape) {
+		return t, build, err
+	}
+	defer c.collector.Release(build.Snapshot)
+	build, err = c.holdResized(ctx, build, size)
+	return t, build, err
 }
 
 // holdCurrent is hold, after making a build that is only an image again if the VMM or the CPU has changed.

@@ -1,35 +1,21 @@
 package templates
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
+	"syscall"
 
 	"agentenv/guest"
 	"agentenv/imagecache"
 	"agentenv/sandbox"
 )
 
-// Size is the size of a template's sandboxes.
-type Size struct {
-	VCPUs     int `json:"vcpus"`
-	MemoryMiB int `json:"memoryMiB"`
-	DiskMiB   int `json:"diskMiB"`
-}
-
-// Check refuses a size that a VM cannot have.
-func (s Size) Check() error {
-	const maxVCPUs, minMemory, maxMemory, minDisk, maxDisk = 32, 256, 256 << 10, 256, 1 << 20
-	switch {
-	case s.VCPUs < 1 || s.VCPUs > maxVCPUs:
-		return fmt.Errorf("%w number of CPUs %d: use 1 to %d", ErrInvalid, s.VCPUs, maxVCPUs)
-	case s.MemoryMiB < minMemory || s.MemoryMiB > maxMemory || s.MemoryMiB%2 != 0:
-		return fmt.Errorf("%w memory size %d MiB: use an even number from %d to %d", ErrInvalid, s.MemoryMiB, minMemory, maxMemory)
-	case s.DiskMiB < minDisk || s.DiskMiB > maxDisk:
-		return fmt.Errorf("%w disk size %d MiB: use %d to %d", ErrInvalid, s.DiskMiB, minDisk, maxDisk)
-	}
-	return nil
+// buildOf is the start of a build that is only an image.
+func buildOf(image imagecache.Image, size Size) Build {
+	return Build{Image: image.ID, Shape: size.shape(guest.Root{Env: image.Env, User: image.User, WorkingDir: image.WorkingDir})}
 }
 
 // Source is an image in a registry, or else the stream of a local one.
@@ -38,37 +24,99 @@ type Source struct {
 	Stream io.Reader
 }
 
+// holdImage adds an image to the cache. The caller must release it.
+func (c *Catalog) holdImage(ctx context.Context, source Source) (imagecache.Image, error) {
+	if !c.launcher.Installed() {
+		return imagecache.Image{}, sandbox.ErrNotSetUp
+	}
+	if source.Remote == nil {
+		return c.collector.AddImage(func(lease string) (imagecache.Image, error) {
+			return c.launcher.Images.Import(ctx, source.Stream, lease)
+		})
+	}
+	ref, err := imagecache.ParseReference(source.Remote.Reference)
+	if err != nil {
+		return imagecache.Image{}, err
+	}
+	pull := func(lease string) (imagecache.Image, error) {
+		return c.launcher.Images.Pull(ctx, *source.Remote, lease)
+	}
+	image, err := c.collector.AddImage(pull)
+	// Idle templates keep their images' indexes from eviction.
+	if errors.Is(err, syscall.ENOSPC) && c.DropAutomatic(ctx) == nil {
+		image, err = c.collector.AddImage(pull)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return image, fmt.Errorf("image %.200q was %w: %w", source.Remote.Reference, sandbox.ErrNotFound, err)
+	} else if err != nil {
+		return image, err
+	}
+	// The tag may have moved.
+	if err := c.automatic.drop(func(a *automatic) bool { return a.Source == ref.Name() && a.Image != image.ID }); err != nil {
+		c.collector.Release(image.ID)
+		return image, err
+	}
+	return image, nil
+}
+
 // Pull makes a template of an image. Zeros in size mean the host's defaults. A failure leaves any old build in place.
 func (c *Catalog) Pull(ctx context.Context, reference string, source Source, size Size) (t Template, err error) {
 	name, err := ParseName(reference)
-	if err != nil {
-		return t, err
-	}
-	defaults := c.defaults
-	size = Size{cmp.Or(size.VCPUs, defaults.VCPUs), cmp.Or(size.MemoryMiB, defaults.MemoryMiB), cmp.Or(size.DiskMiB, defaults.DiskMiB)}
-	if err := size.Check(); err != nil {
-		return t, err
-	}
-	if !c.launcher.Installed() {
-		return t, sandbox.ErrNotSetUp
-	}
-	defer c.collector.Importing()()
-	var image imagecache.Image
-	if source.Remote != nil {
-		image, err = c.launcher.Images.Pull(ctx, *source.Remote)
-	} else {
-		image, err = c.launcher.Images.Import(ctx, source.Stream)
+	if size = size.or(c.Defaults); err == nil {
+		err = size.Check()
 	}
 	if err != nil {
 		return t, err
 	}
-	build := Build{Image: image.ID, Shape: sandbox.Shape{
-		VCPUs: size.VCPUs, MemoryMiB: size.MemoryMiB, DiskMiB: size.DiskMiB,
-		Root: guest.Root{Env: image.Env, User: image.User, WorkingDir: image.WorkingDir},
-	}}
-	err = c.fromImage(ctx, build, func(build Build) (err error) {
+	image, err := c.holdImage(ctx, source)
+	if err != nil {
+		return t, err
+	}
+	defer c.collector.Release(image.ID)
+	err = c.fromImage(ctx, buildOf(image, size), func(build Build) (err error) {
 		t, err = c.add(name, build)
 		return err
 	})
 	return t, err
+}
+
+// Prefetch does ahead of need what the first create from an image's reference would.
+func (c *Catalog) Prefetch(ctx context.Context, remote imagecache.Remote, size Size) error {
+	if err := size.or(c.Defaults).Check(); err != nil {
+		return err
+	}
+	image, err := c.holdImage(ctx, Source{Remote: &remote})
+	if err != nil {
+		return err
+	}
+	defer c.collector.Release(image.ID)
+	_, build, err := c.holdOfImage(ctx, remote.Reference, size)
+	if err == nil {
+		c.collector.Release(build.Snapshot)
+	}
+	return err
+}
+
+// Pin keeps in the cache all of the image that a reference names, or that a sandbox or a template has.
+func (c *Catalog) Pin(ctx context.Context, target imagecache.Remote) (pin imagecache.Pin, err error) {
+	pin.Name = target.Reference
+	if s, missing := c.sandboxes.Get(pin.Name); missing == nil {
+		pin.Image, err = c.launcher.ImageOf(ctx, s.Slot, s.Snapshot)
+		c.collector.Hold(pin.Image)
+	} else if imagecache.NamesRegistry(pin.Name) {
+		var image imagecache.Image
+		image, err = c.holdImage(ctx, Source{Remote: &target})
+		pin.Image = image.ID
+	} else if _, build, missing := c.hold(pin.Name); missing != nil {
+		err = missing
+	} else {
+		defer c.collector.Release(build.Snapshot)
+		pin.Image, err = c.launcher.ImageOf(ctx, "", build.Snapshot)
+		c.collector.Hold(pin.Image)
+	}
+	if err != nil {
+		return pin, err
+	}
+	defer c.collector.Release(pin.Image)
+	return c.launcher.Images.Pin(ctx, pin)
 }

@@ -92,7 +92,13 @@ func (s scraper) Collect(metrics chan<- prometheus.Metric) {
 	}
 	s.collectMemory(out, slots.PrivateBytes)
 	if cache, err := s.images.Usage(ctx); out.up(imagesRole, err) {
-		out.add("image_cache_bytes", "Disk space that images take.", cache.Bytes)
+		out.add("image_cache_bytes", "Disk space that counts towards the cache's limit.", cache.Bytes)
+		out.add("image_cache_limit_bytes", "The setting cache.max_size.", cache.MaxBytes)
+		out.add("image_imported_bytes", "Disk space of the images imported from files.", cache.LocalBytes)
+		out.add("image_fetched_bytes_total", "Bytes of layers fetched from registries.", cache.FetchedBytes)
+		for outcome, n := range map[string]int64{"hit": cache.Hits, "miss": cache.Misses} {
+			out.add("image_cache_reads_total", "Reads of registries' layers.", n, "outcome", outcome)
+		}
 	}
 	if store, err := s.store.Stats(ctx); out.up(storeRole, err) {
 		out.add("store_snapshots", "Snapshots in the store, those of templates and pauses included.", int64(store.Snapshots))

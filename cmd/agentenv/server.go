@@ -40,6 +40,7 @@ type server struct {
 	imageService *helper
 	store        *snapshots.Client
 	images       *imagecache.Client
+	imageConfig  imagecache.Config
 	pool         *vmunit.Pool
 	engine       *sandbox.Engine
 	config       httpapi.Config
@@ -74,7 +75,7 @@ func (s *server) open(ctx context.Context, steps ...opening) error {
 
 func openServer(ctx context.Context, config *settings.Settings, packaged bool) (*server, error) {
 	s := &server{settings: config, packaged: packaged}
-	return s, s.open(ctx, s.openData, s.shelveFirecracker, s.openHelpers, s.openSlots, s.openSandboxes, s.startBackground)
+	return s, s.open(ctx, s.openData, s.shelveFirecracker, s.openHelpers, s.configureImages, s.openSlots, s.openSandboxes, s.startBackground)
 }
 
 func (s *server) openData(context.Context) (err error) {
@@ -206,7 +207,9 @@ func (s *server) openSandboxes(context.Context) (err error) {
 		c.Sandboxes.Close()
 		s.inUse = s.count(sandbox.Running) > 0
 	})
-	c.Templates, err = templates.Open(s.db, c.Launcher, c.Sandboxes, defaults)
+	c.Templates, err = templates.Open(s.db, c.Launcher, c.Sandboxes, templates.Config{
+		Defaults: defaults, AutomaticBytes: imagecache.Config{MaxBytes: int64(s.settings.Cache.MaxSize)}.TemplateBytes(),
+	})
 	return err
 }
 
@@ -215,6 +218,7 @@ func (s *server) startBackground(starting context.Context) error {
 	var wg sync.WaitGroup
 	wg.Go(func() { s.config.Collector.Run(ctx) })
 	wg.Go(func() { s.imageService.keep(ctx, func() {}) })
+	wg.Go(func() { s.attendImages(ctx) })
 	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
 	s.onClose(func() { cancel(); wg.Wait() })
 	if s.config.Launcher.Installed() {

@@ -85,6 +85,9 @@ func (a *app) download(ctx context.Context, dir string, todo parts) error {
 	if err := step("Fetching the guest kernel from Debian", func() error { return debian.FetchKernel(ctx, dir) }); err != nil {
 		return err
 	}
+	if err := step("Fetching BusyBox from Debian", func() error { return debian.FetchShell(ctx, dir) }); err != nil {
+		return err
+	}
 	return step("Fetching the base system from Debian", func() error { return debian.FetchBase(ctx, dir) })
 }
 
@@ -131,7 +134,7 @@ func (a *app) setUp(ctx context.Context, files string, c choices, todo parts) (e
 }
 
 func (a *app) install(ctx context.Context, files string, todo parts) error {
-	for name, needed := range map[string]bool{setup.KernelFile: todo.guest, setup.BaseFile: todo.guest, setup.FirecrackerFile: todo.firecracker} {
+	for name, needed := range map[string]bool{setup.KernelFile: todo.guest, setup.ShellFile: todo.guest, setup.BaseFile: todo.guest, setup.FirecrackerFile: todo.firecracker} {
 		if _, err := os.Stat(filepath.Join(files, name)); err != nil && needed {
 			return fmt.Errorf("%w; agentenv setup --download makes such a folder", err)
 		}
@@ -155,7 +158,7 @@ func (a *app) install(ctx context.Context, files string, todo parts) error {
 }
 
 func (a *app) installGuest(ctx context.Context, files string) error {
-	if err := step("Preparing the guest kernel", func() error { return a.installKernel(ctx, filepath.Join(files, setup.KernelFile)) }); err != nil {
+	if err := step("Preparing the guest kernel", func() error { return a.installKernel(ctx, files) }); err != nil {
 		return err
 	}
 	return step("Making the template "+templates.Base, func() error {
@@ -163,13 +166,13 @@ func (a *app) installGuest(ctx context.Context, files string) error {
 	})
 }
 
-func (a *app) installKernel(ctx context.Context, deb string) error {
+func (a *app) installKernel(ctx context.Context, files string) error {
 	modules, err := os.CreateTemp("", "agentenv-modules-")
 	if err != nil {
 		return err
 	}
 	defer os.Remove(modules.Name())
-	id, err := kernel.Prepare(ctx, deb, a.settings.Data("kernels"), modules)
+	id, err := kernel.Prepare(ctx, filepath.Join(files, setup.KernelFile), filepath.Join(files, setup.ShellFile), a.settings.Data("kernels"), modules)
 	if err = errors.Join(err, modules.Close()); err != nil {
 		return err
 	}

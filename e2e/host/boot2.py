@@ -212,7 +212,9 @@ def test_the_oom_killer_is_named(server):
     sandbox = server.create()
     host(f"systemctl set-property --runtime {unit_of(sandbox)} MemoryMax=1M")
     assert "OOM killer" in lost_because(server, sandbox)
-    eventually(lambda: host("systemctl list-units --failed --no-legend 'agentenv*'") == "", "the failed unit is cleared away")
+    eventually(
+        lambda: host("systemctl list-units --failed --no-legend 'agentenv*'") == "", "the failed unit is cleared away"
+    )
 
 
 def test_the_watchdog_replaces_an_api_service_that_hangs(server):

@@ -108,6 +108,9 @@ func (a *agent) furnish() error {
 	if os.Mkdir("/tmp", 0o777) == nil {
 		errs = append(errs, os.Chmod("/tmp", 0o777|fs.ModeSticky))
 	}
+	if _, err := os.Stat("/bin/sh"); err != nil {
+		errs = append(errs, os.MkdirAll("/bin", 0o755), os.RemoveAll("/bin/sh"), os.Symlink(modulesDir()+"/"+guest.Shell, "/bin/sh"))
+	}
 	for path, content := range map[string]string{
 		"/etc/hostname":    hostname + "\n",
 		"/etc/hosts":       "127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 " + hostname + "\n",

@@ -125,6 +125,9 @@ func (t *processTable) fork(p *process, program string, attr *syscall.ProcAttr) 
 	t.spawning.RLock()
 	defer t.spawning.RUnlock()
 	command := p.info.Config
+	if program == "/bin/sh" { // perhaps in place of bash, a name that BusyBox would refuse
+		command.Cmd = program
+	}
 	p.info.PID, err = syscall.ForkExec(program, append([]string{command.Cmd}, command.Args...), attr)
 	if errors.Is(err, syscall.EAGAIN) || errors.Is(err, syscall.ENOMEM) {
 		return fmt.Errorf("start %s: %w", program, err)

@@ -18,6 +18,7 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 
+	"agentenv/guest"
 	"agentenv/guest/modules"
 	"agentenv/internal/durable"
 )
@@ -31,8 +32,8 @@ const bootModulesDir = "boot-modules"
 var bootModules = []string{"virtio_mmio", "virtio_pci", "virtio_blk", "virtio_net", "erofs", "overlay", "ext4"}
 
 // Prepare unpacks the package deb into a folder of kernelsDir named by the ID that it returns.
-// It also writes the whole module tree, as a tar, to moduleTar.
-func Prepare(ctx context.Context, deb, kernelsDir string, moduleTar io.Writer) (id string, err error) {
+// It also writes the whole module tree, with the BusyBox of the package shellDeb, as a tar to moduleTar.
+func Prepare(ctx context.Context, deb, shellDeb, kernelsDir string, moduleTar io.Writer) (id string, err error) {
 	if id, err = fileID(deb); err != nil {
 		return "", err
 	}
@@ -58,6 +59,9 @@ func Prepare(ctx context.Context, deb, kernelsDir string, moduleTar io.Writer) (
 	if err := writeFolder(out, images[0], tree); err != nil {
 		return "", err
 	}
+	if err := extractShell(ctx, shellDeb, filepath.Join(work, "shell"), filepath.Join(root, "lib", "modules", release, guest.Shell)); err != nil {
+		return "", err
+	}
 	if err := writeTar(moduleTar, tree); err != nil {
 		return "", err
 	}
@@ -66,6 +70,16 @@ func Prepare(ctx context.Context, deb, kernelsDir string, moduleTar io.Writer) (
 		return "", err
 	}
 	return id, durable.SyncDir(kernelsDir)
+}
+
+func extractShell(ctx context.Context, deb, work, target string) error {
+	if err := run(ctx, "dpkg-deb", "--extract", deb, work); err != nil {
+		return err
+	}
+	if os.Rename(filepath.Join(work, "bin/busybox"), target) != nil && os.Rename(filepath.Join(work, "usr/bin/busybox"), target) != nil {
+		return fmt.Errorf("%s is not a package of BusyBox: it has no bin/busybox", deb)
+	}
+	return nil
 }
 
 func run(ctx context.Context, name string, args ...string) error {
@@ -155,7 +169,11 @@ func writeTar(w io.Writer, tree fs.FS) error {
 		if err != nil {
 			return err
 		}
-		if err := archive.WriteHeader(&tar.Header{Name: name, Mode: 0o644, Size: int64(len(data))}); err != nil {
+		header := &tar.Header{Name: name, Mode: 0o644, Size: int64(len(data))}
+		if name == guest.Shell {
+			header.Mode = 0o755
+		}
+		if err := archive.WriteHeader(header); err != nil {
 			return err
 		}
 		_, err = archive.Write(data)

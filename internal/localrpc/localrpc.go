@@ -20,11 +20,15 @@ import (
 // ErrUnavailable means that the peer is not running, or went away during the call.
 var ErrUnavailable = errors.New("service unavailable")
 
+// ErrUnreachable means that the peer works, but could not reach something that it needs.
+var ErrUnreachable = errors.New("unreachable")
+
 // kinds are the errors that keep their identity across a call.
 var kinds = map[string]error{
-	"not_found": fs.ErrNotExist,
-	"invalid":   fs.ErrInvalid,
-	"no_space":  syscall.ENOSPC,
+	"not_found":   fs.ErrNotExist,
+	"invalid":     fs.ErrInvalid,
+	"no_space":    syscall.ENOSPC,
+	"unreachable": ErrUnreachable,
 }
 
 type remoteError struct {
@@ -45,6 +49,11 @@ func NotFound(format string, args ...any) error {
 	return &remoteError{Kind: "not_found", Message: fmt.Sprintf(format, args...)}
 }
 
+// Unreachable makes an error that matches ErrUnreachable.
+func Unreachable(format string, args ...any) error {
+	return &remoteError{Kind: "unreachable", Message: fmt.Sprintf(format, args...)}
+}
+
 // None is the input or output of a call that has none.
 type None struct{}
 
@@ -56,9 +65,20 @@ func Handle[In, Out any](mux *http.ServeMux, path string, fn func(context.Contex
 			Reply(w, nil, Invalid("decode %s: %v", path, err))
 			return
 		}
+		_, _ = io.Copy(io.Discard, r.Body) // only then does the server notice a caller that leaves
 		out, err := fn(r.Context(), in)
 		Reply(w, out, err)
 	})
+}
+
+// Query is Handle for a function that finishes even if its caller leaves.
+func Query[In, Out any](mux *http.ServeMux, path string, fn func(In) (Out, error)) {
+	Handle(mux, path, func(_ context.Context, in In) (Out, error) { return fn(in) })
+}
+
+// Command is Query without a result.
+func Command[In any](mux *http.ServeMux, path string, fn func(In) error) {
+	Query(mux, path, func(in In) (None, error) { return None{}, fn(in) })
 }
 
 // Reply answers with out, or with err if there is one.

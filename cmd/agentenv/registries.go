@@ -1,0 +1,52 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"time"
+
+	"agentenv/imagecache"
+	"agentenv/imagecache/registry"
+)
+
+// dockerConfigVariable is how Docker's library and its helpers are told of the folder. A service has no HOME to find it by.
+const dockerConfigVariable = "DOCKER_CONFIG"
+
+// configureImages gives the image service its settings, which it cannot read itself.
+func (s *server) configureImages(ctx context.Context) error {
+	r := s.settings.Registries
+	s.imageConfig = imagecache.Config{
+		MaxBytes: int64(s.settings.Cache.MaxSize), MinFreeBytes: int64(s.settings.Cache.MinFree),
+		Registries: registry.Config{PlainHTTP: r.PlainHTTP, Mirrors: r.Mirrors, Outage: time.Duration(r.OutageSeconds) * time.Second},
+	}
+	if r.CAFile != "" {
+		pem, err := os.ReadFile(r.CAFile)
+		if err != nil {
+			return fmt.Errorf("read registries.ca_file: %w", err)
+		}
+		s.imageConfig.Registries.CAs = string(pem)
+	}
+	if _, err := os.Stat(r.DockerConfig + "/."); err != nil {
+		return fmt.Errorf("registries.docker_config must be a folder: %w", err)
+	}
+	if err := os.Setenv(dockerConfigVariable, cmp.Or(r.DockerConfig, os.Getenv(dockerConfigVariable), "/root/.docker")); err != nil {
+		return err
+	}
+	return s.images.Configure(ctx, s.imageConfig)
+}
+
+// attendImages answers the image service's questions for logins, and tells each new one what is in use.
+func (s *server) attendImages(ctx context.Context) {
+	for ctx.Err() == nil {
+		if s.images.Configure(ctx, s.imageConfig) == nil {
+			s.config.Collector.Wake()
+			_ = s.images.Attend(ctx, imagecache.DockerLogin) // it ends with the service, which is logged
+		}
+		select {
+		case <-time.After(200 * time.Millisecond):
+		case <-ctx.Done():
+		}
+	}
+}

@@ -1,0 +1,80 @@
+package imagecache
+
+import (
+	"bufio"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"fmt"
+	"io"
+	"mime/multipart"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"agentenv/imagecache/registry"
+	"agentenv/internal/localrpc"
+)
+
+// Import adds the image that Local.Stream gives under a lease. No registry has its layers, so they are kept whole.
+func (c *Cache) Import(ctx context.Context, stream io.Reader, lease string) (Image, error) {
+	var boundary string
+	if _, err := fmt.Fscanln(io.LimitReader(stream, 100), &boundary); err != nil {
+		return Image{}, localrpc.Invalid("the upload is not an image: %v", err)
+	}
+	parts := multipart.NewReader(stream, boundary)
+	config := new(v1.ConfigFile)
+	part, err := parts.NextRawPart()
+	if err == nil {
+		err = json.NewDecoder(io.LimitReader(part, registry.MaxConfigBytes)).Decode(config)
+	}
+	if err != nil {
+		return Image{}, localrpc.Invalid("read the image's configuration: %v", err)
+	}
+	var index imageIndex
+	defer func() { c.local.Release(index.layerFiles()...) }()
+	for {
+		if err := checkConfig(config, max(len(index.Layers), len(config.RootFS.DiffIDs))); err != nil {
+			return Image{}, err
+		}
+		if part, err = parts.NextRawPart(); err != nil {
+			return Image{}, localrpc.Invalid("the upload is cut short: %v", err)
+		}
+		if part.FormName() == "end" {
+			break
+		}
+		if err := c.importLayer(ctx, part, &index); err != nil {
+			return Image{}, fmt.Errorf("layer %d: %w", len(index.Layers)+1, err)
+		}
+	}
+	if err := checkConfig(config, len(index.Layers)); err != nil {
+		return Image{}, err
+	}
+	return c.merge(ctx, c.local, config, index, lease)
+}
+
+// importLayer stores a tar, and adds it to index with its files held.
+func (c *Cache) importLayer(ctx context.Context, tar io.Reader, index *imageIndex) error {
+	w, err := newBlobWriter(c.local)
+	if err != nil {
+		return err
+	}
+	defer w.draft.Discard()
+	hash := sha256.New()
+	entries, err := readEntries(ctx, io.TeeReader(bufio.NewReaderSize(tar, hashedSize), io.MultiWriter(w, hash)), &w.Size)
+	if err != nil {
+		return err
+	}
+	diffID := hex.EncodeToString(hash.Sum(nil))
+	files := imageIndex{Layers: []string{diffID}}.layerFiles()
+	c.local.Hold(files...)
+	if err = w.commit(layerStem(diffID)); err == nil {
+		err = putDocument(c.local, layerStem(diffID)+indexSuffix, listing{diffID, entries})
+	}
+	if err != nil {
+		c.local.Release(files...)
+		return err
+	}
+	index.Layers = append(index.Layers, diffID)
+	return nil
+}

@@ -1,0 +1,24 @@
+package settings
+
+import (
+	"fmt"
+	"strconv"
+
+	"github.com/dustin/go-humanize"
+)
+
+// Size is a number of bytes, written with or without a unit.
+type Size int64
+
+// UnmarshalText reads a size such as 20GiB.
+func (s *Size) UnmarshalText(text []byte) error {
+	n, err := humanize.ParseBytes(string(text))
+	if err != nil || n > 1<<60 {
+		return fmt.Errorf(`%q is not a size such as "20GiB" or "500MB"`, text)
+	}
+	*s = Size(n)
+	return nil
+}
+
+// MarshalText writes the number of bytes.
+func (s Size) MarshalText() ([]byte, error) { return strconv.AppendInt(nil, int64(s), 10), nil }
