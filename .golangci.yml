@@ -1,8 +1,13 @@
 version: "2"
 linters:
   default: standard
-  enable: [bodyclose, depguard, errorlint, gocritic, misspell, nilerr, noctx, nolintlint, revive, unconvert, unparam]
+  enable: [bodyclose, depguard, errorlint, forbidigo, gocritic, misspell, nilerr, noctx, nolintlint, revive, unconvert, unparam]
   settings:
+    forbidigo:
+      analyze-types: true
+      forbid:
+        - pattern: '^os\.(Rename|File\.Sync)$'
+          msg: a durable step needs a fault point; use internal/durable
     nolintlint:
       require-explanation: true
     # The direction of imports, as docs/architecture.md draws it.
@@ -20,5 +25,7 @@ linters:
             - { pkg: net/http, desc: only httpapi knows HTTP }
   exclusions:
     presets: [std-error-handling]
+    rules:
+      - { path: '^(internal/durable|setup|guest|bench)/|_test\.go$', linters: [forbidigo] }
 formatters:
   enable: [gofmt]

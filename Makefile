@@ -5,11 +5,12 @@ export GOTOOLCHAIN := auto
 SHELL := /bin/bash
 VENV := $(CURDIR)/.tools/venv/bin
 
+MINUTES ?= 30
 PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build deb install uninstall demo test lint test-go test-e2e test-slow test-images bench-images fuzz test-install test-lab test-package deps clean
+.PHONY: build deb install uninstall demo test lint test-go test-e2e test-faults soak test-slow test-images bench-images fuzz test-install test-lab test-package deps clean
 .NOTPARALLEL:
 
 build:
@@ -34,11 +35,13 @@ demo:
 	scripts/install-deps server python
 	scripts/with-server $(VENV)/python examples/demo.py
 
-test: lint test-go test-e2e
+test: lint test-go test-e2e test-faults
+	$(MAKE) --no-print-directory soak MINUTES=1
 
 lint: deps
 	go vet ./...
 	golangci-lint run
+	golangci-lint run --build-tags faults ./internal/fault
 	shellcheck -x .ci/run scripts/* packaging/maintainer/* packaging/docker/entrypoint
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
@@ -51,6 +54,16 @@ test-go: deps
 test-e2e: deps
 	scripts/test-e2e -m 'not slow and not images'
 	scripts/with-server npm --prefix e2e/js test
+
+test-faults:
+	scripts/install-deps server python registry
+	CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w' -tags faults -o bin/faults/ ./cmd/...
+	WITH_SERVER_BIN=$(CURDIR)/bin/faults scripts/test-e2e e2e/faults.py
+
+soak:
+	scripts/install-deps server python registry
+	WITH_SERVER_DISK_MIB=3072 WITH_SERVER_SETTINGS=$$'cache.max_size = "32MiB"\ncache.min_free = "16MiB"\nlimits.min_free_disk_mib = 16' \
+		PYTHONPATH=e2e scripts/with-server $(VENV)/python -m soak $(MINUTES) $(SEED)
 
 test-slow: deps
 	scripts/test-e2e -m slow

@@ -11,8 +11,8 @@ import (
 	"agentenv/records"
 )
 
-// key is what is stored of an API key, under its hash. The key itself never is.
-type key struct {
+// Key is what is stored of an API key, under its hash. The key itself never is.
+type Key struct {
 	// Hint is the key's last characters, by which its owner can recognise it.
 	Hint      string    `json:"hint"`
 	CreatedAt time.Time `json:"createdAt"`
@@ -20,15 +20,18 @@ type key struct {
 
 // Keys is the set of valid API keys.
 type Keys struct {
-	table records.Table[key]
+	table records.Table[Key]
 
 	mu     sync.RWMutex
-	byHash map[string]key
+	byHash map[string]Key
 }
+
+// Table is where keys are recorded.
+func Table(db *records.DB) records.Table[Key] { return records.NewTable[Key](db, "keys") }
 
 // Open loads the keys.
 func Open(db *records.DB) (*Keys, error) {
-	k := &Keys{table: records.NewTable[key](db, "keys")}
+	k := &Keys{table: Table(db)}
 	var err error
 	k.byHash, err = k.table.All()
 	return k, err
@@ -43,7 +46,7 @@ func hash(secret string) string {
 // Create returns a new key, in the form that older E2B clients insist on.
 func (k *Keys) Create() (string, error) {
 	secret := "e2b_" + ids.Hex(20)
-	record := key{Hint: secret[len(secret)-4:], CreatedAt: time.Now().UTC()}
+	record := Key{Hint: secret[len(secret)-4:], CreatedAt: time.Now().UTC()}
 	if err := k.table.Put(hash(secret), record); err != nil {
 		return "", err
 	}

@@ -45,7 +45,7 @@ paths:
         - name: state
           in: query
           description: By default running and paused
-          x-agentenv-extension: lost, for the sandboxes whose VMs ended unasked in the last day
+          x-agentenv-extension: lost, for the sandboxes whose VMs ended unasked
           explode: false
           schema: { type: array, items: { enum: [running, paused, lost] } }
         - { name: template, in: query, schema: { type: string } }
@@ -109,6 +109,22 @@ paths:
           application/json:
             schema: { properties: { pausedRetentionSeconds: &retention { type: [integer, "null"], minimum: 3600 } } }
       responses: *done
+  /sandboxes/{id}/rollback:
+    parameters: *id
+    post:
+      summary: Make a running, paused or lost sandbox run on from a snapshot, under the same ID
+      x-agentenv-extension: true
+      requestBody:
+        content:
+          application/json:
+            schema:
+              properties:
+                snapshotID: { type: string, description: By default its own last pause or snapshot }
+                timeout: { type: integer, description: By default its deadline if it is running and else 300 }
+                memory: { type: boolean, default: true }
+      responses:
+        "200": { description: Running, content: { application/json: { schema: { $ref: "#/components/schemas/Connection" } } } }
+        "409": { description: It has had no pause or snapshot }
   /sandboxes/{id}/fork:
     parameters: *id
     post:
@@ -302,6 +318,7 @@ components:
         envdUnresponsiveAtPause: *flag
         parentID: { type: string, x-agentenv-extension: the sandbox that it was forked from }
         reason: { type: string, x-agentenv-extension: why it was lost }
+        savedAt: { type: string, format: date-time, x-agentenv-extension: the pause or snapshot that a rollback goes back to }
     Detail:
       allOf: [{ $ref: "#/components/schemas/Listed" }]
       properties:

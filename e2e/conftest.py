@@ -47,9 +47,14 @@ def sandbox(server):
 
 
 @pytest.fixture
-def registry(server, tmp_path):
+def bare_registry(tmp_path):
     with Registry(tmp_path) as registry:
         yield registry
+
+
+@pytest.fixture
+def registry(server, bare_registry):
+    yield bare_registry
     server.kill_all()
     server.cli("cache", "clear", "--indexes")
 

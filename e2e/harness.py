@@ -1,6 +1,7 @@
 """What the tests use to look at a server from outside. They run under scripts/with-server."""
 
 import contextlib
+import http.client
 import json
 import os
 import shutil
@@ -135,11 +136,45 @@ class Server:
     def fuse_reads(self) -> int:
         return sum(self.status()["store"]["fuseReads"].values())
 
+    def connect(self, role: str) -> socket.socket:
+        conn = socket.socket(socket.AF_UNIX)
+        try:
+            conn.connect(str(self.data_dir.parent / "run" / ("shared" if role == "images" else "") / f"{role}.sock"))
+        except OSError:
+            conn.close()
+            raise
+        return conn
+
     def pid_of(self, role: str) -> int:
         """The process that listens on one of the server's sockets."""
-        with socket.socket(socket.AF_UNIX) as conn:
-            conn.connect(str(self.data_dir.parent / "run" / ("shared" if role == "images" else "") / f"{role}.sock"))
+        with self.connect(role) as conn:
             return int.from_bytes(conn.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[:4], sys.byteorder)
+
+    def call(self, role: str, path: str, body: Any) -> Any:
+        """Make a call on one of those sockets."""
+        with contextlib.closing(http.client.HTTPConnection("local")) as connection:
+            connection.sock = self.connect(role)
+            connection.request("POST", path, json.dumps(body))
+            return json.load(connection.getresponse())
+
+    def await_services(self) -> None:
+        """Wait until all three answer, whichever has died."""
+        eventually(lambda: self.run("status").returncode == 0 == self.run("cache").returncode, "the services are back")
+
+    def listed(self) -> dict[str, Any]:
+        """All sandboxes by ID, the lost ones too."""
+        return {s["sandboxID"]: s for s in json.loads(self.cli("ls", "--all", "--json"))}
+
+    def vmms(self) -> list[int]:
+        """The PIDs of the VMMs that have a guest, found by its memory file."""
+        mount = os.stat(self.data_dir.parent / "run" / "vms").st_dev
+        device = f" {os.major(mount):02x}:{os.minor(mount):02x} "
+        found = []
+        for maps in Path("/proc").glob("[0-9]*/maps"):
+            with contextlib.suppress(OSError):  # it has just ended
+                if any(device in line and "/vm/memory" in line for line in maps.read_text().splitlines()):
+                    found.append(int(maps.parent.name))
+        return found
 
     def await_successor(self, pid: int) -> None:
         """Wait for scripts/with-server to replace an API service that has been killed."""
@@ -172,7 +207,7 @@ class Server:
         return json.loads(self.cli("cache", "--json"))
 
     def kill_all(self) -> None:
-        if ids := self.cli("ls", "--quiet").split():
+        if ids := self.cli("ls", "--all", "--quiet").split():
             self.run("rm", *ids)  # one may reach its deadline meanwhile
 
 
@@ -210,7 +245,7 @@ def own_server(settings: str = "", set_up: bool = True, disk_mib: int = 0) -> It
         if disk_mib:
             (work / "data").mkdir()
             subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={disk_mib}M", "small", work / "data"], check=True)
-            undo.callback(subprocess.run, ["umount", "--lazy", work / "data"], check=True)
+            undo.callback(lambda: subprocess.check_call(["umount", "--lazy", work / "data"]))
         if set_up:
             shutil.copytree(os.environ["AGENTENV_PREPARED"], work / "data", dirs_exist_ok=True)
         server = OwnServer(work, settings)

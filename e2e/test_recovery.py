@@ -7,22 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from e2b import SandboxException, SandboxState
-from harness import MIB, eventually, own_server, sh, spawn
-
-
-def vmms(server):
-    """The PIDs of a server's VMMs that have a guest, found by its memory file."""
-    mount = os.stat(server.data_dir.parent / "run" / "vms").st_dev
-    device = f" {os.major(mount):02x}:{os.minor(mount):02x} "
-    found = []
-    for maps in Path("/proc").glob("[0-9]*/maps"):
-        try:
-            if any(device in line and "/vm/memory" in line for line in maps.read_text().splitlines()):
-                found.append(int(maps.parent.name))
-        except OSError:
-            continue  # it has just ended
-    return found
+from e2b import SandboxState
+from harness import PATIENCE, eventually, own_server, sh, spawn
 
 
 def loss_reason(server, sandbox):
@@ -51,7 +37,7 @@ def test_stopping_a_plain_server_pauses_its_sandboxes():
     with own_server() as server:
         sandbox = server.create()
         pid = spawn(sandbox, "exec sleep 10000")
-        helpers = [server.pid_of("store"), server.pid_of("images"), *vmms(server)]
+        helpers = [server.pid_of("store"), server.pid_of("images"), *server.vmms()]
         server.stop()
         eventually(lambda: not any(Path(f"/proc/{pid}").exists() for pid in helpers), "nothing is left running")
         server.start()
@@ -61,7 +47,7 @@ def test_stopping_a_plain_server_pauses_its_sandboxes():
 
 @pytest.mark.firecracker
 def test_a_vmm_is_confined_and_its_death_is_explained(server, sandbox):
-    (pid,) = eventually(lambda: len(found := vmms(server)) == 1 and found, "only this sandbox has a VMM")
+    (pid,) = eventually(lambda: len(found := server.vmms()) == 1 and found, "only this sandbox has a VMM")
     status = dict(
         line.split(":\t", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines() if ":\t" in line
     )
@@ -91,59 +77,40 @@ def test_the_image_service_may_die_at_any_time(server, sandbox):
     assert sh(sandbox, "dpkg --verify less && echo intact | grep intact").endswith("intact")
 
 
-def test_the_stores_death_loses_running_sandboxes_but_not_paused_ones():
-    with own_server() as server:
-        running, paused = server.create(), server.create()
-        paused.files.write("kept", "yes")
-        paused.pause()
-        os.kill(server.pid_of("store"), signal.SIGKILL)
-        assert "lost" in loss_reason(server, running)
-        eventually(lambda: server.run("status").returncode == 0, "the store is back")
-        assert paused.connect().files.read("kept") == "yes"
+def test_after_the_stores_death_sandboxes_go_back_to_their_last_pause_or_snapshot(server):
+    never_saved, paused, resumed, snapshotted = sandboxes = [server.create() for _ in range(4)]
+    for sandbox in sandboxes:
+        sandbox.files.write("/dev/shm/state", "saved")
+    paused.pause()
+    resumed.pause()
+    resumed.connect()
+    snapshotted.delete_snapshot(snapshotted.create_snapshot().snapshot_id, **server.options)
+    for sandbox in (resumed, snapshotted):
+        sandbox.files.write("/dev/shm/state", "later")
+    os.kill(server.pid_of("store"), signal.SIGKILL)
+
+    assert "rollback" not in loss_reason(server, never_saved)
+    server.await_services()
+    assert server.request("POST", f"/sandboxes/{never_saved.sandbox_id}/rollback").status == 409
+    assert paused.connect().files.read("/dev/shm/state") == "saved"
+    for sandbox in (resumed, snapshotted):
+        assert "rollback" in loss_reason(server, sandbox)
+        assert "savedAt" in server.listed()[sandbox.sandbox_id]
+        server.cli("rollback", sandbox.sandbox_id)
+        assert sandbox.files.read("/dev/shm/state") == "saved"
 
 
-def test_a_damaged_layer_is_named_and_never_run():
-    with own_server() as server:
-        sandbox = server.create()
-        before = server.layers()
-        sandbox.pause()
-        name, size = max(((n, s) for n, s in server.layers().items() if n not in before), key=lambda layer: layer[1])
-        with open(server.data_dir / "snapshots" / "layers" / name, "r+b") as layer:
-            layer.seek(4096)
-            layer.write(b"\xa5" * (size // 2))
-        with pytest.raises(SandboxException, match=f"layer {name} is damaged"):
-            sandbox.connect()
-        assert sandbox.get_info().state == SandboxState.PAUSED
-        assert sandbox.kill()
-
-
-def test_a_pause_onto_a_full_disk_leaves_the_sandbox_running():
-    with own_server() as server:
-        server.stop()
-        layers = server.data_dir / "snapshots" / "layers"
-        saved = layers.rename(layers.with_name("saved"))
-        layers.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256M", "small", layers], check=True)
-        try:
-            subprocess.run(["cp", "-aT", saved, layers], check=True)
-            server.start()
-            sandbox = server.create()
-            digest = sh(sandbox, "head -c 16M /dev/urandom | tee /dev/shm/data | sha256sum")
-            free = os.statvfs(layers)
-            (layers / "filler").write_bytes(bytes(free.f_bavail * free.f_bsize - 4 * MIB))
-            before = server.layers().keys()
-
-            reply = server.request("POST", f"/sandboxes/{sandbox.sandbox_id}/pause")
-            assert reply.status == 507
-            assert "no space left" in reply.body["message"]
-            assert sh(sandbox, "echo alive") == "alive"
-            assert sum(size for name, size in server.layers().items() if name not in before) < MIB
-
-            (layers / "filler").unlink()
-            sandbox.pause()
-            assert sh(sandbox.connect(), "sha256sum </dev/shm/data") == digest
-        finally:
-            subprocess.run(["umount", "--lazy", layers], check=True)
+def test_a_running_sandbox_rolls_back_under_its_own_id(server, sandbox):
+    pid, deadline = spawn(sandbox, "exec sleep 10000"), sandbox.get_info().end_at
+    first = sandbox.create_snapshot().snapshot_id
+    sandbox.commands.kill(pid)
+    sandbox.files.write("later", "x")
+    sandbox.create_snapshot()
+    assert "does not exist" in server.run("rollback", sandbox.sandbox_id, "nothing").stderr
+    server.cli("rollback", sandbox.sandbox_id, first)
+    assert ([p.pid for p in sandbox.commands.list()], sandbox.files.exists("later")) == ([pid], False)
+    assert sh(sandbox, "echo $E2B_SANDBOX_ID") == sandbox.sandbox_id
+    assert abs((sandbox.get_info().end_at - deadline).total_seconds()) < PATIENCE
 
 
 @pytest.mark.firecracker

@@ -17,6 +17,8 @@ const (
 	AdminImport    = "/admin/v1/import"
 	AdminCache     = "/admin/v1/cache"
 	AdminPins      = "/admin/v1/cache/pins"
+	AdminRecords   = "/admin/v1/records"
+	AdminForget    = "/admin/v1/forget"
 	AdminVMM       = "/admin/v1/vmm"
 	AdminInterrupt = "/admin/v1/interrupt"
 	AdminAlive     = "/admin/v1/alive"
@@ -72,6 +74,19 @@ func (a *API) adminRoutes() []route {
 		{http.MethodDelete, AdminCache, a.clearCache},
 		{http.MethodPost, AdminPins, a.pin},
 		{http.MethodDelete, AdminPins, a.unpin},
+		{http.MethodGet, AdminRecords, func(w http.ResponseWriter, _ *http.Request, _ string) error {
+			if _, err := a.Records.WriteTo(w); err != nil {
+				panic(http.ErrAbortHandler) // so that a part is not taken for the whole
+			}
+			return nil
+		}},
+		{http.MethodPost, AdminForget, func(w http.ResponseWriter, r *http.Request, _ string) error {
+			damaged, err := readJSON[[]string](w, r)
+			if err != nil {
+				return err
+			}
+			return noContent(w, a.Templates.Forget(r.Context(), damaged))
+		}},
 		{http.MethodPost, AdminVMM, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			return noContent(w, a.Launcher.ProbeAgain(r.Context()))
 		}},

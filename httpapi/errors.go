@@ -53,6 +53,7 @@ func toError(err error) *Error {
 		{sandbox.ErrNotFound, http.StatusNotFound},
 		{sandbox.ErrFull, http.StatusTooManyRequests},
 		{sandbox.ErrIncompatible, http.StatusConflict},
+		{sandbox.ErrNothingSaved, http.StatusConflict},
 		{sandbox.ErrUnavailable, http.StatusServiceUnavailable},
 		{sandbox.ErrUnresponsive, http.StatusServiceUnavailable},
 		{localrpc.ErrUnavailable, http.StatusServiceUnavailable},

@@ -18,8 +18,8 @@ const replayLife = 24 * time.Hour
 
 var validIdempotencyKey = regexp.MustCompile(`^[a-z0-9-]{1,255}$`)
 
-// replay is the outcome of a create that succeeded. One that failed left nothing, and may simply be tried again.
-type replay struct {
+// Replay is the outcome of a create that succeeded. One that failed left nothing, and may simply be tried again.
+type Replay struct {
 	Request string      `json:"request"`
 	Answer  *Connection `json:"answer"` // nil while it is under way
 	At      time.Time   `json:"at"`
@@ -27,16 +27,21 @@ type replay struct {
 
 // Replays makes creates that have the same Idempotency-Key give the same sandbox.
 type Replays struct {
-	table records.Table[replay]
+	table records.Table[Replay]
 
 	mu        sync.Mutex
-	byKey     map[string]replay
+	byKey     map[string]Replay
 	lastPurge time.Time
+}
+
+// ReplayTable is where the answers are recorded.
+func ReplayTable(db *records.DB) records.Table[Replay] {
+	return records.NewTable[Replay](db, "replays")
 }
 
 // OpenReplays loads the stored answers.
 func OpenReplays(db *records.DB) (r *Replays, err error) {
-	r = &Replays{table: records.NewTable[replay](db, "replays")}
+	r = &Replays{table: ReplayTable(db)}
 	r.byKey, err = r.table.All()
 	return r, err
 }
@@ -53,7 +58,7 @@ func (r *Replays) once(key, request string, create func() (Connection, error)) (
 	r.mu.Lock()
 	earlier, seen := r.byKey[key]
 	if !seen {
-		r.byKey[key] = replay{Request: request, At: time.Now()}
+		r.byKey[key] = Replay{Request: request, At: time.Now()}
 	}
 	r.mu.Unlock()
 	switch {
@@ -66,7 +71,7 @@ func (r *Replays) once(key, request string, create func() (Connection, error)) (
 	}
 
 	answer, err := create()
-	outcome := replay{Request: request, Answer: &answer, At: time.Now().UTC()}
+	outcome := Replay{Request: request, Answer: &answer, At: time.Now().UTC()}
 	if err == nil {
 		// The sandbox's own record names the request too, so a failure or a crash here makes no second one.
 		if err := r.table.Put(key, outcome); err != nil {

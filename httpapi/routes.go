@@ -30,6 +30,7 @@ func (a *API) routes() []route {
 		{http.MethodPost, "/sandboxes/{id}/pause", a.pause},
 		{http.MethodPut, "/sandboxes/{id}/paused-retention", a.setRetention},
 		{http.MethodPost, "/sandboxes/{id}/fork", a.fork},
+		{http.MethodPost, "/sandboxes/{id}/rollback", a.rollBack},
 		{http.MethodPut, "/sandboxes/{id}/network", a.updateNetwork},
 		{http.MethodGet, "/sandboxes/{id}/metrics", a.metrics},
 		{http.MethodGet, "/sandboxes/{id}/logs", a.logs},

@@ -50,6 +50,26 @@ func (a *API) connect(w http.ResponseWriter, r *http.Request, id string) error {
 	return writeJSON(w, http.StatusOK, connection(s))
 }
 
+func (a *API) rollBack(w http.ResponseWriter, r *http.Request, id string) error {
+	req, err := readJSON[struct {
+		SnapshotID string `json:"snapshotID"`
+		Timeout    *int64 `json:"timeout"`
+		Memory     *bool  `json:"memory"`
+	}](w, r)
+	if err != nil {
+		return err
+	}
+	timeout, err := a.timeout(req.Timeout, 0)
+	if err != nil {
+		return err
+	}
+	s, err := a.Templates.RollBack(r.Context(), id, req.SnapshotID, sandbox.ConnectOptions{Timeout: timeout, FromDisk: isFalse(req.Memory)}, min(v2Timeout, a.MaxTimeout))
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusOK, connection(s))
+}
+
 func (a *API) setTimeout(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Timeout *int64 `json:"timeout"`

@@ -4,6 +4,7 @@ package httpapi
 import (
 	"cmp"
 	"context"
+	"io"
 	"net/http"
 	"strings"
 	"sync"
@@ -22,6 +23,7 @@ type Config struct {
 	Replays   *Replays
 	Collector *sandbox.Collector
 	Keys      *auth.Keys
+	Records   io.WriterTo
 	// MaxTimeout is the furthest that a deadline can be set from now.
 	MaxTimeout time.Duration
 	Status     func(context.Context) (Status, error)

@@ -50,12 +50,15 @@ type Listed struct {
 	// These are our extensions. Reason says why a lost sandbox was lost.
 	ParentID string `json:"parentID,omitempty"`
 	Reason   string `json:"reason,omitempty"`
+	// SavedAt is the time of the pause or snapshot that a rollback goes back to.
+	SavedAt time.Time `json:"savedAt,omitzero"`
 }
 
 func listed(s sandbox.Sandbox) Listed {
 	l := Listed{
 		summary: summarize(s), State: s.State, StartedAt: s.StartedAt, EndAt: s.EndAt,
-		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, ParentID: s.ParentID, Reason: s.Reason, EnvdUnresponsiveAtPause: s.Pause.Silent,
+		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, ParentID: s.ParentID, Reason: s.Reason, SavedAt: s.Saved.At,
+		EnvdUnresponsiveAtPause: s.State == sandbox.Paused && s.Saved.Silent,
 	}
 	if s.Retention != 0 {
 		l.PausedRetentionSeconds = new(int64(s.Retention.Seconds()))

@@ -18,6 +18,8 @@ const hashedSize = 128 << 10
 type blob struct {
 	Size int64  `json:"size"`
 	Sums []byte `json:"sums"` // SHA-256 of each part
+	// Ends is set if each part is a zstd frame, and has where those end in the file.
+	Ends []int64 `json:"ends,omitempty"`
 
 	path string
 }
@@ -27,7 +29,8 @@ func openBlob(folder *bounded.Folder, stem string) (*blob, error) {
 	if err := readDocument(folder.Path(stem+sumsSuffix), b); err != nil {
 		return nil, err
 	}
-	if b.Size < 0 || alignUp(b.Size, hashedSize)/hashedSize != int64(len(b.Sums)/sha256.Size) {
+	parts := len(b.Sums) / sha256.Size
+	if b.Size < 0 || alignUp(b.Size, hashedSize)/hashedSize != int64(parts) || b.Ends != nil && len(b.Ends) != parts {
 		return nil, fmt.Errorf("%s is damaged: its size and its hashes disagree", stem+sumsSuffix)
 	}
 	return b, nil
@@ -39,6 +42,9 @@ type blobWriter struct {
 	folder *bounded.Folder
 	draft  *bounded.Draft
 	part   []byte
+	// pack compresses the parts, which pays for metadata.
+	pack   bool
+	stored int64
 }
 
 func newBlobWriter(folder *bounded.Folder) (*blobWriter, error) {
@@ -66,7 +72,13 @@ func (w *blobWriter) flush() error {
 	}
 	sum := sha256.Sum256(w.part)
 	w.Sums = append(w.Sums, sum[:]...)
-	_, err := w.draft.Write(w.part)
+	data := w.part
+	if w.pack {
+		data = packer.EncodeAll(data, nil)
+		w.stored += int64(len(data))
+		w.Ends = append(w.Ends, w.stored)
+	}
+	_, err := w.draft.Write(data)
 	w.part = w.part[:0]
 	return err
 }
@@ -94,7 +106,7 @@ func (b *blob) readAt(_ context.Context, p []byte, off int64) error {
 	for len(p) > 0 {
 		index := off / hashedSize
 		part := buffer[:min(hashedSize, b.Size-index*hashedSize)]
-		if _, err := f.ReadAt(part, index*hashedSize); err != nil {
+		if err := b.readPart(f, part, index); err != nil {
 			return fmt.Errorf("%s is damaged: %w", b.path, err)
 		}
 		if sum := sha256.Sum256(part); !bytes.Equal(sum[:], b.Sums[index*sha256.Size:][:sha256.Size]) {
@@ -104,4 +116,22 @@ func (b *blob) readAt(_ context.Context, p []byte, off int64) error {
 		p, off = p[n:], off+int64(n)
 	}
 	return nil
+}
+
+func (b *blob) readPart(f *os.File, part []byte, index int64) error {
+	if b.Ends == nil {
+		_, err := f.ReadAt(part, index*hashedSize)
+		return err
+	}
+	var start int64
+	if index > 0 {
+		start = b.Ends[index-1]
+	}
+	frame := make([]byte, min(max(0, b.Ends[index]-start), 2*hashedSize))
+	if _, err := f.ReadAt(frame, start); err != nil {
+		return err
+	}
+	data, err := unpacker.DecodeAll(frame, part[:0])
+	copy(part, data)
+	return err
 }

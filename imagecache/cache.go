@@ -26,6 +26,7 @@ import (
 
 // The folders of images, layers, spans and tags. The files of one image or layer share a stem.
 const (
+	localDir, cacheDir                      = "local", "cache"
 	imagesDir, layersDir, spansDir, tagsDir = "images", "layers", "spans", "tags"
 
 	indexSuffix   = ".index"   // an imageIndex, or a layer's listing
@@ -69,6 +70,7 @@ type Cache struct {
 	configMu  sync.Mutex
 	config    Config
 	templates int64 // bytes that the API service's templates take of the limit
+	reserve   int64 // bytes of the filesystem that are kept for pauses
 
 	holds   holds
 	flights flights
@@ -86,11 +88,11 @@ func Open(dir string) (c *Cache, err error) {
 		flights: flights{byName: map[string]*flight{}, sweeps: map[string]*sweep{}},
 	}
 	kinds := map[string]bounded.Class{imagesDir: bounded.Index, layersDir: bounded.Index}
-	if c.local, err = bounded.Open(filepath.Join(dir, "local"), kinds, bounded.Limits{Max: unlimited}); err != nil {
+	if c.local, err = bounded.Open(filepath.Join(dir, localDir), kinds, bounded.Limits{Max: unlimited}); err != nil {
 		return nil, err
 	}
 	kinds[tagsDir], kinds[spansDir] = bounded.Index, bounded.Once
-	if c.cached, err = bounded.Open(filepath.Join(dir, "cache"), kinds, bounded.Limits{Max: unlimited}); err != nil {
+	if c.cached, err = bounded.Open(filepath.Join(dir, cacheDir), kinds, bounded.Limits{Max: unlimited}); err != nil {
 		return nil, err
 	}
 	c.local.Yield = c.cached
@@ -164,9 +166,18 @@ func (c *Cache) apply(config Config) error {
 }
 
 func (c *Cache) setLimits() {
-	c.cached.SetLimits(bounded.Limits{Max: c.config.MaxBytes, Elsewhere: c.templates, MinFree: c.config.MinFreeBytes})
+	c.cached.SetLimits(bounded.Limits{Max: c.config.MaxBytes, Elsewhere: c.templates, MinFree: c.reserve + c.config.MinFreeBytes})
 	// Below the cache's floor, so that an import pushes the cache out before it fails.
-	c.local.SetLimits(bounded.Limits{Max: unlimited, MinFree: c.config.MinFreeBytes / 2})
+	c.local.SetLimits(bounded.Limits{Max: unlimited, MinFree: c.reserve + c.config.MinFreeBytes/2})
+}
+
+// SetReserve raises the floor by the space that the store keeps for pauses.
+func (c *Cache) SetReserve(bytes int64) error {
+	c.configMu.Lock()
+	defer c.configMu.Unlock()
+	c.reserve = bytes
+	c.setLimits()
+	return nil
 }
 
 func (c *Cache) maxBytes() int64 {

@@ -6,6 +6,8 @@ import (
 	"sort"
 	"sync"
 	"time"
+
+	"agentenv/imagecache/bounded"
 )
 
 const (
@@ -43,7 +45,7 @@ func (c *Cache) device(id string) (*device, error) {
 		return d, nil
 	}
 	opened, err, _ := c.opening.Do(id, func() (any, error) {
-		d, err := c.openDevice(id)
+		d, err := c.openDevice(c.folderOf(id), id)
 		if err == nil {
 			c.keepDevice(id, d)
 		}
@@ -75,8 +77,8 @@ func (c *Cache) dropDevice(id string) {
 	delete(c.devices, id)
 }
 
-func (c *Cache) openDevice(id string) (*device, error) {
-	folder, d := c.folderOf(id), new(device)
+func (c *Cache) openDevice(folder *bounded.Folder, id string) (*device, error) {
+	d := new(device)
 	index, err := readIndex(folder, id)
 	if err != nil {
 		return nil, err

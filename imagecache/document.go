@@ -22,6 +22,9 @@ var (
 	unpacker, _ = zstd.NewReader(nil, zstd.WithDecoderMaxMemory(maxDocument))
 )
 
+// stateFiles are the pins, the logins and the settings.
+var stateFiles = durable.NewKind("pin")
+
 // document is how every index is stored: versioned JSON in one zstd frame, which has a checksum.
 type document struct {
 	Version int `json:"version"`
@@ -46,7 +49,7 @@ func writeDocument(path string, body any) error {
 	if err != nil {
 		return err
 	}
-	return durable.WriteFile(path, data, 0o600)
+	return stateFiles.WriteFile(path, data, 0o600)
 }
 
 func readDocument(path string, body any) error {

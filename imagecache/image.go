@@ -154,6 +154,7 @@ func storeImage(folder *bounded.Folder, index imageIndex, metadata []byte, exten
 		return err
 	}
 	defer w.draft.Discard()
+	w.pack = true
 	if _, err := w.Write(metadata); err != nil {
 		return err
 	}

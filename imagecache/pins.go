@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"log/slog"
 	"maps"
@@ -39,10 +40,17 @@ type pinned struct {
 
 func (c *Cache) pinsPath() string { return filepath.Join(c.dir, "pins") }
 
+func (c *Cache) readPins() (stored map[string]*pinned, err error) {
+	if err = readDocument(c.pinsPath(), &stored); errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return stored, err
+}
+
 func (c *Cache) loadPins() error {
-	var stored map[string]*pinned
-	if err := readDocument(c.pinsPath(), &stored); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	stored, err := c.readPins()
+	if err != nil {
+		return fmt.Errorf("%w; delete the file, and pin the images again", err)
 	}
 	for _, p := range stored {
 		if err := c.pinLocked(p); err != nil {

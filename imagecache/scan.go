@@ -9,6 +9,7 @@ import (
 	"hash"
 	"io"
 	"log/slog"
+	"os"
 
 	"github.com/containerd/stargz-snapshotter/estargz"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
@@ -37,6 +38,23 @@ func (c *Cache) readTable(key string) (table layerTable, err error) {
 		return table, fmt.Errorf("%s is damaged: %w", path, errors.Join(malformed, table.Check()))
 	}
 	return table, nil
+}
+
+func (c *Cache) checkLayer(key string) error {
+	table, err := c.readTable(key)
+	if err != nil {
+		return err
+	}
+	path := c.cached.Path(layerStem(key) + windowsSuffix)
+	windows, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer windows.Close()
+	if err := table.CheckWindows(windows); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
 }
 
 // layerSource is a layer that a manifest lists.
@@ -72,7 +90,7 @@ func (c *Cache) indexLayer(ctx context.Context, l layerSource) (string, error) {
 	defer leave()
 	client := c.registries.Load()
 	for _, key := range []string{l.tocKey, l.streamKey} {
-		if _, damaged := c.readTable(key); damaged == nil && c.cached.Has(layerFiles(key)...) {
+		if c.cached.Has(layerFiles(key)...) && c.checkLayer(key) == nil {
 			// Naming a digest must not be enough to read another repository's layer.
 			return key, client.Confirm(ctx, l.repo, l.digest)
 		}

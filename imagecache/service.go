@@ -16,6 +16,7 @@ import (
 // Version 1 of the image service's protocol.
 const (
 	callConfigure = "/v1/configure"
+	callReserve   = "/v1/reserve"
 	callAttend    = "/v1/attend"
 	callPull      = "/v1/pull"
 	callImport    = "/v1/import"
@@ -45,6 +46,7 @@ type pullRequest struct {
 func (c *Cache) Handler() http.Handler {
 	mux := http.NewServeMux()
 	localrpc.Command(mux, callConfigure, c.Configure)
+	localrpc.Command(mux, callReserve, c.SetReserve)
 	localrpc.Handle(mux, callAttend, c.keychain.attend)
 	localrpc.Handle(mux, callPull, func(ctx context.Context, r pullRequest) (Image, error) { return c.Pull(ctx, r.Remote, r.Lease) })
 	localrpc.Query(mux, callLeases, func(localrpc.None) (Leases, error) { return c.Leases(), nil })
@@ -88,6 +90,11 @@ func NewClient(socket string) *Client {
 // Configure calls Cache.Configure.
 func (c *Client) Configure(ctx context.Context, config Config) error {
 	return c.rpc.Do(ctx, callConfigure, config)
+}
+
+// SetReserve calls Cache.SetReserve.
+func (c *Client) SetReserve(ctx context.Context, bytes int64) error {
+	return c.rpc.Do(ctx, callReserve, bytes)
 }
 
 // Attend answers the service's questions for logins, until ctx or the service ends.

@@ -2,11 +2,14 @@
 package records
 
 import (
-	"encoding/json"
+	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"path/filepath"
+	"runtime/debug"
 	"strconv"
+	"sync"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -24,10 +27,19 @@ var metaBucket, versionKey = []byte("meta"), []byte("version")
 var ErrLocked = errors.New("another agentenv server is using this data folder")
 
 // DB is an open database. Every write is on disk when it returns.
-type DB struct{ bolt *bbolt.DB }
+type DB struct {
+	bolt *bbolt.DB
+
+	mu      sync.Mutex
+	waiting []*write
+	// committing is held by the writer who commits for all that are waiting.
+	committing sync.Mutex
+	allocated  int64
+}
 
 // Open opens or creates the database at path, for this process alone.
-func Open(path string) (*DB, error) {
+func Open(path string) (db *DB, err error) {
+	defer blame(path, &err)()
 	bolt, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: 2 * time.Second, FreelistType: bbolt.FreelistMapType})
 	if errors.Is(err, bolterrors.ErrTimeout) {
 		err = ErrLocked
@@ -35,87 +47,61 @@ func Open(path string) (*DB, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, err)
 	}
-	err = bolt.Update(func(tx *bbolt.Tx) error {
-		meta, err := tx.CreateBucketIfNotExists(metaBucket)
-		if err != nil {
-			return err
-		}
-		if stored := meta.Get(versionKey); stored != nil {
-			version, _ := strconv.Atoi(string(stored))
-			return durable.CheckVersion(path, version, formatVersion)
-		}
-		return meta.Put(versionKey, []byte(strconv.Itoa(formatVersion)))
-	})
-	if err = errors.Join(err, durable.SyncDir(filepath.Dir(path))); err != nil {
+	db = &DB{bolt: bolt}
+	if err := db.checkVersion(); err != nil {
 		return nil, errors.Join(err, bolt.Close())
 	}
-	return &DB{bolt}, nil
+	return db, nil
+}
+
+// checkVersion writes only to a new database, so that a server can start on a full disk.
+func (db *DB) checkVersion() error {
+	var stored string
+	if err := db.bolt.View(func(tx *bbolt.Tx) error {
+		if meta := tx.Bucket(metaBucket); meta != nil {
+			stored = string(meta.Get(versionKey))
+		}
+		return nil
+	}); err != nil || stored != "" {
+		version, _ := strconv.Atoi(stored)
+		return cmp.Or(err, durable.CheckVersion(db.bolt.Path(), version, formatVersion))
+	}
+	err := db.update(metaBucket, func(meta *bbolt.Bucket) error { return meta.Put(versionKey, []byte(strconv.Itoa(formatVersion))) })
+	return errors.Join(err, durable.SyncDir(filepath.Dir(db.bolt.Path())))
+}
+
+// blame turns the panic with which bbolt meets a damaged page into an error. Its result is to be deferred.
+func blame(path string, err *error) func() {
+	before := debug.SetPanicOnFault(true)
+	return func() {
+		debug.SetPanicOnFault(before)
+		if cause := recover(); cause != nil {
+			*err = fmt.Errorf("%s is damaged (%v); restore the data folder from a backup", path, cause)
+		}
+	}
+}
+
+// Check reads every page.
+func (db *DB) Check() (err error) {
+	defer blame(db.bolt.Path(), &err)()
+	return db.bolt.View(func(tx *bbolt.Tx) (err error) {
+		// First here, since a panic in the goroutine of Check could not be caught.
+		_ = tx.ForEach(func(_ []byte, b *bbolt.Bucket) error { return b.ForEach(func(_, _ []byte) error { return nil }) })
+		for damage := range tx.Check() {
+			err = cmp.Or(err, fmt.Errorf("the records' database is damaged (%w); restore the data folder from a backup", damage))
+		}
+		return err
+	})
+}
+
+// WriteTo writes a consistent copy of the database.
+func (db *DB) WriteTo(w io.Writer) (n int64, err error) {
+	err = db.bolt.View(func(tx *bbolt.Tx) (err error) { n, err = tx.WriteTo(w); return err })
+	return n, err
 }
 
 // Close waits for writes in progress.
 func (db *DB) Close() error { return db.bolt.Close() }
-
-// Table holds values of one type by key.
-type Table[T any] struct {
-	db   *DB
-	name []byte
-}
-
-// NewTable returns the table of that name, which exists once something is put in it.
-func NewTable[T any](db *DB, name string) Table[T] { return Table[T]{db, []byte(name)} }
-
-func (t Table[T]) update(fn func(*bbolt.Bucket) error) error {
-	err := t.db.bolt.Update(func(tx *bbolt.Tx) error {
-		bucket, err := tx.CreateBucketIfNotExists(t.name)
-		if err != nil {
-			return err
-		}
-		return fn(bucket)
-	})
-	if err != nil {
-		return fmt.Errorf("write to the %s records: %w", t.name, err)
-	}
-	return nil
-}
-
-// Put stores a value.
-func (t Table[T]) Put(key string, value T) error {
-	data, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	return t.update(func(b *bbolt.Bucket) error { return b.Put([]byte(key), data) })
-}
-
-// Delete removes values, all or none.
-func (t Table[T]) Delete(keys ...string) error {
-	return t.update(func(b *bbolt.Bucket) (err error) {
-		for _, key := range keys {
-			err = errors.Join(err, b.Delete([]byte(key)))
-		}
-		return err
-	})
-}
-
-// All returns every value by key.
-func (t Table[T]) All() (map[string]T, error) {
-	all := map[string]T{}
-	err := t.db.bolt.View(func(tx *bbolt.Tx) error {
-		bucket := tx.Bucket(t.name)
-		if bucket == nil {
-			return nil
-		}
-		return bucket.ForEach(func(key, data []byte) error {
-			var value T
-			if err := json.Unmarshal(data, &value); err != nil {
-				return fmt.Errorf("the record %s of %s is damaged: %w", key, t.name, err)
-			}
-			all[string(key)] = value
-			return nil
-		})
-	})
-	return all, err
-}
 
 // Ping returns once the database could be written.
 func (db *DB) Ping() error {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"slices"
+	"time"
 
 	"agentenv/guest"
 )
@@ -12,7 +13,7 @@ import (
 // A record keeps this many lines, of which a pause adds at most maxKeptConsole from the console.
 const maxHistory, maxKeptConsole = 64, 16
 
-func logChange(before, after Sandbox) {
+func logChange(before, after Sandbox, change string) {
 	level := slog.LevelInfo
 	if after.State == Lost {
 		level = slog.LevelWarn
@@ -21,18 +22,20 @@ func logChange(before, after Sandbox) {
 	if slot := cmp.Or(after.Slot, before.Slot); slot != "" {
 		fields = append(fields, "slot", slot)
 	}
-	slog.Log(context.Background(), level, "sandbox "+after.describeChange(before.State), fields...)
+	slog.Log(context.Background(), level, change, fields...)
 }
 
-func (s Sandbox) describeChange(from State) string {
+func (s Sandbox) describeChange(ev event, from State) string {
 	switch {
+	case ev == rollBack:
+		return "rolled back to its state of " + s.Saved.At.Format(time.RFC3339)
 	case s.State == absent:
 		return s.Reason
 	case s.State == Lost:
 		return "lost: " + s.Reason
 	case s.State == Paused && s.Pause.DiskOnly:
 		return "paused, keeping only its disk"
-	case s.State == Paused && s.Pause.Silent:
+	case s.State == Paused && s.Saved.Silent:
 		return "paused while its guest was not answering"
 	case s.State == Paused && s.Pause.Remaining != 0:
 		return "paused, because the store or the host is stopping"

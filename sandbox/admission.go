@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 )
 
@@ -21,6 +22,9 @@ type Limits struct {
 type admission struct {
 	Limits
 
+	// reserve is the disk space that is kept for pauses.
+	reserve atomic.Int64
+
 	mu      sync.Mutex
 	running int
 }
@@ -35,9 +39,9 @@ func (a *admission) admit() error {
 	}
 	var fs syscall.Statfs_t
 	if syscall.Statfs(a.DataDir, &fs) == nil {
-		if free := int(fs.Bavail * uint64(fs.Bsize) >> 20); free < a.MinFreeDiskMiB {
-			return fmt.Errorf("%w: %s for its disk: %d MiB are free, and limits.min_free_disk_mib is %d",
-				ErrFull, fullWords, free, a.MinFreeDiskMiB)
+		if free, kept := int(fs.Bavail*uint64(fs.Bsize)>>20), int(a.reserve.Load()>>20); free-kept < a.MinFreeDiskMiB {
+			return fmt.Errorf("%w: %s for its disk: %d MiB are free, %d are kept for pauses, and limits.min_free_disk_mib is %d",
+				ErrFull, fullWords, free, kept, a.MinFreeDiskMiB)
 		}
 	}
 	a.mu.Lock()

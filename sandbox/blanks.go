@@ -37,8 +37,8 @@ type LauncherConfig struct {
 	Agent string
 }
 
-// installedKernel is the kernel that new templates and starts from a disk get. Old ones keep theirs inside their snapshots.
-type installedKernel struct {
+// InstalledKernel is the kernel that new templates and starts from a disk get. Old ones keep theirs inside their snapshots.
+type InstalledKernel struct {
 	ID      string `json:"id"`
 	Modules string `json:"modules"` // an image
 }
@@ -58,21 +58,29 @@ const currentKernel = "current"
 // one blank for each size of VM.
 type Launcher struct {
 	LauncherConfig
-	kernels    records.Table[installedKernel]
+	kernels    records.Table[InstalledKernel]
 	blankTable records.Table[Blank]
 	installed  atomic.Bool
 
 	boots singleflight.Group
 
 	mu     sync.Mutex
-	kernel installedKernel
+	kernel InstalledKernel
 	blanks map[string]Blank // by all that went into them
 }
+
+// KernelTable is where the installed kernel is recorded.
+func KernelTable(db *records.DB) records.Table[InstalledKernel] {
+	return records.NewTable[InstalledKernel](db, "kernels")
+}
+
+// BlankTable is where blanks are recorded.
+func BlankTable(db *records.DB) records.Table[Blank] { return records.NewTable[Blank](db, "blanks") }
 
 // OpenLauncher loads the kernel's record and the blanks.
 func OpenLauncher(db *records.DB, config LauncherConfig) (*Launcher, error) {
 	b := &Launcher{
-		LauncherConfig: config, kernels: records.NewTable[installedKernel](db, "kernels"), blankTable: records.NewTable[Blank](db, "blanks"),
+		LauncherConfig: config, kernels: KernelTable(db), blankTable: BlankTable(db),
 	}
 	kernels, err := b.kernels.All()
 	if err != nil {
@@ -105,7 +113,7 @@ func (b *Launcher) InstallKernel(ctx context.Context, id string, modules io.Read
 	defer b.Collector.Release(image.ID)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	next := installedKernel{ID: id, Modules: image.ID}
+	next := InstalledKernel{ID: id, Modules: image.ID}
 	if err := b.kernels.Put(currentKernel, next); err != nil {
 		return err
 	}
@@ -186,7 +194,7 @@ func (b *Launcher) dropBlanks(match func(key string, blank Blank) bool) error {
 }
 
 // bootBlank makes and records a blank, and returns its snapshot held for the caller too.
-func (b *Launcher) bootBlank(ctx context.Context, key string, installed installedKernel, blank Blank) (string, error) {
+func (b *Launcher) bootBlank(ctx context.Context, key string, installed InstalledKernel, blank Blank) (string, error) {
 	id := installed.ID
 	b.Collector.Hold(installed.Modules)
 	defer b.Collector.Release(installed.Modules)

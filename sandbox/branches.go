@@ -10,12 +10,13 @@ import (
 	"agentenv/internal/ids"
 )
 
-// branch captures a running sandbox, which goes on. The caller must release the snapshot, even after an error.
+// branch captures a running sandbox, which goes on, and returns it as saved now. The caller must release the snapshot, even after an error.
 func (m *Manager) branch(ctx context.Context, id string, diskOnly bool) (source Sandbox, snapshot string, err error) {
 	snapshot = ids.New()
 	m.collector.Hold(snapshot)
 	err = m.on(ctx, id, capture, func(ctx context.Context, e *entry) error {
 		source = e.record
+		source.Saved = Saved{At: time.Now().UTC()}
 		_, err := e.vm.Capture(ctx, Capture{Snapshot: snapshot, DiskOnly: diskOnly})
 		return errors.Join(err, e.vm.Continue(ctx))
 	})
@@ -31,14 +32,18 @@ func (m *Manager) Snapshot(ctx context.Context, id string, diskOnly bool, keep f
 	defer m.work.Done()
 	source, snapshot, err := m.branch(ctx, id, diskOnly)
 	defer m.collector.Release(snapshot)
+	if ctx = context.WithoutCancel(ctx); err == nil {
+		err = m.engine.Sync(ctx, snapshot)
+	}
 	if err == nil {
-		err = m.engine.Sync(context.WithoutCancel(ctx), snapshot)
+		err = keep(source, snapshot)
 	}
 	if err != nil {
 		return err
 	}
 	slog.Info("sandbox captured as a snapshot", "sandbox_id", id)
-	return keep(source, snapshot)
+	m.noteSaved(ctx, source, snapshot)
+	return nil
 }
 
 // Forked is the outcome for one child of a fork.

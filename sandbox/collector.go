@@ -137,13 +137,13 @@ func (c *Collector) Collect(ctx context.Context) error {
 func (c *Collector) collectSnapshots(ctx context.Context) error {
 	// In this order: whatever is listed was held before it existed, so if it is not held now it has been let go.
 	inventory, err := c.store.Inventory(ctx)
-	if err != nil {
+	if err := then(err, atListed); err != nil {
 		return err
 	}
 	held := c.held()
 	for id := range inventory.Snapshots {
 		if held[id] == 0 {
-			if err := c.store.Delete(ctx, id); err != nil {
+			if err := then(c.store.Delete(ctx, id), atDeleted); err != nil {
 				return err
 			}
 		}
@@ -179,6 +179,7 @@ func (c *Collector) collectImages(ctx context.Context, templateBytes int64) erro
 	if len(leases.Names) == 0 && leases.Instance == c.last.Ended.Instance && templateBytes == c.last.TemplateBytes && slices.Equal(now.Keep, c.last.Keep) {
 		return nil
 	}
+	c.last = imagecache.Collection{}
 	if err := c.images.Collect(ctx, now); err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -10,7 +11,9 @@ import (
 const (
 	// lostRetention is how long a lost sandbox's record explains its loss.
 	lostRetention = 24 * time.Hour
-	expiryRetry   = 10 * time.Second
+	// savedRetention is that for one that can be rolled back, unless it has a retention of its own.
+	savedRetention = 30 * 24 * time.Hour
+	expiryRetry    = 10 * time.Second
 )
 
 // due returns when the sandbox next needs attention, or the zero time for never.
@@ -21,6 +24,9 @@ func (s Sandbox) due() time.Time {
 	case Paused:
 		return s.ExpiresAt()
 	case Lost:
+		if s.Snapshot != "" {
+			return s.EndAt.Add(cmp.Or(s.Retention, savedRetention))
+		}
 		return s.EndAt.Add(lostRetention)
 	}
 	return time.Time{}

@@ -97,11 +97,11 @@ func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
 				return err
 			}
 		}
-		if err := vm.slot.Load(ctx, sizeOf(machine)); err != nil {
+		if err := then(vm.slot.Load(ctx, sizeOf(machine)), atLoaded); err != nil {
 			return err
 		}
 		return vm.ask(ctx, 1, func(ctx context.Context) error {
-			return vm.agent.Wake(ctx, guest.Wake{Env: l.Env, StayFrozen: l.frozen})
+			return then(vm.agent.Wake(ctx, guest.Wake{Env: l.Env, StayFrozen: l.frozen}), atWoken)
 		})
 	})
 	if errors.Is(err, vmunit.ErrNoVersion) {
@@ -166,7 +166,7 @@ func (e *Engine) start(ctx context.Context, description string, a snapshots.Atta
 	defer e.pool.Refill()
 	vm := e.newVM(slot)
 	a.Slot = slot.Name
-	if err = e.store.Attach(ctx, a); err == nil {
+	if err = then(e.store.Attach(ctx, a), atAttached); err == nil {
 		if err = run(ctx, vm); err != nil {
 			err = slot.Explain(err)
 		}
@@ -200,7 +200,7 @@ func (e *Engine) Reconcile(ctx context.Context) error {
 func (e *Engine) Sync(ctx context.Context, snapshot string) error {
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
-	return e.store.Sync(ctx, snapshot)
+	return then(e.store.Sync(ctx, snapshot), atSynced)
 }
 
 // Shares measures the disk space of snapshots.

@@ -58,9 +58,11 @@ type Manager struct {
 
 	mu      sync.RWMutex
 	entries map[string]*entry
+	running map[*entry]bool
 }
 
-func table(db *records.DB) records.Table[Sandbox] { return records.NewTable[Sandbox](db, "sandboxes") }
+// Table is where sandboxes are stored.
+func Table(db *records.DB) records.Table[Sandbox] { return records.NewTable[Sandbox](db, "sandboxes") }
 
 // begin counts an operation, for Close to wait for.
 func (m *Manager) begin() error {
@@ -140,8 +142,10 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 	if edit != nil {
 		edit(&after)
 	}
-	if after.State != before.State {
-		after.remember(guest.LogLine{Time: time.Now().UTC(), Message: "sandbox " + after.describeChange(before.State)})
+	var change string
+	if after.State != before.State || ev == rollBack {
+		change = "sandbox " + after.describeChange(ev, before.State)
+		after.remember(guest.LogLine{Time: time.Now().UTC(), Message: change})
 	}
 	if after.State == absent {
 		err = m.table.Delete(after.ID)
@@ -158,8 +162,8 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 	if before.Snapshot != "" {
 		m.collector.Release(before.Snapshot)
 	}
-	if before.State != after.State {
-		logChange(before, after)
+	if change != "" {
+		logChange(before, after, change)
 	}
 	return nil
 }
@@ -171,6 +175,9 @@ func (m *Manager) apply(e *entry, record Sandbox, vm machine) {
 	e.record, e.vm = record, vm
 	if m.entries[record.ID] = e; record.State == absent {
 		delete(m.entries, record.ID)
+	}
+	if m.running[e] = true; vm == nil {
+		delete(m.running, e)
 	}
 	m.mu.Unlock()
 	if old != vm && old != nil {

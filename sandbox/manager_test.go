@@ -37,8 +37,8 @@ func (w *world) checkAtRest() {
 		if e.record.Snapshot != "" {
 			holds[e.record.Snapshot]++
 		}
-		if e.record.State == Paused && !w.fake.synced[e.record.Snapshot] {
-			w.t.Errorf("%s is paused, but its snapshot is not on disk", id)
+		if (e.record.State == Paused || e.record.Snapshot != "") && !w.fake.synced[e.record.Snapshot] {
+			w.t.Errorf("%s is %s, but its snapshot is not on disk", id, e.record.State)
 		}
 	}
 	for _, vm := range w.fake.alive() {
@@ -115,6 +115,11 @@ func (w *world) randomCall(r *rand.Rand, h *history) {
 		var resumed bool
 		if _, resumed, err = w.Connect(ctx, h.id, ConnectOptions{Timeout: time.Hour}); resumed {
 			err = count(&h.resumes, err)
+		}
+	case op < 136:
+		h.unattended.Store(true)
+		if _, err = w.RollBack(ctx, h.id, Origin{}, ConnectOptions{}, time.Hour); errors.Is(err, ErrNothingSaved) {
+			err = nil
 		}
 	case op < 165:
 		var children []Forked

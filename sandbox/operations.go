@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,7 +33,7 @@ func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, t
 	}
 	e := newEntry(record)
 	defer func() { <-e.turn }()
-	if err := m.start(ctx, e, create, snapshot, ConnectOptions{Timeout: timeout}); err != nil {
+	if err := m.start(ctx, e, create, Origin{Snapshot: snapshot}, ConnectOptions{Timeout: timeout}); err != nil {
 		return Sandbox{}, err
 	}
 	if ctx.Err() != nil {
@@ -41,22 +42,39 @@ func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, t
 	return e.record, nil
 }
 
-// start gives a sandbox a VM. A crash before the commit leaves a slot that no record names, which the next start kills.
-func (m *Manager) start(ctx context.Context, e *entry, ev event, snapshot string, o ConnectOptions) error {
-	if err := m.admission.admit(); err != nil {
+// Origin is a snapshot to start from.
+type Origin struct {
+	Snapshot string
+	Saved
+	// Shape is nil if it is the sandbox's own.
+	Shape *Shape
+}
+
+func (s Sandbox) lastSaved() Origin { return Origin{Snapshot: s.Snapshot, Saved: s.Saved} }
+
+// start gives a sandbox a VM, in place of any that it has. A crash before the commit leaves a slot that no record names, which the next start kills.
+func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o ConnectOptions) error {
+	if e.vm != nil {
+		m.admission.add(1)
+	} else if err := m.admission.admit(); err != nil {
 		return err
 	}
 	s := e.record
 	env := map[string]string{}
 	maps.Copy(env, s.Env)
 	env["E2B_SANDBOX"], env[guest.IDVariable], env["E2B_TEMPLATE_ID"] = "true", s.ID, s.TemplateID
+	shape := *cmp.Or(from.Shape, &s.Shape)
 	vm, err := m.engine.launch(ctx, launch{
-		Launch: Launch{Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Snapshot: snapshot, Env: env, Egress: s.Egress},
-		shape:  s.Shape, fromDisk: o.FromDisk, responsive: !s.Pause.Silent,
+		Launch: Launch{Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Snapshot: from.Snapshot, Env: env, Egress: s.Egress},
+		shape:  shape, fromDisk: o.FromDisk, responsive: !from.Silent,
 	})
 	if err == nil {
 		now := time.Now().UTC()
-		if err = m.commit(e, ev, vm, func(s *Sandbox) { s.StartedAt, s.EndAt, s.Pause = now, now.Add(o.Timeout), PauseInfo{} }); err != nil {
+		if err = m.commit(e, ev, vm, func(s *Sandbox) {
+			if s.StartedAt, s.EndAt, s.Pause, s.Reason = now, now.Add(o.Timeout), (PauseInfo{}), ""; ev == rollBack {
+				s.Snapshot, s.Saved, s.Shape = from.Snapshot, from.Saved, shape
+			}
+		}); err != nil {
 			vm.Kill()
 		}
 	}
@@ -89,12 +107,16 @@ func (m *Manager) Connect(ctx context.Context, id string, o ConnectOptions) (s S
 
 func (m *Manager) resume(ctx context.Context, e *entry, o ConnectOptions) (err error) {
 	defer observe("resume", e.record.ID, time.Now(), &err)
-	err = ErrPausedSilent
-	if !e.record.Pause.Silent || o.FromDisk {
-		err = m.start(ctx, e, connect, e.record.Snapshot, o)
+	return m.startAgain(ctx, e, connect, e.record.lastSaved(), o)
+}
+
+func (m *Manager) startAgain(ctx context.Context, e *entry, ev event, from Origin, o ConnectOptions) error {
+	err := ErrPausedSilent
+	if !from.Silent || o.FromDisk {
+		err = m.start(ctx, e, ev, from, o)
 	}
 	if errors.Is(err, ErrPausedSilent) || errors.Is(err, ErrIncompatible) && !o.FromDisk {
-		return fmt.Errorf("sandbox %s cannot be resumed: %w; it can start from its disk alone, if you connect with memory set to false", e.record.ID, err)
+		return fmt.Errorf("sandbox %s cannot be resumed: %w; it can start from its disk alone, if you set memory to false", e.record.ID, err)
 	}
 	return err
 }
@@ -121,18 +143,18 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err erro
 	snapshot := ids.New()
 	m.collector.Hold(snapshot)
 	defer m.collector.Release(snapshot)
-	silent, err := e.vm.Capture(ctx, Capture{Snapshot: snapshot, DiskOnly: o.DiskOnly, EvenIfSilent: !o.RequireAnswer})
+	silent, err := e.vm.Capture(ctx, Capture{Snapshot: snapshot, DiskOnly: o.DiskOnly, EvenIfSilent: !o.RequireAnswer, Pausing: true})
 	if err == nil {
 		err = m.engine.Sync(ctx, snapshot)
 	}
 	if now := time.Now().UTC(); err == nil {
 		console := e.vm.Console(ctx)
 		err = m.commit(e, pause, nil, func(s *Sandbox) {
-			s.Pause = PauseInfo{DiskOnly: o.DiskOnly, Silent: silent, RetainedFrom: now}
+			s.Pause = PauseInfo{DiskOnly: o.DiskOnly, RetainedFrom: now}
 			if o.interrupt {
 				s.Pause.Remaining = max(s.EndAt.Sub(now), time.Second)
 			}
-			s.Snapshot, s.EndAt = snapshot, now
+			s.Snapshot, s.Saved, s.EndAt = snapshot, Saved{now, silent}, now
 			s.remember(console[max(0, len(console)-maxKeptConsole):]...)
 		})
 	}

@@ -18,13 +18,13 @@ var (
 
 // AnyOnRecord reports whether there are sandboxes, whose deadlines need a server.
 func AnyOnRecord(db *records.DB) (bool, error) {
-	all, err := table(db).All()
+	all, err := Table(db).All()
 	return len(all) > 0, err
 }
 
 // RunningSlots returns the slots that the records say are in use, which a new pool must keep.
 func RunningSlots(db *records.DB) ([]string, error) {
-	all, err := table(db).All()
+	all, err := Table(db).All()
 	var slots []string
 	for _, s := range all {
 		if s.State == Running {
@@ -41,8 +41,8 @@ func Open(db *records.DB, launcher *Launcher, limits Limits) (*Manager, error) {
 
 func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*Manager, error) {
 	m := &Manager{
-		engine: engine, table: table(db), collector: collector, admission: admission{Limits: limits},
-		stopping: make(chan struct{}), entries: map[string]*entry{},
+		engine: engine, table: Table(db), collector: collector, admission: admission{Limits: limits},
+		stopping: make(chan struct{}), entries: map[string]*entry{}, running: map[*entry]bool{},
 	}
 	all, err := m.table.All()
 	if err != nil {

@@ -19,7 +19,7 @@ type State string
 const (
 	Running State = "running"
 	Paused  State = "paused"
-	// Lost is a sandbox whose VM ended unasked. Its record stays a while, to tell callers why.
+	// Lost is a sandbox whose VM ended unasked. Its record stays a while, to tell callers why and to be rolled back.
 	Lost State = "lost"
 
 	absent State = "" // before its create, and after its kill
@@ -37,15 +37,18 @@ const (
 	pause     event = "pause"
 	kill      event = "kill"
 	lose      event = "lose"
+	rollBack  event = "roll back"
+	// noteSave is a snapshot becoming the one to go back to.
+	noteSave event = "note a snapshot of"
 )
 
 // transitions is the whole lifecycle. Events on one sandbox happen one at a time, in the order
 // in which they get its lock, and each is judged by the state that the one before left.
 var transitions = map[State]map[event]State{
 	absent:  {create: Running},
-	Running: {connect: Running, retime: Running, configure: Running, capture: Running, pause: Paused, kill: absent, lose: Lost},
-	Paused:  {connect: Running, configure: Paused, kill: absent},
-	Lost:    {kill: absent},
+	Running: {connect: Running, retime: Running, configure: Running, capture: Running, pause: Paused, kill: absent, lose: Lost, rollBack: Running, noteSave: Running},
+	Paused:  {connect: Running, configure: Paused, kill: absent, rollBack: Running},
+	Lost:    {kill: absent, rollBack: Running, noteSave: Lost},
 }
 
 // Sandbox is a sandbox's record. Values are snapshots of it: their maps are shared and must not be changed.
@@ -67,8 +70,9 @@ type Sandbox struct {
 	Slot string `json:"slot,omitempty"`
 	// Boot is the boot of the host in which it last ran.
 	Boot string `json:"boot,omitempty"`
-	// Snapshot is its last pause, if it has had one.
+	// Snapshot is its last pause or snapshot, if it has had one, and Saved describes that.
 	Snapshot string `json:"snapshot,omitempty"`
+	Saved    Saved  `json:"saved,omitzero"`
 	// Pause describes the pause of a paused sandbox.
 	Pause PauseInfo `json:"pause,omitzero"`
 	// Reason says why it was lost or killed.
@@ -77,11 +81,16 @@ type Sandbox struct {
 	History []guest.LogLine `json:"history,omitempty"`
 }
 
+// Saved describes what a sandbox can go back to.
+type Saved struct {
+	At time.Time `json:"at"`
+	// Silent means that the guest did not answer, so its memory is not worth resuming.
+	Silent bool `json:"silent,omitempty"`
+}
+
 // PauseInfo describes a pause.
 type PauseInfo struct {
 	DiskOnly bool `json:"diskOnly,omitempty"`
-	// Silent means that the guest did not answer, so its memory is not worth resuming.
-	Silent bool `json:"silent,omitempty"`
 	// Remaining is set if nobody asked for the pause, and is the time that the sandbox had left.
 	Remaining time.Duration `json:"remaining,omitempty"`
 	// RetainedFrom is when the retention began to run.
@@ -138,6 +147,7 @@ var (
 	ErrUnresponsive = errors.New("the guest does not answer")
 	ErrPausedSilent = errors.New("its guest was not answering when it was paused")
 	ErrUnavailable  = errors.New("the server is not ready")
+	ErrNothingSaved = errors.New("it has had no pause or snapshot to go back to")
 )
 
 // StateError refuses an operation that the sandbox's state does not allow.
@@ -157,7 +167,11 @@ func (s Sandbox) missing(id string) error {
 	case absent:
 		return fmt.Errorf("sandbox %.64q was %w", id, ErrNotFound)
 	case Lost:
-		return fmt.Errorf("sandbox %q was %w: it was lost at %s, because %s", id, ErrNotFound, s.EndAt.Format(time.RFC3339), s.Reason)
+		var remedy string
+		if s.Snapshot != "" {
+			remedy = fmt.Sprintf("; it can go back to its state of %s, with POST /sandboxes/%s/rollback", s.Saved.At.Format(time.RFC3339), id)
+		}
+		return fmt.Errorf("sandbox %q was %w: it was lost at %s, because %s%s", id, ErrNotFound, s.EndAt.Format(time.RFC3339), s.Reason, remedy)
 	}
 	return nil
 }

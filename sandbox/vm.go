@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -92,6 +93,8 @@ type Capture struct {
 	DiskOnly bool
 	// EvenIfSilent goes ahead with a capture of memory when the guest does not answer.
 	EvenIfSilent bool
+	// Pausing says that the VM will not go on, which entitles the capture to the disk's reserve.
+	Pausing bool
 }
 
 // Capture stores the VM's changes as a snapshot that can be restored at once and is durable after Sync.
@@ -99,46 +102,45 @@ type Capture struct {
 func (vm *VM) Capture(ctx context.Context, c Capture) (silent bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
+	store, name := vm.engine.store, vm.slot.Name
+	full, err := store.BeginCapture(ctx, snapshots.Begin{Slot: name, Pausing: c.Pausing, DiskOnly: c.DiskOnly})
+	if err == nil {
+		if silent, err = vm.freezeAndSave(ctx, c, full); err != nil {
+			// The store knows best why a write failed.
+			err = cmp.Or(store.AbortCapture(context.WithoutCancel(ctx), name), err)
+		}
+	}
+	if err == nil {
+		var added snapshots.Captured
+		added, err = store.CommitCapture(ctx, snapshots.Commit{Slot: name, Snapshot: c.Snapshot, DiskOnly: c.DiskOnly})
+		slog.Debug("captured", "slot", name, "snapshot", c.Snapshot, "full", full, "memory_bytes", added.MemoryBytes, "disk_bytes", added.DiskBytes)
+	}
+	if err = then(err, atCommitted); err != nil {
+		return silent, fmt.Errorf("capture the VM: %w", vm.slot.Explain(err))
+	}
+	return silent, nil
+}
+
+func (vm *VM) freezeAndSave(ctx context.Context, c Capture, full bool) (silent bool, err error) {
 	token := ids.New()
 	vm.freeze.Store(&token)
 	err = vm.ask(ctx, 1, func(ctx context.Context) error { return vm.agent.Freeze(ctx, token) })
 	if silent = err != nil; silent && !errors.Is(err, ErrUnresponsive) {
 		err = fmt.Errorf("%w: %w", ErrUnresponsive, err)
 	}
-	vm.silent = silent
-	switch {
-	case c.DiskOnly && !silent:
-		if err = vm.ask(ctx, slowCall, vm.agent.Flush); err == nil {
-			_, err = vm.engine.store.CommitCapture(ctx, snapshots.Commit{Slot: vm.slot.Name, Snapshot: c.Snapshot, DiskOnly: true})
-		}
-	case !c.DiskOnly && (!silent || c.EvenIfSilent):
-		err = vm.save(ctx, c)
+	if vm.silent = silent; silent && (c.DiskOnly || !c.EvenIfSilent) {
+		return true, err
 	}
-	if err != nil {
-		return silent, fmt.Errorf("capture the VM: %w", vm.slot.Explain(err))
+	if err := atFrozen.Reach(); err != nil {
+		return silent, err
 	}
-	return silent, nil
-}
-
-func (vm *VM) save(ctx context.Context, c Capture) error {
-	store, name := vm.engine.store, vm.slot.Name
-	if err := vm.slot.Pause(ctx); err != nil {
-		return err
+	if c.DiskOnly {
+		return false, vm.ask(ctx, slowCall, vm.agent.Flush)
 	}
-	full, err := store.BeginCapture(ctx, name)
-	if err != nil {
-		return err
+	if err := then(vm.slot.Pause(ctx), atStopped); err != nil {
+		return silent, err
 	}
-	if err := vm.slot.Save(ctx, full); err != nil {
-		// The store knows best why a write failed.
-		if cause := store.AbortCapture(context.WithoutCancel(ctx), name); cause != nil {
-			return cause
-		}
-		return err
-	}
-	added, err := store.CommitCapture(ctx, snapshots.Commit{Slot: name, Snapshot: c.Snapshot})
-	slog.Debug("captured", "slot", name, "snapshot", c.Snapshot, "full", full, "memory_bytes", added.MemoryBytes, "disk_bytes", added.DiskBytes)
-	return err
+	return silent, then(vm.slot.Save(ctx, full), atSaved)
 }
 
 // Continue lets the VM run on after a capture, however far that got and whichever process began it.

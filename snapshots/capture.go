@@ -1,6 +1,7 @@
 package snapshots
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -21,15 +22,31 @@ type capture struct {
 	err     error // the first failed write, in case the VMM carries on regardless
 }
 
+// Begin starts a capture.
+type Begin struct {
+	Slot string `json:"slot"`
+	// Pausing lets it use the reserve. So may the guest's writes from now on, which a pause has to wait for.
+	Pausing bool `json:"pausing,omitempty"`
+	// DiskOnly leaves the memory's output files alone.
+	DiskOnly bool `json:"diskOnly,omitempty"`
+}
+
 // BeginCapture readies a slot's output files. It reports whether the VMM must write all of
 // memory, because an earlier diff may have been lost.
-func (s *Store) BeginCapture(name string) (full bool, err error) {
-	sl, err := s.lockAttached(name)
+func (s *Store) BeginCapture(b Begin) (full bool, err error) {
+	sl, err := s.lockAttached(b.Slot)
 	if err != nil {
 		return false, err
 	}
 	defer sl.mu.Unlock()
 	sl.abortCaptureLocked()
+	// Before the guest is stopped and its dirty bits are taken, if there is plainly no room.
+	if err := s.space.admit(0, b.Pausing); err != nil {
+		return false, err
+	}
+	if sl.pausing = b.Pausing; b.DiskOnly {
+		return false, nil
+	}
 	sl.capture = &capture{memory: newDraft(sl.memory), written: map[uint32]int{}}
 	full, sl.doubt = sl.doubt, true
 	return full, nil
@@ -50,7 +67,7 @@ func (s *Store) AbortCapture(name string) error {
 }
 
 func (sl *slot) abortCaptureLocked() {
-	if sl.capture != nil {
+	if sl.pausing = false; sl.capture != nil {
 		sl.capture.memory.discard()
 		sl.capture = nil
 	}
@@ -60,7 +77,7 @@ func (sl *slot) abortCaptureLocked() {
 type Commit struct {
 	Slot     string `json:"slot"`
 	Snapshot string `json:"snapshot"`
-	// DiskOnly takes the disk as it is at this instant. It needs no BeginCapture, and no pause of the VM.
+	// DiskOnly takes the disk as it is at this instant. It needs no pause of the VM.
 	DiskOnly bool `json:"diskOnly,omitempty"`
 }
 
@@ -148,6 +165,9 @@ func (sl *slot) writeMemory(p []byte, off int64) error {
 	return sl.capturing(func(c *capture) error {
 		if off > sl.view.size()-int64(len(p)) {
 			return syscall.EFBIG
+		}
+		if err := cmp.Or(sl.space.admit(len(p), sl.pausing), atLayerWrite.Reach()); err != nil {
+			return err
 		}
 		for at := off; at < off+int64(len(p)); at += BlockSize {
 			c.written[uint32(at/chunkSize)]++

@@ -1,6 +1,7 @@
 package snapshots
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -119,6 +120,9 @@ func (s *Store) mergeUpper(ctx context.Context, layers []*layer) error {
 	if err := s.layers.persist(merged.layers...); err != nil {
 		return err
 	}
+	if err := atMerged.Reach(); err != nil {
+		return err
+	}
 	snapshots, slots := s.contents()
 	for _, sl := range slots {
 		if err := sl.replaceRun(old, merged.layers); err != nil {
@@ -145,8 +149,8 @@ func (s *Store) merge(ctx context.Context, layers []*layer) (*stack, error) {
 	buf := make([]byte, maxTransfer)
 	for _, r := range source.runs {
 		for block := r.Start; block < r.end(); {
-			if ctx.Err() != nil {
-				return nil, ctx.Err()
+			if err := cmp.Or(ctx.Err(), s.space.admit(maxTransfer, false), atMergeWrite.Reach()); err != nil {
+				return nil, err
 			}
 			n := min(r.end()-block, maxTransfer/BlockSize)
 			if err := source.readBlocks(buf[:n*BlockSize], block); err != nil {
@@ -203,7 +207,6 @@ func (s *Store) replaceRun(snap *snapshot, old, merged []*layer) error {
 	if snap.deleted || !inMemory && !inDisk {
 		return nil
 	}
-	// Held before the write and kept if it fails: the new manifest may have reached the disk even so.
 	s.layers.hold(merged...)
 	if snap.unsynced == nil {
 		m, err := s.manifestLocked(snap)
@@ -211,13 +214,15 @@ func (s *Store) replaceRun(snap *snapshot, old, merged []*layer) error {
 			m.Memory, m.Disk = layerIDs(memory), layerIDs(disk)
 			err = writeManifest(s.manifestPath(snap.id), m)
 		}
-		if err != nil {
-			if stored, readErr := readManifest(s.manifestPath(snap.id)); readErr == nil &&
-				slices.Equal(stored.Memory, layerIDs(snap.memory)) && slices.Equal(stored.Disk, layerIDs(snap.disk)) {
-				s.layers.release(merged...)
-			}
+		if err == nil {
+			err = atRewritten.Reach()
+		}
+		if err != nil { // the new manifest may have reached the disk even so
+			snap.maybe = append(snap.maybe, merged...)
 			return err
 		}
+		defer s.layers.release(snap.maybe...)
+		snap.maybe = nil
 	}
 	snap.memory, snap.disk = memory, disk
 	// An open view would hand the deep stack to the next VM.

@@ -60,6 +60,14 @@ func (c *console) write(p []byte) {
 	}
 }
 
+// explain puts the cause of a failure into the sandbox's log, since its guest learns only that there was an I/O error. It returns err.
+func (c *console) explain(what string, err error) error {
+	if err != nil {
+		c.write(fmt.Appendf(nil, "\nagentenv: %s failed: %v\n", what, err))
+	}
+	return err
+}
+
 // printable keeps a guest from steering the terminal of whoever reads its output.
 func printable(line []byte) string {
 	return strings.Map(func(r rune) rune {

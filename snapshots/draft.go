@@ -79,6 +79,16 @@ func (d *draft) readBlocks(p []byte, block uint32) error {
 	return nil
 }
 
+// overwrites reports whether a write would take no more space.
+func (d *draft) overwrites(off int64, size int) bool {
+	for at := off - off%BlockSize; at < off+int64(size); at += BlockSize {
+		if pos, own := d.find(uint32(at / BlockSize)); !own || pos == zeroPos {
+			return false
+		}
+	}
+	return true
+}
+
 func (d *draft) writeAt(p []byte, off int64) error {
 	block, lead := uint32(off/BlockSize), int(off%BlockSize)
 	if lead == 0 && len(p)%BlockSize == 0 {

@@ -3,7 +3,6 @@ package snapshots
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -84,7 +83,7 @@ func (f *imageFiles) tell(open *imageFile, cause error) {
 	}
 	f.mu.Unlock()
 	for _, c := range users {
-		c.write(fmt.Appendf(nil, "\nagentenv: a read of the image failed: %v\n", cause))
+		_ = c.explain("a read of the image", cause)
 	}
 }
 

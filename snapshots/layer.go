@@ -4,12 +4,12 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"hash/crc32"
 	"math"
 	"os"
 	"sync"
+	"time"
 
 	"agentenv/internal/durable"
 )
@@ -37,6 +37,8 @@ type layerHeader struct {
 	Extents  uint32
 	Blocks   uint32
 	IndexSum [sha256.Size]byte // over the layer's ID and its index, so that a swapped file is noticed
+	// Sealed is the file's time of modification. Another means that something has written to it or copied it since.
+	Sealed int64
 }
 
 // extent places Count blocks of the device, from Start on, at consecutive positions of a layer.
@@ -63,13 +65,15 @@ type layer struct {
 	mu      sync.Mutex
 	opens   int  // stacks that read it
 	durable bool // until then the index exists only in memory, so the layer stays loaded
-	syncErr error
+	// checked is the time of modification with which all its blocks were last found whole.
+	checked time.Time
 	// These are set while the layer is loaded. A holder of an open reads them without the lock.
 	file    *os.File
 	extents []extent // sorted, disjoint
 	sums    []uint32 // by position
 
-	persistMu sync.Mutex
+	persistMu  sync.Mutex
+	syncFailed bool // guarded by persistMu
 }
 
 func blockOffset(pos uint32) int64 { return (int64(pos) + 1) * BlockSize }
@@ -112,10 +116,11 @@ func (l *layer) open() error {
 		if err != nil {
 			return l.damaged("%v", err)
 		}
-		if err := l.loadIndex(f); err != nil {
-			return errors.Join(err, f.Close())
-		}
 		l.file = f
+		if err := l.load(false); err != nil {
+			l.unloadLocked()
+			return err
+		}
 	}
 	l.opens++
 	return nil
@@ -137,8 +142,11 @@ func (l *layer) unloadLocked() {
 	l.file, l.extents, l.sums = nil, nil, nil
 }
 
-func (l *layer) loadIndex(f *os.File) error {
+// load reads the index. Blocks are checked as they are read, but all at once if thorough or the file has been touched,
+// so that a resume is refused instead of its guest failing later.
+func (l *layer) load(thorough bool) error {
 	var h layerHeader
+	f := l.file
 	if err := binary.Read(f, binary.LittleEndian, &h); err != nil || h.Magic != layerMagic {
 		return l.damaged("its header is missing")
 	}
@@ -172,31 +180,55 @@ func (l *layer) loadIndex(f *os.File) error {
 	for i := range l.sums {
 		l.sums[i] = next()
 	}
+	if modified := info.ModTime(); thorough || !modified.Equal(time.Unix(h.Sealed, 0)) && !modified.Equal(l.checked) {
+		if err := l.eachPart(func([]byte, uint32) error { return nil }); err != nil {
+			return err
+		}
+		l.checked = modified
+	}
 	return nil
 }
 
-// persist writes the index and syncs the file. It may be tried again after a full disk.
+// eachPart reads and checks all blocks.
+func (l *layer) eachPart(visit func(data []byte, pos uint32) error) error {
+	buf := make([]byte, maxTransfer)
+	for pos := 0; pos < len(l.sums); pos += maxTransfer / BlockSize {
+		data := buf[:min(maxTransfer, (len(l.sums)-pos)*BlockSize)]
+		if err := l.read(data, uint32(pos)); err != nil {
+			return err
+		}
+		if err := visit(data, uint32(pos)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// persist writes the index and syncs the file. It may be tried again after a failure.
 func (l *layer) persist() error {
 	l.persistMu.Lock()
 	defer l.persistMu.Unlock()
 	l.mu.Lock()
-	done, failed := l.durable, l.syncErr
+	done := l.durable
 	l.mu.Unlock()
-	if done || failed != nil {
-		return failed
+	if done {
+		return nil
 	}
-	if err := l.writeIndex(); err != nil {
+	// Linux takes the pages of a failed fsync for clean, so a second one would succeed and lie unless they are written again.
+	if l.syncFailed {
+		if err := l.eachPart(func(data []byte, pos uint32) error { _, err := l.file.WriteAt(data, blockOffset(pos)); return err }); err != nil {
+			return fmt.Errorf("write layer %s again: %w", l.id, err)
+		}
+	}
+	if err := durable.Step(atLayerIndex, l.writeIndex); err != nil {
 		return fmt.Errorf("write layer %s: %w", l.id, err)
 	}
-	err := l.file.Sync()
-
+	if err := durable.Sync(atLayerSync, l.file); err != nil {
+		l.syncFailed = true
+		return fmt.Errorf("sync layer %s: %w", l.id, err)
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err != nil {
-		// Linux drops the dirty pages of a failed fsync, so a second one would succeed and lie.
-		l.syncErr = fmt.Errorf("sync layer %s: %w", l.id, err)
-		return l.syncErr
-	}
 	l.durable = true
 	if l.opens == 0 {
 		l.unloadLocked()
@@ -213,7 +245,8 @@ func (l *layer) writeIndex() error {
 	for _, sum := range l.sums {
 		index = le.AppendUint32(index, sum)
 	}
-	h := layerHeader{layerMagic, layerVersion, uint32(len(l.extents)), uint32(len(l.sums)), l.indexSum(index)}
+	sealed := time.Now().Unix() - 1 // in the past, so that no later write can leave the same time
+	h := layerHeader{layerMagic, layerVersion, uint32(len(l.extents)), uint32(len(l.sums)), l.indexSum(index), sealed}
 	var header bytes.Buffer
 	if err := binary.Write(&header, le, h); err != nil {
 		return err
@@ -225,5 +258,8 @@ func (l *layer) writeIndex() error {
 		return err
 	}
 	// A failed append may have left bytes past the last block.
-	return l.file.Truncate(blockOffset(h.Blocks) + int64(len(index)))
+	if err := l.file.Truncate(blockOffset(h.Blocks) + int64(len(index))); err != nil {
+		return err
+	}
+	return os.Chtimes(l.path, time.Time{}, time.Unix(sealed, 0))
 }

@@ -1,8 +1,6 @@
 package snapshots
 
 import (
-	"errors"
-	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -18,12 +16,16 @@ import (
 type layerSet struct {
 	dir string
 
-	mu   sync.Mutex
-	byID map[string]*layer
+	mu    sync.Mutex
+	byID  map[string]*layer
+	stuck []string
 }
 
 // create returns a new, empty layer, held once.
 func (s *layerSet) create() (*layer, error) {
+	if err := atLayerCreate.Reach(); err != nil {
+		return nil, err
+	}
 	l := &layer{id: ids.New(), refs: 1}
 	l.path = filepath.Join(s.dir, l.id)
 	f, err := os.OpenFile(l.path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
@@ -75,8 +77,22 @@ func (s *layerSet) release(layers ...*layer) {
 		l.mu.Lock()
 		l.unloadLocked()
 		l.mu.Unlock()
-		if err := os.Remove(l.path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		s.remove(l.path)
+	}
+}
+
+// remove deletes a file, and any that could not be deleted before.
+func (s *layerSet) remove(path string) {
+	s.mu.Lock()
+	paths := append(s.stuck, path) //nolint:gocritic // s.stuck is given up
+	s.stuck = nil
+	s.mu.Unlock()
+	for _, path := range paths {
+		if err := durable.Remove(atLayerRemove, path); err != nil {
 			slog.Warn("cannot remove an unused layer", "error", err)
+			s.mu.Lock()
+			s.stuck = append(s.stuck, path)
+			s.mu.Unlock()
 		}
 	}
 }
@@ -91,7 +107,7 @@ func (s *layerSet) persist(layers ...*layer) error {
 	if err := g.Wait(); err != nil {
 		return err
 	}
-	return durable.SyncDir(s.dir)
+	return durable.Step(atLayerSyncDir, func() error { return durable.SyncDir(s.dir) })
 }
 
 // sweep removes those of the named files that nothing holds: the remains of a crash.

@@ -62,7 +62,7 @@ func writeManifest(path string, m manifest) error {
 	if err != nil {
 		return err
 	}
-	return durable.WriteFile(path, data, 0o600)
+	return manifestFiles.WriteFile(path, data, 0o600)
 }
 
 func readManifest(path string) (m manifest, err error) {

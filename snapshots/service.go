@@ -18,6 +18,8 @@ const (
 	callAttach    = "/v1/slots/attach"
 	callWarm      = "/v1/slots/warm"
 	callConsole   = "/v1/slots/console"
+	callLayers    = "/v1/slots/layers"
+	callReserve   = "/v1/reserve"
 	callBegin     = "/v1/captures/begin"
 	callAbort     = "/v1/captures/abort"
 	callCommit    = "/v1/captures/commit"
@@ -37,6 +39,8 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Command(mux, callAttach, s.Attach)
 	localrpc.Command(mux, callWarm, s.Warm)
 	localrpc.Query(mux, callConsole, s.Console)
+	localrpc.Query(mux, callLayers, func(localrpc.None) (map[string][]string, error) { return s.SlotLayers(), nil })
+	localrpc.Command(mux, callReserve, s.SetReserve)
 	localrpc.Query(mux, callBegin, s.BeginCapture)
 	localrpc.Command(mux, callAbort, s.AbortCapture)
 	localrpc.Query(mux, callCommit, s.CommitCapture)
@@ -111,9 +115,19 @@ func (c *Client) Console(ctx context.Context, name string) (string, error) {
 	return text.String(), err
 }
 
+// SlotLayers calls Store.SlotLayers.
+func (c *Client) SlotLayers(ctx context.Context) (map[string][]string, error) {
+	return localrpc.Call[map[string][]string](ctx, c.rpc, callLayers, localrpc.None{})
+}
+
+// SetReserve calls Store.SetReserve.
+func (c *Client) SetReserve(ctx context.Context, bytes int64) error {
+	return c.rpc.Do(ctx, callReserve, bytes)
+}
+
 // BeginCapture calls Store.BeginCapture.
-func (c *Client) BeginCapture(ctx context.Context, name string) (full bool, err error) {
-	return localrpc.Call[bool](ctx, c.rpc, callBegin, name)
+func (c *Client) BeginCapture(ctx context.Context, b Begin) (full bool, err error) {
+	return localrpc.Call[bool](ctx, c.rpc, callBegin, b)
 }
 
 // AbortCapture calls Store.AbortCapture.

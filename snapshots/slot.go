@@ -1,8 +1,11 @@
 package snapshots
 
 import (
+	"errors"
 	"sync"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	"agentenv/internal/ids"
 	"agentenv/internal/localrpc"
@@ -30,6 +33,9 @@ type slot struct {
 	name          string
 	dir, imageDir *node
 	console       *console
+	space         *space
+	// maps is the view, for a reader that must not wait for mu.
+	maps atomic.Pointer[view]
 	// machine is written with both Store.mu and mu held.
 	machine Machine
 
@@ -41,6 +47,10 @@ type slot struct {
 	top          *draft
 	hot          workingSet
 	capture      *capture
+	// pausing entitles its writes to the reserve.
+	pausing bool
+	// fullSince is when its disk's writes began to find no room.
+	fullSince time.Time
 	// doubt is the recorded intent of a capture. Taking a diff clears the VMM's dirty bits, so
 	// until one is committed only a full capture is safe. It need not be on disk: no VM outlives the store.
 	doubt bool
@@ -51,7 +61,7 @@ func (s *Store) OpenSlot(name string) error {
 	if !ids.Valid(name) {
 		return localrpc.Invalid("malformed slot name %q", name)
 	}
-	sl := &slot{name: name, dir: s.vms.newDir(), imageDir: s.images.mount.newDir(), console: newConsole(s.consoleRate)}
+	sl := &slot{name: name, dir: s.vms.newDir(), imageDir: s.images.mount.newDir(), console: newConsole(s.consoleRate), space: s.space}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.slots[name] != nil {
@@ -178,6 +188,7 @@ func (s *Store) attach(sl *slot, v *view, disk *stack, machine Machine) error {
 	sl.machine = machine
 	s.mu.Unlock()
 	sl.view, sl.hot = v, v.hot
+	sl.maps.Store(v)
 	sl.memory, sl.disk = v.memory.clone(), disk.clone()
 	sl.top = newDraft(sl.disk)
 
@@ -249,17 +260,42 @@ func (sl *slot) readDisk(p []byte, off int64) error {
 	if sl.closed {
 		return syscall.ESTALE
 	}
-	return readAt(sl.top.readBlocks, p, off)
+	return sl.console.explain("a read of the disk", readAt(sl.top.readBlocks, p, off))
 }
 
+// writeDisk waits a while for room, since a guest's filesystem does not survive a write that fails.
 func (sl *slot) writeDisk(p []byte, off int64) error {
+	for {
+		wait, err := sl.tryWriteDisk(p, off)
+		if !wait {
+			return sl.console.explain("a write to the disk", err)
+		}
+		time.Sleep(roomPoll)
+	}
+}
+
+func (sl *slot) tryWriteDisk(p []byte, off int64) (wait bool, err error) {
 	sl.mu.Lock()
 	defer sl.mu.Unlock()
 	switch {
 	case sl.closed:
-		return syscall.ESTALE
+		return false, syscall.ESTALE
 	case off > int64(sl.machine.DiskMiB)<<20-int64(len(p)):
-		return syscall.ENOSPC
+		return false, syscall.ENOSPC
 	}
-	return sl.top.writeAt(p, off)
+	if !sl.top.overwrites(off, len(p)) {
+		if err = sl.space.admit(len(p), sl.pausing || sl.top.storedBytes() < allowance); err == nil {
+			sl.fullSince = time.Time{}
+		}
+	}
+	if err == nil {
+		err = sl.top.writeAt(p, off)
+	}
+	if !errors.Is(err, syscall.ENOSPC) {
+		return false, err
+	}
+	if sl.fullSince.IsZero() {
+		sl.fullSince = time.Now()
+	}
+	return time.Since(sl.fullSince) < sl.space.patience, err
 }

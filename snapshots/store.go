@@ -7,10 +7,8 @@ package snapshots
 import (
 	"context"
 	"errors"
-	"io/fs"
 	"log/slog"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -41,6 +39,7 @@ type Store struct {
 	reads    struct{ memory, disk, state atomic.Int64 }
 	captures atomic.Int64
 
+	space       *space
 	compactor   compactor
 	consoleRate *rate.Limiter
 
@@ -57,9 +56,11 @@ type snapshot struct {
 
 	mu           sync.Mutex
 	memory, disk []*layer
-	unsynced     *manifest // nil once the manifest is on disk
-	view         *view     // nil until the first restore
-	deleted      bool
+	// maybe has merged layers that its manifest may name after a rewrite that failed.
+	maybe    []*layer
+	unsynced *manifest // nil once the manifest is on disk
+	view     *view     // nil until the first restore
+	deleted  bool
 }
 
 // Open loads the snapshots in dir and mounts the store below mountDir.
@@ -67,6 +68,7 @@ func Open(dir, mountDir string, images ImageReader) (*Store, error) {
 	s := &Store{
 		dir:       dir,
 		layers:    &layerSet{dir: filepath.Join(dir, "layers"), byID: map[string]*layer{}},
+		space:     &space{dir: filepath.Join(dir, "layers"), patience: roomPatience},
 		snapshots: map[string]*snapshot{},
 		slots:     map[string]*slot{},
 
@@ -205,7 +207,7 @@ func (s *Store) Delete(id string) error {
 	if snap.deleted {
 		return nil
 	}
-	if err := os.Remove(s.manifestPath(id)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := durable.Remove(atManifestRemove, s.manifestPath(id)); err != nil {
 		return err
 	}
 	snap.deleted = true
@@ -213,7 +215,7 @@ func (s *Store) Delete(id string) error {
 	delete(s.snapshots, id)
 	s.mu.Unlock()
 	s.dropViewLocked(snap)
-	s.layers.release(slices.Concat(snap.memory, snap.disk)...)
+	s.layers.release(slices.Concat(snap.memory, snap.disk, snap.maybe)...)
 	return nil
 }
 
@@ -260,6 +262,20 @@ func (s *Store) Inventory() Inventory {
 	return inv
 }
 
+// SlotLayers returns the layers that each VM reads.
+func (s *Store) SlotLayers() map[string][]string {
+	_, slots := s.contents()
+	found := map[string][]string{}
+	for _, sl := range slots {
+		sl.mu.RLock()
+		if sl.view != nil {
+			found[sl.name] = layerIDs(slices.Concat(sl.view.memory.layers, sl.memory.layers, sl.disk.layers))
+		}
+		sl.mu.RUnlock()
+	}
+	return found
+}
+
 func (s *Store) contents() ([]*snapshot, []*slot) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -274,6 +290,8 @@ type Stats struct {
 	Snapshots int              `json:"snapshots"`
 	Layers    int              `json:"layers"`
 	Slots     int              `json:"slots"`
+	// ReserveBytes is the free space that only pauses may use.
+	ReserveBytes int64 `json:"reserveBytes"`
 }
 
 // Stats returns the store's counters.
@@ -287,5 +305,6 @@ func (s *Store) Stats() Stats {
 			"state": s.reads.state.Load(), "image": s.images.reads.Load(),
 		},
 		Captures: s.captures.Load(), Snapshots: len(snapshots), Layers: len(s.layers.byID), Slots: len(slots),
+		ReserveBytes: s.space.reserve.Load(),
 	}
 }

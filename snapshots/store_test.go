@@ -120,7 +120,7 @@ func (f *fixture) restore(snapshot string) string {
 // capture writes pages, by offset, as a VMM's diff.
 func (f *fixture) capture(slot string, pages map[int][]byte) (string, Captured) {
 	f.Helper()
-	_, err := f.BeginCapture(slot)
+	_, err := f.BeginCapture(Begin{Slot: slot})
 	f.must(err)
 	id := ids.New()
 	for off, data := range pages {
@@ -254,7 +254,7 @@ func TestAnUnfinishedCaptureMakesTheNextOneFull(t *testing.T) {
 	slot := f.restore("")
 	begin := func(want bool) {
 		t.Helper()
-		if full, err := f.BeginCapture(slot); err != nil || full != want {
+		if full, err := f.BeginCapture(Begin{Slot: slot}); err != nil || full != want {
 			t.Fatalf("BeginCapture = %v, %v; want %v", full, err, want)
 		}
 	}
@@ -335,7 +335,7 @@ func TestAVMMCanWriteOnlyWhereItShould(t *testing.T) {
 		}
 	}
 	for name, off := range map[string]int{memoryOutFile: testSize, stateOutFile: maxState} {
-		_, err := f.BeginCapture(slot)
+		_, err := f.BeginCapture(Begin{Slot: slot})
 		f.must(err)
 		f.must(f.write(slot, stateOutFile, page(1), 0))
 		_ = f.write(slot, name, page(1), off)
@@ -365,7 +365,8 @@ func TestDamageIsNamedAndNeverServed(t *testing.T) {
 		damage func([]byte) []byte
 		want   string // empty if it shows only when the block is read
 	}{
-		"block":      {"layers", flip(BlockSize + 100), ""},
+		"rot":        {"layers", flip(BlockSize + 100), ""},
+		"block":      {"layers", flip(BlockSize + 100), "block 0 does not match"},
 		"index":      {"layers", flip(-1), "index does not match"},
 		"header":     {"layers", flip(0), "header is missing"},
 		"truncation": {"layers", func(data []byte) []byte { return data[:BlockSize] }, "bytes instead of"},
@@ -377,8 +378,14 @@ func TestDamageIsNamedAndNeverServed(t *testing.T) {
 			id, _ := f.capture(f.restore(""), map[int][]byte{0: page(1)})
 			f.must(f.Sync(id))
 			files, _ := filepath.Glob(filepath.Join(f.dataDir, c.folder, "*"))
+			info, statErr := os.Stat(files[0])
 			data, err := os.ReadFile(files[0])
-			f.must(errors.Join(err, os.WriteFile(files[0], c.damage(data), 0)))
+			if f.must(errors.Join(statErr, err, os.WriteFile(files[0], c.damage(data), 0))); name == "rot" {
+				f.must(os.Chtimes(files[0], info.ModTime(), info.ModTime()))
+			}
+			if _, damage := NewChecker(f.dataDir).Snapshot(t.Context(), id); damage == nil {
+				t.Error("the checker finds nothing")
+			}
 			f.crash()
 			if len(f.layerFiles()) != 1 {
 				t.Error("the layer was swept, so the snapshot could not be repaired")
@@ -424,4 +431,28 @@ func TestTheWorkingSetStaysBoundedAndKeepsItsCore(t *testing.T) {
 			t.Fatalf("the set has %d chunks and the core %v", len(chunks), set.Core)
 		}
 	}
+}
+
+func TestOnlyPausesAndSmallWritersMayUseTheReserve(t *testing.T) {
+	f := newFixture(t)
+	f.space.patience = roomPoll
+	flooder, neighbour := ids.New(), f.restore("")
+	f.must(errors.Join(f.OpenSlot(flooder), f.Attach(Attachment{Slot: flooder, Machine: Machine{MemoryMiB: 1, DiskMiB: 64}}), f.SetReserve(1<<60)))
+	var err error
+	written := 0
+	for ; err == nil; written += maxTransfer {
+		err = f.write(flooder, diskFile, bytes.Repeat([]byte{1}, maxTransfer), written)
+	}
+	if lines, _ := f.Console(flooder); !errors.Is(err, syscall.ENOSPC) || written > allowance+2*maxTransfer || !strings.Contains(fmt.Sprint(lines), "kept for pausing") {
+		t.Errorf("after %d bytes: %v, %v", written, err, lines)
+	}
+	f.must(errors.Join(f.write(flooder, diskFile, page(2), 0), f.write(neighbour, diskFile, page(2), 0)))
+	if _, err := f.BeginCapture(Begin{Slot: neighbour}); !errors.Is(err, syscall.ENOSPC) {
+		t.Errorf("a snapshot gave %v", err)
+	}
+	for _, slot := range []string{neighbour, flooder} {
+		_, err := f.BeginCapture(Begin{Slot: slot, Pausing: true})
+		f.must(errors.Join(err, f.write(slot, memoryOutFile, page(1), 0)))
+	}
+	f.must(f.write(flooder, diskFile, page(1), written))
 }

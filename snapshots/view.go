@@ -50,6 +50,9 @@ func (v *view) warm(m *mount) error {
 	if v.node.warm.Load() {
 		return nil
 	}
+	if err := atWarm.Reach(); err != nil {
+		return err
+	}
 	buf := make([]byte, maxTransfer)
 	for chunks := v.hot.chunks(); len(chunks) > 0; {
 		n := 1
@@ -72,7 +75,10 @@ func (v *view) warm(m *mount) error {
 // openView opens the layers of a snapshot, or none for a VM that will boot.
 func (s *Store) openView(m manifest, memory, disk []*layer, writeOpens bool) (*view, error) {
 	v := &view{machine: m.Machine, state: m.State, hot: m.Hot}
-	var err error
+	err := atLayerOpen.Reach()
+	if err != nil {
+		return nil, err
+	}
 	if v.memory, err = s.layers.openStack(memory); err != nil {
 		return nil, fmt.Errorf("open memory: %w", err)
 	}
@@ -81,10 +87,25 @@ func (s *Store) openView(m manifest, memory, disk []*layer, writeOpens bool) (*v
 		return nil, fmt.Errorf("open disk: %w", err)
 	}
 	v.node = s.vms.newFile(&file{
-		size: v.size, read: ignoreCancel(v.read), cached: true, writeOpens: writeOpens, reads: &s.reads.memory,
+		read: ignoreCancel(func(p []byte, off int64) error { return s.explainTo(v, v.read(p, off)) }),
+		size: v.size, cached: true, writeOpens: writeOpens, reads: &s.reads.memory,
 	})
 	v.users.Store(1)
 	return v, nil
+}
+
+// explainTo tells the VMs that map a view why a read of it has failed, which will be the end of one of them.
+func (s *Store) explainTo(v *view, err error) error {
+	if err == nil {
+		return nil
+	}
+	_, slots := s.contents()
+	for _, sl := range slots {
+		if sl.maps.Load() == v {
+			_ = sl.console.explain("a read of memory", err)
+		}
+	}
+	return err
 }
 
 func (s *Store) releaseView(v *view) {

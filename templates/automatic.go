@@ -17,8 +17,8 @@ import (
 // maxMaking bounds the automatic templates that are being made, each of which outlasts its caller.
 const maxMaking = 256
 
-// automatic is a template that a create has made for itself, of one image in one size. It can be made again, so it is only a cache.
-type automatic struct {
+// Automatic is a template that a create has made for itself, of one image in one size. It can be made again, so it is only a cache.
+type Automatic struct {
 	// Source is the image's full reference, or its ID.
 	Source string `json:"source"`
 	Build
@@ -34,19 +34,24 @@ type making struct {
 }
 
 type automatics struct {
-	table     records.Table[automatic]
+	table     records.Table[Automatic]
 	collector *sandbox.Collector
 
 	// writing is held through each change, so that mu need not be held across I/O.
 	writing sync.Mutex
 	mu      sync.Mutex
-	byID    map[string]*automatic
+	byID    map[string]*Automatic
 	making  map[string]*making
+}
+
+// AutomaticTable is where automatic templates are recorded.
+func AutomaticTable(db *records.DB) records.Table[Automatic] {
+	return records.NewTable[Automatic](db, "automatic")
 }
 
 func openAutomatics(db *records.DB, collector *sandbox.Collector) (*automatics, error) {
 	as := &automatics{
-		table: records.NewTable[automatic](db, "automatic"), collector: collector, byID: map[string]*automatic{}, making: map[string]*making{},
+		table: AutomaticTable(db), collector: collector, byID: map[string]*Automatic{}, making: map[string]*making{},
 	}
 	all, err := as.table.All()
 	for id, a := range all {
@@ -56,7 +61,7 @@ func openAutomatics(db *records.DB, collector *sandbox.Collector) (*automatics, 
 	return as, err
 }
 
-func (as *automatics) put(id string, a *automatic) error {
+func (as *automatics) put(id string, a *Automatic) error {
 	as.writing.Lock()
 	defer as.writing.Unlock()
 	a.CreatedAt = time.Now().UTC()
@@ -73,7 +78,7 @@ func (as *automatics) put(id string, a *automatic) error {
 	return nil
 }
 
-func (as *automatics) list() (list []automatic) {
+func (as *automatics) list() (list []Automatic) {
 	as.mu.Lock()
 	defer as.mu.Unlock()
 	for _, a := range as.byID {
@@ -82,7 +87,7 @@ func (as *automatics) list() (list []automatic) {
 	return list
 }
 
-func (as *automatics) drop(match func(*automatic) bool) error {
+func (as *automatics) drop(match func(*Automatic) bool) error {
 	as.writing.Lock()
 	defer as.writing.Unlock()
 	for _, a := range as.list() {
@@ -192,7 +197,7 @@ func (c *Catalog) make(ctx context.Context, id, source string, m *making, begin 
 	if err == nil {
 		defer c.collector.Release(build.Image)
 		err = c.fromImage(ctx, build, func(build Build) error {
-			if err := as.put(id, &automatic{Source: source, Build: build}); err != nil {
+			if err := as.put(id, &Automatic{Source: source, Build: build}); err != nil {
 				return err
 			}
 			c.collector.Hold(build.Snapshot)

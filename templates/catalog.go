@@ -43,10 +43,15 @@ type Catalog struct {
 	byName  map[string]string
 }
 
+// Table is where templates are recorded.
+func Table(db *records.DB) records.Table[Template] {
+	return records.NewTable[Template](db, "templates")
+}
+
 // Open loads the templates.
 func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager, config Config) (c *Catalog, err error) {
 	c = &Catalog{
-		Config: config, launcher: launcher, sandboxes: sandboxes, collector: launcher.Collector, table: records.NewTable[Template](db, "templates"),
+		Config: config, launcher: launcher, sandboxes: sandboxes, collector: launcher.Collector, table: Table(db),
 		byID: map[string]Template{}, byName: map[string]string{},
 	}
 	if c.automatic, err = openAutomatics(db, c.collector); err != nil {
@@ -233,6 +238,20 @@ func (c *Catalog) Snapshot(ctx context.Context, sandboxID string, name Name, dis
 		return err
 	})
 	return t, err
+}
+
+// RollBack is that of the sandboxes, to the template or snapshot that a reference names, if there is one.
+func (c *Catalog) RollBack(ctx context.Context, sandboxID, reference string, o sandbox.ConnectOptions, fallback time.Duration) (sandbox.Sandbox, error) {
+	var to sandbox.Origin
+	if reference != "" {
+		_, build, err := c.holdCurrent(ctx, reference)
+		if err != nil {
+			return sandbox.Sandbox{}, err
+		}
+		defer c.collector.Release(build.Snapshot)
+		to = sandbox.Origin{Snapshot: build.Snapshot, Saved: sandbox.Saved{At: build.CreatedAt}, Shape: &build.Shape}
+	}
+	return c.sandboxes.RollBack(ctx, sandboxID, to, o, fallback)
 }
 
 // Delete removes a template, or only one build if the reference has a tag and other builds remain.

@@ -52,7 +52,7 @@ func (c *Catalog) holdImage(ctx context.Context, source Source) (imagecache.Imag
 		return image, err
 	}
 	// The tag may have moved.
-	if err := c.automatic.drop(func(a *automatic) bool { return a.Source == ref.Name() && a.Image != image.ID }); err != nil {
+	if err := c.automatic.drop(func(a *Automatic) bool { return a.Source == ref.Name() && a.Image != image.ID }); err != nil {
 		c.collector.Release(image.ID)
 		return image, err
 	}

@@ -2,6 +2,7 @@ package templates
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 )
@@ -65,7 +66,7 @@ func (c *Catalog) trim(ctx context.Context, budget int64) (reserved int64, err e
 		case s.blank:
 			err = c.launcher.DropBlank(s.snapshot)
 		default:
-			err = c.automatic.drop(func(a *automatic) bool { return a.Snapshot == s.snapshot })
+			err = c.automatic.drop(func(a *Automatic) bool { return a.Snapshot == s.snapshot })
 		}
 		if err != nil {
 			return 0, err
@@ -82,7 +83,7 @@ func (c *Catalog) dropOrphans() error {
 			named[b.Image] = true
 		}
 	}
-	return c.automatic.drop(func(a *automatic) bool { return a.Source == a.Image && !named[a.Image] })
+	return c.automatic.drop(func(a *Automatic) bool { return a.Source == a.Image && !named[a.Image] })
 }
 
 // DropAutomatic deletes the automatic templates that no sandbox or snapshot uses.
@@ -91,4 +92,20 @@ func (c *Catalog) DropAutomatic(ctx context.Context) error {
 		return err
 	}
 	return c.collector.Collect(ctx)
+}
+
+// Forget gives up damaged snapshots that can be made again: blanks, automatic templates, and builds that are only an image.
+func (c *Catalog) Forget(ctx context.Context, damaged []string) error {
+	errs := []error{c.automatic.drop(func(a *Automatic) bool { return slices.Contains(damaged, a.Snapshot) })}
+	for _, snapshot := range damaged {
+		errs = append(errs, c.launcher.DropBlank(snapshot))
+	}
+	for _, t := range c.List() {
+		for _, b := range t.Builds {
+			if b.Image != "" && slices.Contains(damaged, b.Snapshot) {
+				errs = append(errs, c.rebuild(ctx, t.ID, b))
+			}
+		}
+	}
+	return errors.Join(errs...)
 }

@@ -205,7 +205,7 @@ func conform(b *bench) {
 		b.put(vm, "lost")
 		slot := b.pool.Find(vm.Name())
 		b.check(errors.Join(slot.Pause(ctx), slot.Pause(ctx)))
-		must(b.store.BeginCapture(ctx, slot.Name))(t)
+		must(b.store.BeginCapture(ctx, snapshots.Begin{Slot: slot.Name}))(t)
 		b.check(errors.Join(slot.Save(ctx, false), b.store.AbortCapture(ctx, slot.Name), slot.Resume(ctx), slot.Resume(ctx)))
 		b.expect(b.restore(b.capture(vm)).Dial, "booted then lost")
 	})

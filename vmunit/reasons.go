@@ -39,8 +39,8 @@ func exitReason(console string) error {
 		if line = strings.TrimSpace(line); line != "" {
 			kept = append(kept, line[:min(len(line), 300)])
 		}
-		// The cause of a panic comes before its long trace.
-		if strings.Contains(line, "Kernel panic") {
+		// The cause of a panic comes before its long trace, and the store's word on damage before the VMM's.
+		if strings.Contains(line, "Kernel panic") || strings.HasPrefix(line, "agentenv: a read of memory") {
 			break
 		}
 	}

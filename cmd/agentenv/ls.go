@@ -19,13 +19,13 @@ func (c *client) list(ctx context.Context, states string) ([]httpapi.Listed, err
 func (a *app) lsCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "ls", Short: "List running and paused sandboxes, newest first", Args: cobra.NoArgs}
 	form := addListFlags(cmd)
-	withLost := cmd.Flags().BoolP("all", "a", false, "also those lost in the last day, with the reason")
+	withLost := cmd.Flags().BoolP("all", "a", false, "also the lost ones, with the reason and what they can be rolled back to")
 	tree := cmd.Flags().Bool("tree", false, "show forks below their sources")
 	cmd.MarkFlagsMutuallyExclusive("json", "quiet", "tree")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		states, titles := "running,paused", "ID,STATE,TEMPLATE,CPUS,MEMORY,STARTED,ENDS"
 		if *withLost {
-			states, titles = states+",lost", titles+",REASON"
+			states, titles = states+",lost", titles+",SAVED,REASON"
 		}
 		all, err := a.api().list(cmd.Context(), states)
 		if err != nil {
@@ -43,8 +43,11 @@ func (a *app) lsCommand() *cobra.Command {
 				ends = localTime(s.EndAt)
 			}
 			row := []any{s.SandboxID, s.State, cmp.Or(s.Alias, s.TemplateID), s.CPUCount, humanBytes(s.MemoryMB << 20), localTime(s.StartedAt), ends}
-			if s.Reason != "" {
-				row = append(row, s.Reason)
+			if saved := "-"; *withLost {
+				if !s.SavedAt.IsZero() {
+					saved = localTime(s.SavedAt)
+				}
+				row = append(row, saved, s.Reason)
 			}
 			return row
 		})

@@ -93,3 +93,20 @@ func (a *app) forkCommand() *cobra.Command {
 	}
 	return cmd
 }
+
+func (a *app) rollbackCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "rollback ID [SNAPSHOT]", Short: "Make a sandbox run on from a snapshot, under the same ID", Args: cobra.RangeArgs(1, 2),
+		Long: "Make a running, paused or lost sandbox run on from SNAPSHOT, by default from its own last pause or snapshot.\nWhat it has done since is dropped.",
+	}
+	timeout := cmd.Flags().Duration("timeout", 0, "how long it then runs (default: until its deadline if it is running, else 5m)")
+	fromDisk := cmd.Flags().Bool("from-disk", false, "start afresh from the disk, without the memory and processes")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		request := map[string]any{"snapshotID": append(args, "")[1], "memory": !*fromDisk}
+		if cmd.Flags().Changed("timeout") {
+			request["timeout"] = seconds(*timeout)
+		}
+		return a.api().do(cmd.Context(), http.MethodPost, sandboxPath(args[0], "/rollback"), request)
+	}
+	return cmd
+}

@@ -105,7 +105,7 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 		}
 	}
 	api := httpapi.New(s.config)
-	admin, public := newHTTPServer(api.Admin()), newHTTPServer(api.Public())
+	admin, public := newHTTPServer(withAbout(s.settings, api.Admin())), newHTTPServer(api.Public())
 	failed := sockets.serve(admin, public)
 	ready()
 	select {

@@ -186,7 +186,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 		return errors.New("the [sandbox] settings have an " + err.Error())
 	}
 	c.Collector, c.Status, c.Alive, c.Metrics = sandbox.NewCollector(s.store, s.images), s.status, s.alive, s.metrics()
-	c.MaxTimeout = time.Duration(limits.MaxTimeoutSeconds) * time.Second
+	c.Records, c.MaxTimeout = s.db, time.Duration(limits.MaxTimeoutSeconds)*time.Second
 	if c.Keys, err = auth.Open(s.db); err != nil {
 		return err
 	}
@@ -218,6 +218,7 @@ func (s *server) startBackground(starting context.Context) error {
 	var wg sync.WaitGroup
 	wg.Go(func() { s.config.Collector.Run(ctx) })
 	wg.Go(func() { s.imageService.keep(ctx, func() {}) })
+	wg.Go(func() { s.config.Sandboxes.KeepReserve(ctx, s.config.Launcher) })
 	wg.Go(func() { s.attendImages(ctx) })
 	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
 	s.onClose(func() { cancel(); wg.Wait() })

@@ -8,12 +8,15 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"syscall"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
+	"agentenv/httpapi"
 	"agentenv/imagecache"
+	"agentenv/internal/fault"
 	"agentenv/internal/localrpc"
 	"agentenv/settings"
 	"agentenv/snapshots"
@@ -46,6 +49,8 @@ const aboutCall = "/v1/about"
 type about struct {
 	Release string `json:"release"`
 	DataDir string `json:"dataDir"`
+	// Goroutines is for finding leaks.
+	Goroutines int `json:"goroutines"`
 }
 
 func askAbout(ctx context.Context, s *settings.Settings, role string) (about, error) {
@@ -54,12 +59,24 @@ func askAbout(ctx context.Context, s *settings.Settings, role string) (about, er
 	return localrpc.Call[about](ctx, client, aboutCall, localrpc.None{})
 }
 
-func serveHelper(ctx context.Context, s *settings.Settings, l net.Listener, h http.Handler) error {
+// withAbout adds the calls that the local socket of each of our services has.
+func withAbout(s *settings.Settings, h http.Handler) http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("/", h)
-	localrpc.Handle(mux, aboutCall, func(context.Context, localrpc.None) (about, error) { return about{version, s.DataDir}, nil })
+	localrpc.Query(mux, aboutCall, func(localrpc.None) (about, error) { return about{version, s.DataDir, runtime.NumGoroutine()}, nil })
+	fault.Serve(mux)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// Not through the mux, which would clean the paths of traffic for a sandbox.
+		if own, pattern := mux.Handler(r); pattern != "" && r.Header.Get(httpapi.SandboxHeader) == "" {
+			own.ServeHTTP(w, r)
+		} else {
+			h.ServeHTTP(w, r)
+		}
+	})
+}
+
+func serveHelper(ctx context.Context, s *settings.Settings, l net.Listener, h http.Handler) error {
 	notify(daemon.SdNotifyReady)
-	return localrpc.Serve(ctx, l, mux)
+	return localrpc.Serve(ctx, l, withAbout(s, h))
 }
 
 // makeFolders makes the two folders that are all that stands between other users and the sandboxes.

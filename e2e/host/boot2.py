@@ -143,13 +143,13 @@ def test_the_journal_tells_a_sandboxs_story(server):
     sh(sandbox, r"printf 'before\033[2J the pause\n' >/dev/console", user="root")
     sandbox.pause()
     sandbox.connect()
-    sh(sandbox, "seq -f 'flood %g' 1000 >/dev/console; sleep 1; echo last >/dev/console", user="root")
+    sh(sandbox, "seq -f 'f%g' 500 >/dev/console; sleep 1; echo last >/dev/console", user="root")
     eventually(lambda: "lines left out" in host(f"journalctl SANDBOX_ID={name}"), "the console is logged")
     assert re.search("created.*before.*paused.*resumed.*seq -f", server.cli("logs", name), re.DOTALL)
     sandbox.kill()
     for story in (host(f"journalctl --output cat SANDBOX_ID={name}"), server.cli("logs", name)):
         assert re.search(r"created from.*console: before\[2J the pause.*paused.*resumed.*killed", story, re.DOTALL)
-        assert 0 < story.count("flood") < 1000
+        assert 0 < len(re.findall(r"console: .*f\d", story)) < 500
 
 
 def test_each_way_to_lose_a_vm_has_its_reason(server):
@@ -225,7 +225,7 @@ def test_the_watchdog_replaces_an_api_service_that_hangs(server):
         assert (server.status()["pid"], show("agentenv", "StatusText")[:9]) == (api, "1 running")
         host(f"kill -STOP {api}")
         server.await_successor(api)
-        assert "watchdog" in host("journalctl -u agentenv -n 200").lower()
+        assert "Watchdog timeout" in host("journalctl UNIT=agentenv.service")
         assert sh(sandbox, "echo alive") == "alive"
 
 
@@ -275,6 +275,7 @@ def test_a_paused_sandbox_keeps_its_firecracker(server):
         sandbox.connect()
         assert (runs(sandbox), counter.read()) == (f"v{old}", 1)
         assert runs(server.create(request_timeout=5 * PATIENCE)) == f"v{new}"
+        print(host("journalctl -u agentenv -n 20"))
 
 
 def test_leave_a_sandbox_running_for_the_reboot():

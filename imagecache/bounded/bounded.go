@@ -6,7 +6,6 @@ import (
 	"container/list"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -86,6 +85,9 @@ func Open(dir string, kinds map[string]Class, limits Limits) (*Folder, error) {
 	_, err := durable.OpenDir(dir) // for the drafts
 	return f, err
 }
+
+// Peek returns a folder that another process may be using. Only Path may be called on it.
+func Peek(dir string) *Folder { return &Folder{dir: dir} }
 
 // Path is where a file is.
 func (f *Folder) Path(name string) string { return filepath.Join(f.dir, name) }
@@ -180,7 +182,7 @@ func (f *Folder) forget(old *file) {
 }
 
 func (f *Folder) remove(old *file) error {
-	if err := os.Remove(f.Path(old.name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := durable.Remove(removePoint, f.Path(old.name)); err != nil {
 		return err
 	}
 	f.forget(old)
@@ -203,7 +205,7 @@ func (f *Folder) shortage(more int64) error {
 		return err
 	}
 	if free := int64(stat.Bavail) * stat.Bsize; free-more < f.limits.MinFree {
-		return fullError(fmt.Sprintf("the data folder's filesystem has %s free, and cache.min_free keeps %s of it from images",
+		return fullError(fmt.Sprintf("the data folder's filesystem has %s free, and cache.min_free with the reserve for pauses keeps %s from images",
 			humanize.IBytes(uint64(free)), humanize.IBytes(uint64(f.limits.MinFree))))
 	}
 	return nil

@@ -5,6 +5,12 @@ import (
 	"path/filepath"
 
 	"agentenv/internal/durable"
+	"agentenv/internal/fault"
+)
+
+var (
+	kind                    = durable.NewKind("pull")
+	writePoint, removePoint = fault.New("pull.write"), fault.New("evict.remove")
 )
 
 // Draft is a file that is being written. It counts towards the limit from its first byte.
@@ -19,7 +25,7 @@ func (f *Folder) Create() (*Draft, error) {
 	d := &Draft{folder: f}
 	err := d.reserve(0)
 	if err == nil {
-		if d.file, err = durable.CreateTemp(f.dir); err != nil {
+		if d.file, err = kind.CreateTemp(f.dir); err != nil {
 			d.Discard()
 		}
 	}
@@ -41,7 +47,7 @@ func (d *Draft) reserve(size int64) error {
 }
 
 func (d *Draft) Write(p []byte) (int, error) {
-	if err := d.reserve(d.size + int64(len(p))); err != nil {
+	if err := durable.Step(writePoint, func() error { return d.reserve(d.size + int64(len(p))) }); err != nil {
 		return 0, err
 	}
 	n, err := d.file.Write(p)
@@ -52,21 +58,21 @@ func (d *Draft) Write(p []byte) (int, error) {
 // Commit gives the file its name, in place of any other of that name. Only an Index is made durable.
 func (d *Draft) Commit(name string, class Class) error {
 	if class == Index {
-		if err := d.file.Sync(); err != nil {
+		if err := kind.Sync(d.file); err != nil {
 			return err
 		}
 	}
 	if err := d.rename(name, class); err != nil || class != Index {
 		return err
 	}
-	return durable.SyncDir(filepath.Dir(d.folder.Path(name)))
+	return kind.SyncDir(filepath.Dir(d.folder.Path(name)))
 }
 
 func (d *Draft) rename(name string, class Class) error {
 	f := d.folder
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if err := os.Rename(d.file.Name(), f.Path(name)); err != nil {
+	if err := kind.Rename(d.file, f.Path(name)); err != nil {
 		return err
 	}
 	if old := f.files[name]; old != nil {

@@ -25,15 +25,32 @@ func (t *Table) NewReader(blob io.Reader, first int, windows io.ReaderAt) (*Read
 	if r.decoder, err = newDecoder(t.Codec, r.in, nil); err != nil || restart.WindowSize == 0 || t.Codec != Gzip {
 		return r, err
 	}
-	window := make([]byte, restart.WindowSize)
-	if _, err = windows.ReadAt(window, restart.Window); err == nil {
+	window, err := restart.window(windows)
+	r.decoder.(*gzipDecoder).resume(restart.Bit, window)
+	return r, err
+}
+
+func (r *Restart) window(windows io.ReaderAt) (window []byte, err error) {
+	window = make([]byte, r.WindowSize)
+	if _, err = windows.ReadAt(window, r.Window); err == nil {
 		window, err = windowUnpacker.DecodeAll(window, nil)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("the layer's index is damaged: %w", err)
 	}
-	r.decoder.(*gzipDecoder).resume(restart.Bit, window)
-	return r, nil
+	return window, nil
+}
+
+// CheckWindows reads every window.
+func (t *Table) CheckWindows(windows io.ReaderAt) error {
+	for _, span := range t.Spans {
+		if r := span.Restart; r != nil && r.WindowSize > 0 {
+			if _, err := r.window(windows); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // Next returns the content of the next span. Wrong bytes give ErrMalformed.

@@ -17,7 +17,7 @@ const (
 
 // Neither can fail with these options.
 var (
-	windowPacker, _   = zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithEncoderCRC(true), zstd.WithWindowSize(windowSize))
+	windowPacker, _   = zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithEncoderCRC(true), zstd.WithWindowSize(windowSize), zstd.WithEncoderLevel(zstd.SpeedBetterCompression))
 	windowUnpacker, _ = zstd.NewReader(nil, zstd.WithDecoderMaxMemory(windowSize))
 )
 

@@ -8,13 +8,28 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"agentenv/internal/fault"
 )
 
 const tempPrefix = ".tmp-"
 
-// WriteFile replaces path with data: write, fsync, rename, fsync the folder.
+// Kind is a kind of file, with a fault point before each step of writing one. The zero Kind has none, and is for what setup installs.
+type Kind struct{ create, sync, rename, syncDir fault.Point }
+
+// NewKind declares the points name.create, name.sync, name.rename and name.syncdir.
+func NewKind(name string) Kind {
+	return Kind{fault.New(name + ".create"), fault.New(name + ".sync"), fault.New(name + ".rename"), fault.New(name + ".syncdir")}
+}
+
+// WriteFile is that of the zero Kind.
 func WriteFile(path string, data []byte, perm fs.FileMode) error {
-	f, err := CreateTemp(filepath.Dir(path))
+	return Kind{}.WriteFile(path, data, perm)
+}
+
+// WriteFile replaces path with data: write, fsync, rename, fsync the folder.
+func (k Kind) WriteFile(path string, data []byte, perm fs.FileMode) error {
+	f, err := k.CreateTemp(filepath.Dir(path))
 	if err != nil {
 		return err
 	}
@@ -25,23 +40,51 @@ func WriteFile(path string, data []byte, perm fs.FileMode) error {
 	if err := f.Chmod(perm); err != nil {
 		return err
 	}
-	return Commit(f, path)
+	if err := k.Sync(f); err != nil {
+		return err
+	}
+	if err := k.Rename(f, path); err != nil {
+		return err
+	}
+	return k.SyncDir(filepath.Dir(path))
 }
 
-// CreateTemp starts a file that Commit can later give a name in the same filesystem.
-func CreateTemp(dir string) (*os.File, error) {
+// Step does something unless a fault is injected before it.
+func Step(at fault.Point, do func() error) error {
+	if err := at.Reach(); err != nil {
+		return err
+	}
+	return do()
+}
+
+// CreateTemp starts a file that Rename can later give a name in the same filesystem.
+func (k Kind) CreateTemp(dir string) (*os.File, error) {
+	if err := k.create.Reach(); err != nil {
+		return nil, err
+	}
 	return os.CreateTemp(dir, tempPrefix)
 }
 
-// Commit makes f durable under path.
-func Commit(f *os.File, path string) error {
-	if err := f.Sync(); err != nil {
+// Sync makes a file's content durable.
+func (k Kind) Sync(f *os.File) error { return Sync(k.sync, f) }
+
+// Sync is Kind.Sync for a file that is written in place.
+func Sync(at fault.Point, f *os.File) error { return Step(at, f.Sync) }
+
+// Rename gives a temporary file its name.
+func (k Kind) Rename(f *os.File, path string) error {
+	return Step(k.rename, func() error { return os.Rename(f.Name(), path) })
+}
+
+// SyncDir makes the names in dir durable.
+func (k Kind) SyncDir(dir string) error { return Step(k.syncDir, func() error { return SyncDir(dir) }) }
+
+// Remove deletes a file that may be gone already.
+func Remove(at fault.Point, path string) error {
+	if err := Step(at, func() error { return os.Remove(path) }); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if err := os.Rename(f.Name(), path); err != nil {
-		return err
-	}
-	return SyncDir(filepath.Dir(path))
+	return nil
 }
 
 // Discard closes f and removes it unless it was committed.
