@@ -10,7 +10,7 @@ PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build deb install uninstall demo test lint test-go test-e2e test-faults soak test-slow test-images bench-images fuzz test-install test-lab test-package deps clean
+.PHONY: build deb install uninstall demo test lint test-go test-e2e test-faults soak test-slow test-images bench bench-images fuzz test-install test-lab test-package deps clean
 .NOTPARALLEL:
 
 build:
@@ -71,6 +71,10 @@ test-slow: deps
 test-images:
 	scripts/install-deps server python registry images
 	scripts/test-e2e -m images -rP
+
+bench:
+	scripts/with-server agentenv bench --all
+	go test -run '^$$' -bench . ./httpapi
 
 bench-images:
 	scripts/install-deps server python registry images

@@ -39,6 +39,8 @@ def census(server: Server) -> dict[str, int]:
         counts[f"{role} descriptors"] = len(held)
         counts[f"{role} deleted files"] = sum(path.endswith("(deleted)") for path in held)
         counts[f"{role} goroutines"] = server.call(role, "/v1/about", {})["goroutines"]
+    counts["admin descriptors"] -= 2 * idle
+    counts["admin goroutines"] -= 2 * idle
     for folder in ("snapshots", "images"):
         files = [path for path in (server.data_dir / folder).rglob("*") if path.is_file() and path.name != "pins"]
         counts[f"bytes of {folder}"] = sum(path.stat().st_size for path in files)

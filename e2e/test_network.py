@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import sh, spawn
+from harness import eventually, sh, spawn
 
 # A range kept for documentation stands for the public internet. The stand-in serves the closed addresses too.
 PUBLIC, OTHER, RESOLVER, HOST = "203.0.113.80", "203.0.113.81", "203.0.113.53", "203.0.113.1"
@@ -95,3 +95,10 @@ def test_egress_rules_hold_through_updates_pauses_forks_and_restarts(server):
     sandbox.update_network({})
     assert reaches(sandbox) == [True, True, False, True]
     assert reaches(child) == [False, True, False, False]
+
+
+@pytest.mark.usefixtures("internet")
+def test_egress_rules_hold_for_a_vm_from_a_pool(server):
+    with server.settings("sandbox.pools = { base = 1 }"):
+        eventually(lambda: server.status()["standby"] == 1, "the pool is full")
+        assert fetch(server.create(network={"deny_out": [OTHER]}), [PUBLIC, OTHER]) == [HOST, "-"]

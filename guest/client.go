@@ -79,16 +79,14 @@ func (c *Client) Wake(ctx context.Context, wake Wake) error {
 	sent := time.Now()
 	wake.UnixNano, wake.Entropy = sent.UnixNano(), make([]byte, 64)
 	_, _ = rand.Read(wake.Entropy) // never fails
-	if err := c.call(ctx, CallWake, wake); err != nil {
-		return err
-	}
-	if time.Since(sent) > clockSlack {
-		return c.setClock(ctx)
-	}
-	return nil
+	return c.withClock(ctx, sent, CallWake, wake)
 }
 
-func (c *Client) setClock(ctx context.Context) error {
+// withClock makes a call that carries the time, and sends that again if the call was slow.
+func (c *Client) withClock(ctx context.Context, sent time.Time, path string, in any) error {
+	if err := c.call(ctx, path, in); err != nil || time.Since(sent) <= clockSlack {
+		return err
+	}
 	return c.call(ctx, CallClock, time.Now().UnixNano())
 }
 
@@ -102,11 +100,8 @@ func (c *Client) Freeze(ctx context.Context, token string) error {
 
 // Thaw undoes any Freeze in a guest that goes on after a capture.
 func (c *Client) Thaw(ctx context.Context, token string) error {
-	if err := c.call(ctx, CallThaw, Freeze{Token: token}); err != nil {
-		return err
-	}
-	// The guest's clock may have stood still with its CPUs.
-	return c.setClock(ctx)
+	sent := time.Now()
+	return c.withClock(ctx, sent, CallThaw, Freeze{Token: token, UnixNano: sent.UnixNano()})
 }
 
 // Flush writes the guest's cache out to its disk.

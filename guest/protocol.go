@@ -68,6 +68,8 @@ type Root struct {
 // Freeze names one freeze and its thaw, so that a freeze which arrives after the host gave up is ignored.
 type Freeze struct {
 	Token string `json:"token"`
+	// UnixNano is for a thaw, since the guest's clock may have stood still with its CPUs.
+	UnixNano int64 `json:"unixNano,omitempty"`
 }
 
 // The agent keeps this much of a sandbox's activity: an hour of samples, and the last lines of its log.

@@ -19,6 +19,8 @@ const (
 	AdminPins      = "/admin/v1/cache/pins"
 	AdminRecords   = "/admin/v1/records"
 	AdminForget    = "/admin/v1/forget"
+	AdminPools     = "/admin/v1/pools"
+	AdminSnapshot  = "/admin/v1/snapshot"
 	AdminVMM       = "/admin/v1/vmm"
 	AdminInterrupt = "/admin/v1/interrupt"
 	AdminAlive     = "/admin/v1/alive"
@@ -34,13 +36,16 @@ type Status struct {
 	Listen string          `json:"listen"`
 	VMM    vmunit.Identity `json:"vmm"`
 	// VMMError says why no VM can start, if none can.
-	VMMError   string          `json:"vmmError,omitempty"`
-	Supervisor string          `json:"supervisor"`
-	SetUp      bool            `json:"setUp"`
-	Running    int             `json:"running"`
-	Paused     int             `json:"paused"`
-	Slots      vmunit.Usage    `json:"slots"`
-	Store      snapshots.Stats `json:"store"`
+	VMMError   string `json:"vmmError,omitempty"`
+	Supervisor string `json:"supervisor"`
+	SetUp      bool   `json:"setUp"`
+	Running    int    `json:"running"`
+	Paused     int    `json:"paused"`
+	// Pools is how many restored VMs are wanted of each template, and Standby how many there are in all.
+	Pools   map[string]int  `json:"pools,omitempty"`
+	Standby int             `json:"standby"`
+	Slots   vmunit.Usage    `json:"slots"`
+	Store   snapshots.Stats `json:"store"`
 }
 
 // NewKey is the only time that a key is shown.
@@ -86,6 +91,20 @@ func (a *API) adminRoutes() []route {
 				return err
 			}
 			return noContent(w, a.Templates.Forget(r.Context(), damaged))
+		}},
+		{http.MethodGet, AdminSnapshot, func(w http.ResponseWriter, r *http.Request, _ string) error {
+			snapshot, err := a.Templates.SnapshotOf(r.Context(), r.URL.Query().Get("template"))
+			if err != nil {
+				return err
+			}
+			return writeJSON(w, http.StatusOK, snapshot)
+		}},
+		{http.MethodPut, AdminPools, func(w http.ResponseWriter, r *http.Request, _ string) error {
+			sizes, err := readJSON[map[string]int](w, r)
+			if err == nil {
+				a.Templates.SetPools(sizes)
+			}
+			return noContent(w, err)
 		}},
 		{http.MethodPost, AdminVMM, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			return noContent(w, a.Launcher.ProbeAgain(r.Context()))

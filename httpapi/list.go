@@ -81,7 +81,16 @@ func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
 	if err != nil {
 		return err
 	}
-	return writePage(w, r.URL.Query(), a.Sandboxes.ListWithLost(f.match), started, listed)
+	p, err := parsePaging(r.URL.Query())
+	if err != nil {
+		return err
+	}
+	var after *sandbox.Place
+	if p.after != nil {
+		after = &sandbox.Place{UnixNano: p.after.unixNano, ID: p.after.id}
+	}
+	// One more, to know whether there is a next page.
+	return writePage(w, r.URL.Query(), a.Sandboxes.Page(f.match, after, p.direction, p.limit+1), started, listed)
 }
 
 // listRunning is the first version of list, which has no pages and no paused sandboxes.

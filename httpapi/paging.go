@@ -40,27 +40,37 @@ func parseToken(token string) (c cursor, err error) {
 	return c, nil
 }
 
-// writePage answers with the page of items that the query asks for, newest first unless it says otherwise.
-func writePage[T, Out any](w http.ResponseWriter, query url.Values, items []T, place func(T) cursor, render func(T) Out) error {
-	limit, err := strconv.Atoi(cmp.Or(query.Get("limit"), strconv.Itoa(maxPage)))
-	if err != nil || limit < 1 || limit > maxPage {
-		return badRequest("limit must be from 1 to %d", maxPage)
+// paging is the page that a query asks for, of the newest first unless it says otherwise.
+type paging struct {
+	limit, direction int
+	after            *cursor
+}
+
+func parsePaging(query url.Values) (p paging, err error) {
+	if p.limit, err = strconv.Atoi(cmp.Or(query.Get("limit"), strconv.Itoa(maxPage))); err != nil || p.limit < 1 || p.limit > maxPage {
+		return p, badRequest("limit must be from 1 to %d", maxPage)
 	}
-	direction, known := map[string]int{"": -1, "desc": -1, "asc": 1}[query.Get("order")]
-	if !known {
-		return badRequest("order must be asc or desc")
+	if p.direction = map[string]int{"": -1, "desc": -1, "asc": 1}[query.Get("order")]; p.direction == 0 {
+		return p, badRequest("order must be asc or desc")
 	}
 	if token := query.Get("nextToken"); token != "" {
 		last, err := parseToken(token)
-		if err != nil {
-			return err
-		}
-		items = slices.DeleteFunc(items, func(item T) bool { return direction*place(item).compare(last) <= 0 })
+		return paging{p.limit, p.direction, &last}, err
 	}
-	slices.SortFunc(items, func(a, b T) int { return direction * place(a).compare(place(b)) })
-	if len(items) > limit {
-		items = items[:limit]
-		w.Header().Set("X-Next-Token", place(items[limit-1]).token())
+	return p, nil
+}
+
+// writePage answers with the page of items that the query asks for.
+func writePage[T, Out any](w http.ResponseWriter, query url.Values, items []T, place func(T) cursor, render func(T) Out) error {
+	p, err := parsePaging(query)
+	if err != nil {
+		return err
+	}
+	items = slices.DeleteFunc(items, func(item T) bool { return p.after != nil && p.direction*place(item).compare(*p.after) <= 0 })
+	slices.SortFunc(items, func(a, b T) int { return p.direction * place(a).compare(place(b)) })
+	if len(items) > p.limit {
+		items = items[:p.limit]
+		w.Header().Set("X-Next-Token", place(items[p.limit-1]).token())
 	}
 	return writeJSON(w, http.StatusOK, renderAll(items, render))
 }

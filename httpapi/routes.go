@@ -5,6 +5,8 @@ import (
 	"strings"
 
 	"github.com/julienschmidt/httprouter"
+
+	"agentenv/internal/timing"
 )
 
 // handler answers a request, or returns the error to answer with. name is the path's {id} or {ref}.
@@ -70,9 +72,25 @@ func noRoute(w http.ResponseWriter, r *http.Request) {
 }
 
 func (rt route) serve(w http.ResponseWriter, r *http.Request, name string) {
-	if err := rt.handle(w, r, name); err != nil {
+	ctx, sheet := timing.With(r.Context())
+	if err := rt.handle(timed{w, sheet}, r.WithContext(ctx), name); err != nil {
 		writeError(w, r, err)
 	}
+}
+
+// timed tells the client where the time went.
+type timed struct {
+	http.ResponseWriter
+	sheet *timing.Sheet
+}
+
+func (w timed) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+func (w timed) WriteHeader(status int) {
+	if parts := w.sheet.String(); parts != "" {
+		w.Header().Set(timing.Header, parts)
+	}
+	w.ResponseWriter.WriteHeader(status)
 }
 
 func newRouter(routes []route) http.Handler {

@@ -1,12 +1,12 @@
 package sandbox
 
 import (
+	"context"
 	"fmt"
-	"os"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 )
 
 // Limits decide when the host is full.
@@ -16,27 +16,51 @@ type Limits struct {
 	// No sandbox starts while the host has less available memory than this, or the filesystem of DataDir less free space.
 	MinFreeMemoryMiB, MinFreeDiskMiB int
 	DataDir                          string
+	// MemoryOvercommit bounds the RAM of all running guests, as a multiple of the host's. Zero is no bound.
+	MemoryOvercommit float64
+	// Queue is how long a start waits for memory before it is refused.
+	Queue time.Duration
 }
+
+// queuePoll is how often a start that waits looks again. Nothing reports that the host's memory has been freed.
+const queuePoll = 50 * time.Millisecond
 
 // admission counts the sandboxes that run or are starting.
 type admission struct {
 	Limits
-
+	memory func() Memory
 	// reserve is the disk space that is kept for pauses.
 	reserve atomic.Int64
 
-	mu      sync.Mutex
-	running int
+	mu                   sync.Mutex
+	running, promisedMiB int
 }
 
 // Harnesses look for these words, and then wait for room instead of failing.
 const fullWords = "you have reached the maximum number of concurrent sandboxes"
 
-func (a *admission) admit() error {
-	if free, known := AvailableMemoryMiB(); known && free < a.MinFreeMemoryMiB {
-		return fmt.Errorf("%w: %s for its memory: %d MiB are available, and limits.min_free_memory_mib is %d",
-			ErrFull, fullWords, free, a.MinFreeMemoryMiB)
+// floorMiB is the available memory below which nothing starts. It grows with the host, since a large one can fill faster.
+func (a *admission) floorMiB(host Memory) int { return max(a.MinFreeMemoryMiB, host.TotalMiB/16) }
+
+func (a *admission) awaitMemory(ctx context.Context) (Memory, error) {
+	for deadline := time.Now().Add(a.Queue); ; {
+		host := a.memory()
+		if host.AvailableMiB >= a.floorMiB(host) {
+			return host, nil
+		}
+		if time.Now().After(deadline) {
+			return host, fmt.Errorf("%w: %s for its memory: %d MiB are available, and limits.min_free_memory_mib or a 16th of the host keeps %d free",
+				ErrFull, fullWords, host.AvailableMiB, a.floorMiB(host))
+		}
+		select {
+		case <-time.After(queuePoll):
+		case <-ctx.Done():
+			return host, context.Cause(ctx)
+		}
 	}
+}
+
+func (a *admission) admit(ctx context.Context, memoryMiB int) error {
 	var fs syscall.Statfs_t
 	if syscall.Statfs(a.DataDir, &fs) == nil {
 		if free, kept := int(fs.Bavail*uint64(fs.Bsize)>>20), int(a.reserve.Load()>>20); free-kept < a.MinFreeDiskMiB {
@@ -44,27 +68,26 @@ func (a *admission) admit() error {
 				ErrFull, fullWords, free, kept, a.MinFreeDiskMiB)
 		}
 	}
+	host, err := a.awaitMemory(ctx)
+	if err != nil {
+		return err
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.running >= a.MaxRunning {
 		return fmt.Errorf("%w: %s (%d); pause or kill some, or raise limits.max_running", ErrFull, fullWords, a.MaxRunning)
 	}
-	a.running++
+	if a.MemoryOvercommit != 0 && float64(a.promisedMiB+memoryMiB) > a.MemoryOvercommit*float64(host.TotalMiB) {
+		return fmt.Errorf("%w: %s for its memory: guests would have %d MiB, and limits.memory_overcommit allows %g times the host's %d",
+			ErrFull, fullWords, a.promisedMiB+memoryMiB, a.MemoryOvercommit, host.TotalMiB)
+	}
+	a.running, a.promisedMiB = a.running+1, a.promisedMiB+memoryMiB
 	return nil
 }
 
-// add counts sandboxes that were not admitted here, or with a negative n those that have stopped.
-func (a *admission) add(n int) {
+// add counts a sandbox that was not admitted here, or with -1 one that has stopped.
+func (a *admission) add(sign, memoryMiB int) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.running += n
-}
-
-// AvailableMemoryMiB is the kernel's estimate of what can still be used without swapping.
-func AvailableMemoryMiB() (mib int, known bool) {
-	meminfo, _ := os.ReadFile("/proc/meminfo")
-	_, rest, _ := strings.Cut(string(meminfo), "MemAvailable:")
-	var kib int
-	n, _ := fmt.Sscan(rest, &kib)
-	return kib >> 10, n == 1
+	a.running, a.promisedMiB = a.running+sign, a.promisedMiB+sign*memoryMiB
 }

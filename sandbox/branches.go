@@ -5,9 +5,11 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"agentenv/internal/ids"
+	"agentenv/internal/timing"
 )
 
 // branch captures a running sandbox, which goes on, and returns it as saved now. The caller must release the snapshot, even after an error.
@@ -15,6 +17,7 @@ func (m *Manager) branch(ctx context.Context, id string, diskOnly bool) (source 
 	snapshot = ids.New()
 	m.collector.Hold(snapshot)
 	err = m.on(ctx, id, capture, func(ctx context.Context, e *entry) error {
+		defer timing.Begin(ctx, timing.Frozen)()
 		source = e.record
 		source.Saved = Saved{At: time.Now().UTC()}
 		_, err := e.vm.Capture(ctx, Capture{Snapshot: snapshot, DiskOnly: diskOnly})
@@ -36,7 +39,7 @@ func (m *Manager) Snapshot(ctx context.Context, id string, diskOnly bool, keep f
 		err = m.engine.Sync(ctx, snapshot)
 	}
 	if err == nil {
-		err = keep(source, snapshot)
+		err = timing.Of(ctx, timing.Fsync, func() error { return keep(source, snapshot) })
 	}
 	if err != nil {
 		return err
@@ -65,13 +68,17 @@ func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.D
 	source.Request = ""
 	children := make([]Forked, count)
 	var wg sync.WaitGroup
+	var slowest atomic.Pointer[timing.Sheet]
 	for i := range children {
 		wg.Go(func() {
+			ctx, sheet := timing.With(ctx)
+			defer slowest.Store(sheet)
 			defer observe("fork_child", id, time.Now(), &children[i].Err)
 			children[i].Sandbox, children[i].Err = m.create(ctx, snapshot, Sandbox{Spec: source.Spec, ParentID: id}, timeout)
 		})
 	}
 	wg.Wait()
+	slowest.Load().AddTo(ctx)
 	if ctx.Err() != nil { // nobody will learn their IDs
 		for _, child := range children {
 			if child.Err == nil {

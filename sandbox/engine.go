@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"agentenv/guest"
+	"agentenv/internal/timing"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
 	"agentenv/vmunit/network"
@@ -28,11 +29,15 @@ type Engine struct {
 	guestLimit time.Duration
 	// starting bounds the VMs that start at once, so that a burst queues instead of timing out together.
 	starting *semaphore.Weighted
+	standby  standby
 }
 
 // NewEngine returns an engine that waits up to guestLimit for each answer from a guest.
 func NewEngine(pool *vmunit.Pool, store *snapshots.Client, guestLimit time.Duration) *Engine {
-	return &Engine{pool: pool, store: store, guestLimit: guestLimit, starting: semaphore.NewWeighted(int64(2 * runtime.NumCPU()))}
+	return &Engine{
+		pool: pool, store: store, guestLimit: guestLimit, starting: semaphore.NewWeighted(int64(2 * runtime.NumCPU())),
+		standby: standby{vms: map[string][]*VM{}, taken: make(chan struct{}, 1)},
+	}
 }
 
 // Identity returns the VMM that this host runs.
@@ -72,11 +77,15 @@ type drives struct {
 
 // Restore starts a VM from a snapshot and returns it awake.
 func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
-	identity, err := e.Identity(ctx)
+	machine, err := e.store.Describe(ctx, l.Snapshot)
 	if err != nil {
 		return nil, err
 	}
-	machine, err := e.store.Describe(ctx, l.Snapshot)
+	return e.restore(ctx, l, machine)
+}
+
+func (e *Engine) restore(ctx context.Context, l Launch, machine snapshots.Machine) (*VM, error) {
+	identity, err := e.Identity(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -92,22 +101,32 @@ func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
 		attachment.Disk, attachment.Machine.Image, attachment.Machine.DiskMiB = d.disk, d.image, d.diskMiB
 	}
 	vm, err := e.start(ctx, l.Description, attachment, func(ctx context.Context, vm *VM) error {
-		if l.Egress.Restricts() {
-			if err := vm.SetEgress(l.Egress); err != nil {
-				return err
-			}
-		}
-		if err := then(vm.slot.Load(ctx, sizeOf(machine)), atLoaded); err != nil {
+		if err := vm.restrict(l.Egress); err != nil {
 			return err
 		}
-		return vm.ask(ctx, 1, func(ctx context.Context) error {
-			return then(vm.agent.Wake(ctx, guest.Wake{Env: l.Env, StayFrozen: l.frozen}), atWoken)
-		})
+		if err := timing.Of(ctx, timing.VMM, func() error { return then(vm.slot.Load(ctx, sizeOf(machine)), atLoaded) }); err != nil {
+			return err
+		}
+		return vm.wake(ctx, l)
 	})
 	if errors.Is(err, vmunit.ErrNoVersion) {
 		return nil, incompatible()
 	}
 	return vm, err
+}
+
+// restrict is SetEgress for a slot that still has its first, open rules.
+func (vm *VM) restrict(policy network.Egress) error {
+	if !policy.Restricts() {
+		return nil
+	}
+	return vm.SetEgress(policy)
+}
+
+func (vm *VM) wake(ctx context.Context, l Launch) error {
+	return vm.ask(ctx, 1, func(ctx context.Context) error {
+		return then(vm.agent.Wake(ctx, guest.Wake{Env: l.Env, StayFrozen: l.frozen}), atWoken)
+	})
 }
 
 // Boot starts a kernel in an empty VM, which takes seconds, and returns it awake.

@@ -111,6 +111,8 @@ func (*fakeVM) Dial(context.Context, int) (net.Conn, error) { return nil, errors
 
 func (*fakeVM) Console(context.Context) []guest.LogLine { return nil }
 
+func (*fakeVM) PrivateBytes() int64 { return 0 }
+
 func (*fakeVM) SetEgress(network.Egress) error { return nil }
 
 func (*fakeVM) Activity(context.Context, guest.ActivityQuery) (guest.Activity, error) {

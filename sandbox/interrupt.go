@@ -17,7 +17,7 @@ var bootID = sync.OnceValue(func() string {
 	return strings.TrimSpace(string(id))
 })
 
-// interrupted reports whether the sandbox is paused only for a restart of the store.
+// interrupted reports whether the sandbox is paused only for a restart of the store, or for lack of memory.
 // After a restart of the host it stays paused, since its owner may be long gone.
 func (s *Sandbox) interrupted() bool {
 	return s.State == Paused && s.Pause.Remaining != 0 && s.Boot == bootID()
@@ -61,7 +61,7 @@ func (m *Manager) Interrupt(ctx context.Context) error {
 
 // ResumeInterrupted resumes what Interrupt has paused since the host booted, each with the time that it had left.
 func (m *Manager) ResumeInterrupted(ctx context.Context) error {
-	return m.each(ctx, "resume", (*Sandbox).interrupted, func(ctx context.Context, e *entry) error {
+	return m.each(ctx, "resume", func(s *Sandbox) bool { return s.interrupted() && !s.Pause.Pressure }, func(ctx context.Context, e *entry) error {
 		return m.resume(ctx, e, ConnectOptions{Timeout: e.record.Pause.Remaining})
 	})
 }

@@ -23,6 +23,11 @@ type launch struct {
 }
 
 func (b *Launcher) launch(ctx context.Context, l launch) (machine, error) {
+	if !l.fromDisk {
+		if vm := b.takeStandby(ctx, l.Launch); vm != nil {
+			return vm, nil
+		}
+	}
 	vm, err := b.restoreOrRestart(ctx, l)
 	if err != nil {
 		return nil, err
@@ -36,7 +41,7 @@ func (b *Launcher) restoreOrRestart(ctx context.Context, l launch) (vm *VM, err 
 		return nil, err
 	}
 	if !l.fromDisk && !stored.DiskOnly {
-		return b.Restore(ctx, l.Launch)
+		return b.restore(ctx, l.Launch, stored)
 	}
 	restart := func(disk string) (err error) {
 		vm, err = b.onBlank(ctx, l.Launch, l.shape, drives{image: stored.Image, disk: disk})

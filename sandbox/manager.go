@@ -24,6 +24,7 @@ type engine interface {
 type machine interface {
 	Name() string
 	Life() context.Context
+	PrivateBytes() int64
 	Released() <-chan struct{}
 	Dial(ctx context.Context, port int) (net.Conn, error)
 	SetEgress(network.Egress) error
@@ -59,6 +60,8 @@ type Manager struct {
 	mu      sync.RWMutex
 	entries map[string]*entry
 	running map[*entry]bool
+	// byStart has the entries in the order of their Place.
+	byStart []*entry
 }
 
 // Table is where sandboxes are stored.
@@ -170,8 +173,9 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 
 // apply makes memory, the VM and the timer agree with a record.
 func (m *Manager) apply(e *entry, record Sandbox, vm machine) {
-	old := e.vm
+	old, oldMiB := e.vm, e.record.MemoryMiB
 	m.mu.Lock()
+	m.reorderLocked(e, record)
 	e.record, e.vm = record, vm
 	if m.entries[record.ID] = e; record.State == absent {
 		delete(m.entries, record.ID)
@@ -182,34 +186,10 @@ func (m *Manager) apply(e *entry, record Sandbox, vm machine) {
 	m.mu.Unlock()
 	if old != vm && old != nil {
 		old.Kill()
-		m.admission.add(-1)
+		m.admission.add(-1, oldMiB)
 	}
 	if old != vm && vm != nil {
 		m.work.Go(func() { m.watch(record.ID, vm) })
 	}
 	m.schedule(e, record.due())
-}
-
-// Get returns a running or paused sandbox.
-func (m *Manager) Get(id string) (Sandbox, error) {
-	_, record, _ := m.lookUp(id)
-	return record, record.missing(id)
-}
-
-// List returns the running and paused sandboxes that match, in no order.
-func (m *Manager) List(match func(*Sandbox) bool) []Sandbox {
-	return m.ListWithLost(func(s *Sandbox) bool { return s.State != Lost && match(s) })
-}
-
-// ListWithLost is List with the lost sandboxes too.
-func (m *Manager) ListWithLost(match func(*Sandbox) bool) []Sandbox {
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	var list []Sandbox
-	for _, e := range m.entries {
-		if match(&e.record) {
-			list = append(list, e.record)
-		}
-	}
-	return list
 }

@@ -10,6 +10,7 @@ import (
 
 	"agentenv/guest"
 	"agentenv/internal/ids"
+	"agentenv/internal/timing"
 )
 
 // killPatience is how long a kill waits for another operation before it ends the VM under that one.
@@ -54,21 +55,22 @@ func (s Sandbox) lastSaved() Origin { return Origin{Snapshot: s.Snapshot, Saved:
 
 // start gives a sandbox a VM, in place of any that it has. A crash before the commit leaves a slot that no record names, which the next start kills.
 func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o ConnectOptions) error {
+	s := e.record
+	shape := *cmp.Or(from.Shape, &s.Shape)
 	if e.vm != nil {
-		m.admission.add(1)
-	} else if err := m.admission.admit(); err != nil {
+		m.admission.add(1, shape.MemoryMiB)
+	} else if err := m.admission.admit(ctx, shape.MemoryMiB); err != nil {
 		return err
 	}
-	s := e.record
 	env := map[string]string{}
 	maps.Copy(env, s.Env)
 	env["E2B_SANDBOX"], env[guest.IDVariable], env["E2B_TEMPLATE_ID"] = "true", s.ID, s.TemplateID
-	shape := *cmp.Or(from.Shape, &s.Shape)
 	vm, err := m.engine.launch(ctx, launch{
 		Launch: Launch{Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Snapshot: from.Snapshot, Env: env, Egress: s.Egress},
 		shape:  shape, fromDisk: o.FromDisk, responsive: !from.Silent,
 	})
 	if err == nil {
+		defer timing.Begin(ctx, timing.Fsync)()
 		now := time.Now().UTC()
 		if err = m.commit(e, ev, vm, func(s *Sandbox) {
 			if s.StartedAt, s.EndAt, s.Pause, s.Reason = now, now.Add(o.Timeout), (PauseInfo{}), ""; ev == rollBack {
@@ -79,7 +81,7 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 		}
 	}
 	if err != nil {
-		m.admission.add(-1)
+		m.admission.add(-1, shape.MemoryMiB)
 	}
 	return err
 }
@@ -128,7 +130,8 @@ type PauseOptions struct {
 	// RequireAnswer refuses to pause a guest that does not answer.
 	RequireAnswer bool
 
-	interrupt bool
+	// interrupt is for a pause that nobody asked for, and pressure for such a one that is to free memory.
+	interrupt, pressure bool
 }
 
 // Pause stores a sandbox and ends its VM. It returns once the sandbox is on disk. If it fails, the sandbox runs on.
@@ -149,8 +152,9 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err erro
 	}
 	if now := time.Now().UTC(); err == nil {
 		console := e.vm.Console(ctx)
+		defer timing.Begin(ctx, timing.Fsync)()
 		err = m.commit(e, pause, nil, func(s *Sandbox) {
-			s.Pause = PauseInfo{DiskOnly: o.DiskOnly, RetainedFrom: now}
+			s.Pause = PauseInfo{DiskOnly: o.DiskOnly, Pressure: o.pressure, RetainedFrom: now}
 			if o.interrupt {
 				s.Pause.Remaining = max(s.EndAt.Sub(now), time.Second)
 			}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -41,14 +43,15 @@ func Open(db *records.DB, launcher *Launcher, limits Limits) (*Manager, error) {
 
 func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*Manager, error) {
 	m := &Manager{
-		engine: engine, table: Table(db), collector: collector, admission: admission{Limits: limits},
+		engine: engine, table: Table(db), collector: collector, admission: admission{Limits: limits, memory: HostMemory},
 		stopping: make(chan struct{}), entries: map[string]*entry{}, running: map[*entry]bool{},
 	}
 	all, err := m.table.All()
 	if err != nil {
 		return nil, err
 	}
-	for _, record := range all {
+	// In the order of the list, so that each is added at its end.
+	for _, record := range slices.SortedFunc(maps.Values(all), func(a, b Sandbox) int { return a.Place().Compare(b.Place()) }) {
 		collector.Hold(record.Snapshot)
 		e := newEntry(record)
 		var vm machine
@@ -64,7 +67,7 @@ func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*
 			<-e.turn
 			continue
 		}
-		m.admission.add(1)
+		m.admission.add(1, record.MemoryMiB)
 		// The earlier process may have died in a capture or a change of rules. Operations wait for this; traffic does not.
 		m.work.Go(func() {
 			defer func() { <-e.turn }()

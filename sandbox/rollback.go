@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"log/slog"
 	"time"
+
+	"agentenv/internal/timing"
 )
 
 // RollBack makes a sandbox run on from a snapshot that the caller holds, or without one from its own last pause or snapshot.
@@ -37,6 +39,7 @@ func (m *Manager) noteSaved(ctx context.Context, source Sandbox, snapshot string
 		if s := e.record; s.State == Paused || s.State == absent || !s.StartedAt.Equal(source.StartedAt) || s.Saved.At.After(source.Saved.At) {
 			return nil
 		}
+		defer timing.Begin(ctx, timing.Fsync)()
 		return m.commit(e, noteSave, e.vm, func(s *Sandbox) { s.Snapshot, s.Saved = snapshot, source.Saved })
 	}); err != nil && !errors.Is(err, ErrNotFound) {
 		slog.Warn("a snapshot is stored, but a rollback has to name it", "sandbox_id", source.ID, "error", err)

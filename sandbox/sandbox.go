@@ -93,6 +93,8 @@ type PauseInfo struct {
 	DiskOnly bool `json:"diskOnly,omitempty"`
 	// Remaining is set if nobody asked for the pause, and is the time that the sandbox had left.
 	Remaining time.Duration `json:"remaining,omitempty"`
+	// Pressure says that the reason was the host's lack of memory.
+	Pressure bool `json:"pressure,omitempty"`
 	// RetainedFrom is when the retention began to run.
 	RetainedFrom time.Time `json:"retainedFrom"`
 }

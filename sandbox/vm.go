@@ -12,6 +12,7 @@ import (
 
 	"agentenv/guest"
 	"agentenv/internal/ids"
+	"agentenv/internal/timing"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
 	"agentenv/vmunit/network"
@@ -41,6 +42,9 @@ func (vm *VM) Kill() { vm.slot.Kill() }
 
 // Released is closed once a VM that has ended holds nothing any more.
 func (vm *VM) Released() <-chan struct{} { return vm.slot.Released() }
+
+// PrivateBytes is the memory that the VM shares with no other.
+func (vm *VM) PrivateBytes() int64 { return vm.slot.PrivateBytes() }
 
 // Dial connects to a port of the guest.
 func (vm *VM) Dial(ctx context.Context, port int) (net.Conn, error) { return vm.slot.Dial(ctx, port) }
@@ -76,6 +80,7 @@ func (vm *VM) Ask(ctx context.Context, call func(context.Context, *guest.Client)
 }
 
 func (vm *VM) ask(ctx context.Context, patience time.Duration, call func(context.Context) error) error {
+	defer timing.Begin(ctx, timing.Guest)()
 	limit := patience * vm.engine.guestLimit
 	timed, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
@@ -137,6 +142,7 @@ func (vm *VM) freezeAndSave(ctx context.Context, c Capture, full bool) (silent b
 	if c.DiskOnly {
 		return false, vm.ask(ctx, slowCall, vm.agent.Flush)
 	}
+	defer timing.Begin(ctx, timing.VMM)()
 	if err := then(vm.slot.Pause(ctx), atStopped); err != nil {
 		return silent, err
 	}
@@ -149,7 +155,7 @@ func (vm *VM) Continue(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
 	// A VMM takes one call at a time, so this also waits for a save that is still being written.
-	if err := vm.slot.Resume(ctx); err != nil {
+	if err := timing.Of(ctx, timing.VMM, func() error { return vm.slot.Resume(ctx) }); err != nil {
 		err = vm.slot.Explain(err)
 		vm.slot.KillBecause(fmt.Sprintf("it could not be resumed after a capture: %v", err))
 		return err
@@ -158,6 +164,7 @@ func (vm *VM) Continue(ctx context.Context) error {
 	if token == nil { // adopted: an earlier process may have left a capture open
 		_ = vm.engine.store.AbortCapture(ctx, vm.slot.Name) // its error is that capture's
 	}
+	defer timing.Begin(ctx, timing.Guest)()
 	if vm.silent || vm.thaw(token) != nil {
 		go vm.keepThawing(token)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"net/url"
 	"path/filepath"
@@ -34,6 +35,10 @@ func (s *Settings) complete() error {
 		between("sandbox.memory_mib", s.Sandbox.MemoryMiB, 256, 256<<10),
 		between("sandbox.disk_mib", s.Sandbox.DiskMiB, 256, 1<<20),
 		between("sandbox.idle_slots", s.Sandbox.IdleSlots, 0, 512),
+		between("sandbox.max_idle_slots", s.Sandbox.MaxIdleSlots, 0, 512),
+		require(!slices.ContainsFunc(slices.Collect(maps.Values(s.Sandbox.Pools)), func(n int) bool { return n < 0 || n > 256 }), "sandbox.pools takes from 0 to 256 VMs of each template"),
+		require(s.Limits.MemoryOvercommit >= 0.1 && s.Limits.MemoryOvercommit <= 1000, "limits.memory_overcommit must be from 0.1 to 1000"),
+		between("limits.queue_seconds", s.Limits.QueueSeconds, 0, 50),
 		between("sandbox.guest_timeout_seconds", s.Sandbox.GuestTimeoutSeconds, 1, 600),
 		between("limits.max_running", s.Limits.MaxRunning, 1, 3072),
 		between("limits.max_timeout_seconds", s.Limits.MaxTimeoutSeconds, 1, 10*365*24*3600),

@@ -42,17 +42,22 @@ type Settings struct {
 	LogLevel   string `toml:"log_level"`
 
 	Sandbox struct {
-		CPUs                int `toml:"cpus"`
-		MemoryMiB           int `toml:"memory_mib"`
-		DiskMiB             int `toml:"disk_mib"`
-		IdleSlots           int `toml:"idle_slots"`
-		GuestTimeoutSeconds int `toml:"guest_timeout_seconds"`
+		CPUs                int            `toml:"cpus"`
+		MemoryMiB           int            `toml:"memory_mib"`
+		DiskMiB             int            `toml:"disk_mib"`
+		IdleSlots           int            `toml:"idle_slots"`
+		MaxIdleSlots        int            `toml:"max_idle_slots"`
+		GuestTimeoutSeconds int            `toml:"guest_timeout_seconds"`
+		Pools               map[string]int `toml:"pools"`
 	} `toml:"sandbox"`
 	Limits struct {
-		MaxRunning        int `toml:"max_running"`
-		MaxTimeoutSeconds int `toml:"max_timeout_seconds"`
-		MinFreeMemoryMiB  int `toml:"min_free_memory_mib"`
-		MinFreeDiskMiB    int `toml:"min_free_disk_mib"`
+		MaxRunning         int     `toml:"max_running"`
+		MaxTimeoutSeconds  int     `toml:"max_timeout_seconds"`
+		MinFreeMemoryMiB   int     `toml:"min_free_memory_mib"`
+		MinFreeDiskMiB     int     `toml:"min_free_disk_mib"`
+		MemoryOvercommit   float64 `toml:"memory_overcommit"`
+		QueueSeconds       int     `toml:"queue_seconds"`
+		PauseUnderPressure bool    `toml:"pause_under_pressure"`
 	} `toml:"limits"`
 	Network struct {
 		Subnet netip.Prefix `toml:"subnet"`
@@ -82,7 +87,8 @@ type Settings struct {
 func defaults() Settings {
 	s := Settings{Listen: DefaultListen, DataDir: DefaultDataDir, VMM: "auto", Supervisor: "auto", LogLevel: "info"}
 	s.Sandbox.CPUs, s.Sandbox.MemoryMiB, s.Sandbox.DiskMiB = 2, 512, 20<<10
-	s.Sandbox.IdleSlots, s.Sandbox.GuestTimeoutSeconds = 4, 20
+	s.Sandbox.IdleSlots, s.Sandbox.MaxIdleSlots, s.Sandbox.GuestTimeoutSeconds = 4, 128, 20
+	s.Limits.MemoryOvercommit, s.Limits.QueueSeconds, s.Limits.PauseUnderPressure = 16, 5, true
 	s.Limits.MaxRunning, s.Limits.MaxTimeoutSeconds = 1024, 30*24*3600
 	s.Limits.MinFreeMemoryMiB, s.Limits.MinFreeDiskMiB = 256, 1024
 	s.Cache.MaxSize, s.Cache.MinFree, s.Registries.OutageSeconds = 50<<30, 2<<30, 120

@@ -1,7 +1,6 @@
 package snapshots
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -16,10 +15,11 @@ const maxState = 16 << 20
 
 // capture gathers what a paused VMM writes to memory.out and state.out.
 type capture struct {
-	memory  *draft
-	written map[uint32]int // dirty pages by chunk
-	state   []byte
-	err     error // the first failed write, in case the VMM carries on regardless
+	memory   *draft
+	written  map[uint32]int // dirty pages by chunk
+	state    []byte
+	admitted int   // bytes that may be written before room is asked for again
+	err      error // the first failed write, in case the VMM carries on regardless
 }
 
 // Begin starts a capture.
@@ -125,6 +125,12 @@ func (s *Store) CommitCapture(c Commit) (Captured, error) {
 		snap.memory, snap.unsynced.State, snap.unsynced.Hot = sl.memory.layers, sl.capture.state, sl.hot
 	}
 	snap.unsynced.Machine = snap.machine
+	if sl.paused != nil { // that pause failed, and the VM went on
+		close(sl.paused.settled)
+	}
+	if sl.paused = nil; sl.pausing && !c.DiskOnly {
+		sl.paused, snap.settled = snap, make(chan struct{})
+	}
 	s.layers.hold(slices.Concat(snap.memory, snap.disk)...)
 	s.mu.Lock()
 	s.snapshots[snap.id] = snap
@@ -166,8 +172,15 @@ func (sl *slot) writeMemory(p []byte, off int64) error {
 		if off > sl.view.size()-int64(len(p)) {
 			return syscall.EFBIG
 		}
-		if err := cmp.Or(sl.space.admit(len(p), sl.pausing), atLayerWrite.Reach()); err != nil {
+		if err := atLayerWrite.Reach(); err != nil {
 			return err
+		}
+		// Most writes are of a page or two, and asking for each would cost as much as storing it.
+		if c.admitted -= len(p); c.admitted < 0 {
+			c.admitted = maxTransfer
+			if err := sl.space.admit(c.admitted+len(p), sl.pausing); err != nil {
+				return err
+			}
 		}
 		for at := off; at < off+int64(len(p)); at += BlockSize {
 			c.written[uint32(at/chunkSize)]++

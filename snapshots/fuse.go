@@ -46,7 +46,6 @@ type node struct {
 	file     *file
 	children map[string]*node // guarded by mount.mu
 	lookups  uint64           // the kernel's references; guarded by mount.mu
-	warm     atomic.Bool      // cleared when the kernel drops the inode, and with it the pages
 }
 
 // mount is one FUSE connection that shows a tree which only the store changes.
@@ -56,6 +55,7 @@ type mount struct {
 	server *fuse.Server
 	root   *node
 	lastID atomic.Uint64
+	busy   atomic.Int64 // nanoseconds in reads and writes
 
 	mu    sync.RWMutex
 	known map[uint64]*node // what the kernel refers to
@@ -120,6 +120,18 @@ func (m *mount) push(n *node, off int64, data []byte) bool {
 	return m.server.InodeNotifyStoreCache(n.id, off, data).Ok()
 }
 
+// has reports whether the kernel's cache of n has a page.
+func (m *mount) has(n *node, off int64) bool {
+	got, status := m.server.InodeRetrieveCache(n.id, off, make([]byte, 1))
+	return status.Ok() && got == 1
+}
+
+// serving counts the time until its result is called as time that a VM has waited for the store.
+func (m *mount) serving() (end func()) {
+	began := time.Now()
+	return func() { m.busy.Add(int64(time.Since(began))) }
+}
+
 func (m *mount) node(id uint64) *node {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
@@ -182,7 +194,6 @@ func (m *mount) Forget(id, lookups uint64) {
 	if n := m.known[id]; n != nil && n != m.root {
 		if n.lookups -= lookups; n.lookups == 0 {
 			delete(m.known, id)
-			n.warm.Store(false)
 		}
 	}
 }
@@ -220,6 +231,7 @@ func (m *mount) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse
 }
 
 func (m *mount) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
+	defer m.serving()()
 	f := m.node(in.NodeId).file
 	if f.read == nil {
 		return nil, fuse.EPERM
@@ -238,6 +250,7 @@ func (m *mount) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.
 }
 
 func (m *mount) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
+	defer m.serving()()
 	f := m.node(in.NodeId).file
 	if f.write == nil {
 		return 0, fuse.EPERM

@@ -7,8 +7,10 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"agentenv/internal/localrpc"
+	"agentenv/internal/timing"
 )
 
 // Version 1 of the store's protocol.
@@ -16,6 +18,8 @@ const (
 	callOpenSlot  = "/v1/slots/open"
 	callCloseSlot = "/v1/slots/close"
 	callAttach    = "/v1/slots/attach"
+	callLabel     = "/v1/slots/label"
+	callOccupied  = "/v1/slots/occupied"
 	callWarm      = "/v1/slots/warm"
 	callConsole   = "/v1/slots/console"
 	callLayers    = "/v1/slots/layers"
@@ -36,7 +40,9 @@ func (s *Store) Handler() http.Handler {
 	mux := http.NewServeMux()
 	localrpc.Command(mux, callOpenSlot, s.OpenSlot)
 	localrpc.Command(mux, callCloseSlot, func(name string) error { s.CloseSlot(name); return nil })
-	localrpc.Command(mux, callAttach, s.Attach)
+	localrpc.Query(mux, callAttach, s.attachNamed)
+	localrpc.Command(mux, callLabel, s.Label)
+	localrpc.Query(mux, callOccupied, s.Occupied)
 	localrpc.Command(mux, callWarm, s.Warm)
 	localrpc.Query(mux, callConsole, s.Console)
 	localrpc.Query(mux, callLayers, func(localrpc.None) (map[string][]string, error) { return s.SlotLayers(), nil })
@@ -44,13 +50,19 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Query(mux, callBegin, s.BeginCapture)
 	localrpc.Command(mux, callAbort, s.AbortCapture)
 	localrpc.Query(mux, callCommit, s.CommitCapture)
-	localrpc.Command(mux, callSync, s.Sync)
+	localrpc.Query(mux, callSync, s.timedSync)
 	localrpc.Query(mux, callDescribe, s.Describe)
 	localrpc.Command(mux, callDelete, s.Delete)
 	localrpc.Query(mux, callShares, func(list []string) ([]Share, error) { return s.Shares(list), nil })
 	localrpc.Query(mux, callInventory, func(localrpc.None) (Inventory, error) { return s.Inventory(), nil })
 	localrpc.Query(mux, callStats, func(localrpc.None) (Stats, error) { return s.Stats(), nil })
 	return mux
+}
+
+func (s *Store) timedSync(id string) (time.Duration, error) {
+	began := time.Now()
+	err := s.Sync(id)
+	return time.Since(began), err
 }
 
 // Client calls a Store in another process. Its methods mean what the Store's do.
@@ -86,18 +98,32 @@ func (c *Client) CloseSlot(ctx context.Context, name string) error {
 
 // Attach calls Store.Attach, then warms the cache.
 func (c *Client) Attach(ctx context.Context, a Attachment) error {
-	if err := c.rpc.Do(ctx, callAttach, a); err != nil || a.Snapshot == "" {
+	name, err := localrpc.Call[string](ctx, c.rpc, callAttach, a)
+	if err != nil || a.Snapshot == "" {
 		return err
 	}
 	// The lookup is made from here: a store that waited on its own mount could not be killed.
-	_, err := os.Stat(filepath.Join(c.mountDir, vmsMount, viewsDir, a.Snapshot))
+	_, err = os.Stat(filepath.Join(c.ViewsDir(), name))
 	if errors.Is(err, os.ErrNotExist) {
-		_, err = os.Stat(filepath.Join(c.mountDir, vmsMount, a.Slot, memoryFile))
+		_, err = os.Stat(filepath.Join(c.mountDir, vmsMount, a.Slot, memoryInFile))
 	}
 	if err != nil {
 		return err
 	}
 	return c.rpc.Do(ctx, callWarm, a.Slot)
+}
+
+// ViewsDir has the memory of each snapshot that is open.
+func (c *Client) ViewsDir() string { return filepath.Join(c.mountDir, vmsMount, viewsDir) }
+
+// Label calls Store.Label.
+func (c *Client) Label(ctx context.Context, slot, sandbox string) error {
+	return c.rpc.Do(ctx, callLabel, Attachment{Slot: slot, Sandbox: sandbox})
+}
+
+// Occupied calls Store.Occupied.
+func (c *Client) Occupied(ctx context.Context, slot string) (map[string][]Range, error) {
+	return localrpc.Call[map[string][]Range](ctx, c.rpc, callOccupied, slot)
 }
 
 // ConsoleLines calls Store.Console.
@@ -141,7 +167,11 @@ func (c *Client) CommitCapture(ctx context.Context, commit Commit) (Captured, er
 }
 
 // Sync calls Store.Sync.
-func (c *Client) Sync(ctx context.Context, id string) error { return c.rpc.Do(ctx, callSync, id) }
+func (c *Client) Sync(ctx context.Context, id string) error {
+	writing, err := localrpc.Call[time.Duration](ctx, c.rpc, callSync, id)
+	timing.Add(ctx, timing.Fsync, writing)
+	return err
+}
 
 // Describe calls Store.Describe.
 func (c *Client) Describe(ctx context.Context, id string) (Machine, error) {

@@ -18,7 +18,7 @@ const (
 	viewsDir    = ".views"
 
 	consoleFile   = "console"    // takes the VMM's output
-	memoryFile    = "memory"     // guest RAM to map privately
+	memoryInFile  = "memory"     // guest RAM to map privately
 	diskFile      = "disk"       // the writable drive
 	stateFile     = "state"      // device state to load
 	memoryOutFile = "memory.out" // takes dirty pages during a capture
@@ -47,6 +47,8 @@ type slot struct {
 	top          *draft
 	hot          workingSet
 	capture      *capture
+	// paused is its last capture, if that was for a pause.
+	paused *snapshot
 	// pausing entitles its writes to the reserve.
 	pausing bool
 	// fullSince is when its disk's writes began to find no room.
@@ -97,135 +99,6 @@ func (s *Store) lockAttached(name string) (*slot, error) {
 	return sl, nil
 }
 
-// Attachment says what a slot's VM is made of.
-type Attachment struct {
-	Slot string `json:"slot"`
-	// Sandbox, if set, is the ID under which the VM's console is logged.
-	Sandbox string `json:"sandbox,omitempty"`
-	// Snapshot is empty for a VM that will boot, which gets zeroed memory and disk.
-	Snapshot string `json:"snapshot,omitempty"`
-	// Disk, if set, is another snapshot whose disk the VM gets instead.
-	Disk string `json:"disk,omitempty"`
-	// Machine is recorded in the VM's captures. It differs from the snapshot's when a blank is given an image.
-	Machine Machine `json:"machine"`
-	// WriteOpens lets the VMM open the memory file for writing. Writes are refused all the same.
-	WriteOpens bool `json:"writeOpens,omitempty"`
-}
-
-// Attach makes a VM's files appear in its slot. It copies nothing.
-func (s *Store) Attach(a Attachment) error {
-	sl, err := s.slot(a.Slot)
-	if err != nil {
-		return err
-	}
-	sl.console.label(a.Sandbox)
-	v, err := s.useView(a)
-	if err != nil {
-		return err
-	}
-	disk, err := s.openDisk(v, a.Disk)
-	if err == nil {
-		defer disk.close()
-		err = s.attach(sl, v, disk, a.Machine)
-	}
-	if err != nil {
-		s.releaseView(v)
-	}
-	return err
-}
-
-// openDisk opens the disk of the snapshot named other, or else that of the view.
-func (s *Store) openDisk(v *view, other string) (*stack, error) {
-	if other == "" {
-		return v.disk.clone(), nil
-	}
-	snap, err := s.lockSnapshot(other)
-	if err != nil {
-		return nil, err
-	}
-	defer snap.mu.Unlock()
-	return s.layers.openStack(snap.disk)
-}
-
-func (s *Store) useView(a Attachment) (*view, error) {
-	if a.Snapshot == "" {
-		return s.openView(manifest{Machine: a.Machine}, nil, nil, a.WriteOpens)
-	}
-	snap, err := s.lockSnapshot(a.Snapshot)
-	if err != nil {
-		return nil, err
-	}
-	defer snap.mu.Unlock()
-	if snap.machine.DiskOnly {
-		return nil, localrpc.Invalid("snapshot %s has no memory", snap.id)
-	}
-	if snap.view == nil {
-		m, err := s.manifestLocked(snap)
-		if err != nil {
-			return nil, err
-		}
-		if snap.view, err = s.openView(m, snap.memory, snap.disk, a.WriteOpens); err != nil {
-			return nil, err
-		}
-		s.vms.link(s.views, snap.id, snap.view.node)
-	}
-	snap.view.users.Add(1)
-	return snap.view, nil
-}
-
-func (s *Store) attach(sl *slot, v *view, disk *stack, machine Machine) error {
-	sl.mu.Lock()
-	defer sl.mu.Unlock()
-	switch {
-	case sl.closed || sl.view != nil:
-		return localrpc.Invalid("slot %s has been used", sl.name)
-	case machine.MemoryMiB != v.machine.MemoryMiB || machine.MemoryMiB <= 0:
-		return localrpc.Invalid("the snapshot has %d MiB of memory, not %d", v.machine.MemoryMiB, machine.MemoryMiB)
-	case machine.DiskMiB < v.machine.DiskMiB || int64(machine.DiskMiB)<<20 > DriveSize:
-		return localrpc.Invalid("a disk of %d MiB does not fit this snapshot", machine.DiskMiB)
-	}
-	s.mu.Lock()
-	sl.machine = machine
-	s.mu.Unlock()
-	sl.view, sl.hot = v, v.hot
-	sl.maps.Store(v)
-	sl.memory, sl.disk = v.memory.clone(), disk.clone()
-	sl.top = newDraft(sl.disk)
-
-	s.vms.link(sl.dir, memoryFile, v.node)
-	for name, f := range map[string]*file{
-		diskFile: {
-			size: func() int64 { return DriveSize }, read: ignoreCancel(sl.readDisk), write: sl.writeDisk, reads: &s.reads.disk,
-		},
-		stateFile: {
-			size:  func() int64 { return int64(len(v.state)) },
-			read:  ignoreCancel(func(p []byte, off int64) error { copy(p, v.state[off:]); return nil }),
-			reads: &s.reads.state,
-		},
-		memoryOutFile: {size: v.size, write: sl.writeMemory, truncate: sl.truncateMemory},
-		stateOutFile:  {size: sl.stateSize, write: sl.writeState, truncate: sl.truncateState},
-	} {
-		s.vms.link(sl.dir, name, s.vms.newFile(f))
-	}
-	s.images.link(sl, rootImageFile, machine.Image)
-	s.images.link(sl, modulesImageFile, machine.Modules)
-	return nil
-}
-
-// Warm fills the cache with the pages that the slot's guest needs first.
-// The kernel must know the inode, so the caller looks it up beforehand.
-func (s *Store) Warm(name string) error {
-	sl, err := s.lockAttached(name)
-	if err != nil {
-		return err
-	}
-	v := sl.view
-	v.users.Add(1)
-	sl.mu.Unlock()
-	defer s.releaseView(v)
-	return v.warm(s.vms)
-}
-
 // CloseSlot removes a slot and what its VM wrote since the last capture.
 func (s *Store) CloseSlot(name string) {
 	s.mu.Lock()
@@ -235,23 +108,43 @@ func (s *Store) CloseSlot(name string) {
 	if sl == nil {
 		return
 	}
+	if v, paused := s.closeSlot(sl); v != nil {
+		if paused != nil {
+			paused.mu.Lock()
+			s.inherit(paused, v)
+			paused.mu.Unlock()
+			close(paused.settled)
+		}
+		s.releaseView(v)
+	}
 	s.vms.unlink(s.vms.root, name)
 	s.images.mount.unlink(s.images.mount.root, name)
+}
 
+// closeSlot hands the slot's view, and its last pause, to the caller.
+func (s *Store) closeSlot(sl *slot) (*view, *snapshot) {
 	sl.mu.Lock()
 	defer sl.mu.Unlock()
-	sl.closed = true
-	if sl.view == nil {
-		return
+	v := sl.view
+	if sl.closed, sl.view = true, nil; v == nil {
+		return nil, nil
 	}
 	sl.abortCaptureLocked()
 	sl.top.discard()
 	sl.memory.close()
 	sl.disk.close()
-	s.releaseView(sl.view)
-	sl.view = nil
 	s.images.release(sl, sl.machine.Image)
 	s.images.release(sl, sl.machine.Modules)
+	return v, sl.paused
+}
+
+// Label sets the ID under which a slot's console is logged.
+func (s *Store) Label(a Attachment) error {
+	sl, err := s.slot(a.Slot)
+	if err == nil {
+		sl.console.label(a.Sandbox)
+	}
+	return err
 }
 
 func (sl *slot) readDisk(p []byte, off int64) error {

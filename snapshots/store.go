@@ -13,6 +13,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/time/rate"
 
@@ -53,6 +54,8 @@ type snapshot struct {
 	id      string
 	machine Machine
 	damage  error // set if the manifest could not be read
+	// settled is set for a pause that this process has taken, and closed once its VM has ended or has gone on.
+	settled chan struct{}
 
 	mu           sync.Mutex
 	memory, disk []*layer
@@ -221,7 +224,7 @@ func (s *Store) Delete(id string) error {
 
 func (s *Store) dropViewLocked(snap *snapshot) {
 	if snap.view != nil {
-		s.vms.unlink(s.views, snap.id)
+		s.vms.unlink(s.views, snap.view.file.name)
 		s.releaseView(snap.view)
 		snap.view = nil
 	}
@@ -290,6 +293,8 @@ type Stats struct {
 	Snapshots int              `json:"snapshots"`
 	Layers    int              `json:"layers"`
 	Slots     int              `json:"slots"`
+	// Busy is the time that VMs have waited for reads and writes.
+	Busy time.Duration `json:"busyNanoseconds"`
 	// ReserveBytes is the free space that only pauses may use.
 	ReserveBytes int64 `json:"reserveBytes"`
 }
@@ -305,6 +310,6 @@ func (s *Store) Stats() Stats {
 			"state": s.reads.state.Load(), "image": s.images.reads.Load(),
 		},
 		Captures: s.captures.Load(), Snapshots: len(snapshots), Layers: len(s.layers.byID), Slots: len(slots),
-		ReserveBytes: s.space.reserve.Load(),
+		Busy: time.Duration(s.vms.busy.Load() + s.images.mount.busy.Load()), ReserveBytes: s.space.reserve.Load(),
 	}
 }

@@ -175,7 +175,7 @@ func TestAgainstAModel(t *testing.T) {
 					from = snapshots[id]
 					f.expect(slot, stateFile, []byte(id), 0)
 				}
-				f.expect(slot, memoryFile, from.memory, 0)
+				f.expect(slot, memoryInFile, from.memory, 0)
 				f.expect(slot, diskFile, from.disk, 0)
 				slots[slot], order = from.clone(), append(order, slot)
 			}
@@ -246,7 +246,7 @@ func TestCaptureStoresOnlyWhatChanged(t *testing.T) {
 	if first.MemoryBytes != 2*BlockSize || second.MemoryBytes != BlockSize {
 		t.Errorf("stored %d and %d bytes; zero and unchanged pages should take none", first.MemoryBytes, second.MemoryBytes)
 	}
-	f.expect(f.restore(id), memoryFile, slices.Concat(page(1), page(0), page(3)), 0)
+	f.expect(f.restore(id), memoryInFile, slices.Concat(page(1), page(0), page(3)), 0)
 }
 
 func TestAnUnfinishedCaptureMakesTheNextOneFull(t *testing.T) {
@@ -267,7 +267,7 @@ func TestAnUnfinishedCaptureMakesTheNextOneFull(t *testing.T) {
 	begin(true)
 	id, _ := f.capture(slot, nil)
 	begin(false)
-	f.expect(f.restore(id), memoryFile, page(0), 0)
+	f.expect(f.restore(id), memoryInFile, page(0), 0)
 }
 
 func TestDeepStacksAreMergedAndMeanTheSame(t *testing.T) {
@@ -295,7 +295,7 @@ func TestDeepStacksAreMergedAndMeanTheSame(t *testing.T) {
 	f.expect(slot, diskFile, want[:50*BlockSize], 0)
 	f.crash()
 	restored := f.restore(last)
-	f.expect(restored, memoryFile, want, 0)
+	f.expect(restored, memoryInFile, want, 0)
 	f.expect(restored, diskFile, want[:50*BlockSize], 0)
 }
 
@@ -307,9 +307,9 @@ func TestRestoresShareOneWarmInode(t *testing.T) {
 	for i := range inodes {
 		slot := f.restore(id)
 		var stat syscall.Stat_t
-		f.must(syscall.Stat(f.path(slot, memoryFile), &stat))
+		f.must(syscall.Stat(f.path(slot, memoryInFile), &stat))
 		f.must(f.Warm(slot))
-		f.expect(slot, memoryFile, page(7), 5*chunkSize)
+		f.expect(slot, memoryInFile, page(7), 5*chunkSize)
 		inodes[i] = stat.Ino
 	}
 	if reads := f.reads.memory.Load(); inodes[0] != inodes[1] || reads != 0 {
@@ -325,7 +325,7 @@ func TestAVMMCanWriteOnlyWhereItShould(t *testing.T) {
 		off  int
 		want error
 	}{
-		{memoryFile, 0, syscall.EACCES},
+		{memoryInFile, 0, syscall.EACCES},
 		{stateFile, 0, syscall.EACCES},
 		{memoryOutFile, 0, syscall.EPERM}, // outside a capture
 		{diskFile, testSize - 1, syscall.ENOSPC},
@@ -394,7 +394,7 @@ func TestDamageIsNamedAndNeverServed(t *testing.T) {
 			err = f.Attach(Attachment{Slot: "s", Snapshot: id, Machine: testMachine})
 			if c.want == "" {
 				f.must(err)
-				if _, err := f.read(f.path("s", memoryFile), 0, BlockSize); !errors.Is(err, syscall.EIO) {
+				if _, err := f.read(f.path("s", memoryInFile), 0, BlockSize); !errors.Is(err, syscall.EIO) {
 					t.Errorf("reading the damaged block gave %v", err)
 				}
 			} else if err == nil || !strings.Contains(err.Error(), c.want) {
@@ -455,4 +455,44 @@ func TestOnlyPausesAndSmallWritersMayUseTheReserve(t *testing.T) {
 		f.must(errors.Join(err, f.write(slot, memoryOutFile, page(1), 0)))
 	}
 	f.must(f.write(flooder, diskFile, page(1), written))
+}
+
+// TestAPausePassesItsCachedPagesOn reads through the kernel's cache, which would show any page that the patch had missed.
+func TestAPausePassesItsCachedPagesOn(t *testing.T) {
+	f, r, want := newFixture(t), rand.New(rand.NewPCG(1, 1)), make([]byte, testSize)
+	slot, inodes := f.restore(""), map[uint64]bool{}
+	var last, shared string
+	var before []byte
+	for generation := range 3 * maxDepth {
+		_, err := f.BeginCapture(Begin{Slot: slot, Pausing: true})
+		for range 5 {
+			data, off := someBytes(r, BlockSize*(1+r.IntN(8))), r.IntN(testSize/BlockSize-8)*BlockSize
+			copy(want[off:], data)
+			f.must(errors.Join(err, f.write(slot, memoryOutFile, data, off)))
+		}
+		id := ids.New()
+		f.must(f.write(slot, stateOutFile, []byte(id), 0))
+		_, err = f.CommitCapture(Commit{Slot: slot, Snapshot: id})
+		f.CloseSlot(slot)
+		if shared != "" {
+			f.expect(shared, memoryInFile, before, 0)
+			f.CloseSlot(shared)
+		}
+		if f.must(err); generation%7 == 3 {
+			f.expect(f.restore(last), memoryInFile, before, 0)
+		}
+		f.must(f.Delete(last))
+		last, slot, shared, before = id, ids.New(), "", slices.Clone(want)
+		f.must(f.OpenSlot(slot))
+		name, err := f.attachNamed(Attachment{Slot: slot, Snapshot: id, Machine: testMachine})
+		var stat syscall.Stat_t
+		f.must(errors.Join(err, syscall.Stat(filepath.Join(f.mountDir, vmsMount, viewsDir, name), &stat)))
+		inodes[stat.Ino] = true
+		if f.expect(slot, memoryInFile, want, 0); generation%10 == 5 {
+			shared = f.restore(id)
+		}
+	}
+	if len(inodes) > maxDepth {
+		t.Errorf("%d pauses used %d inodes", 3*maxDepth, len(inodes))
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 )
 
 // view is a snapshot opened for restoring. Its memory is one inode, so all VMs that start from it share pages.
@@ -13,10 +14,13 @@ type view struct {
 	memory, disk *stack
 	state        []byte
 	hot          workingSet
-	node         *node
-	users        atomic.Int32 // slots, and the snapshot while it exists
+	file         *memoryFile
+	// owner is set for the view of a pause, which only one sandbox is expected to use.
+	owner *snapshot
+	users atomic.Int32 // slots, and the snapshot while it exists
 
-	warmMu sync.Mutex // held while pages are pushed
+	// reading keeps the layers open for a read that outlasts the last VM.
+	reading sync.RWMutex
 
 	missMu sync.Mutex
 	missed []uint32
@@ -33,6 +37,11 @@ func (v *view) read(p []byte, off int64) error {
 		}
 	}
 	v.missMu.Unlock()
+	v.reading.RLock()
+	defer v.reading.RUnlock()
+	if v.users.Load() == 0 {
+		return syscall.ESTALE
+	}
 	return readAt(v.memory.readBlocks, p, off)
 }
 
@@ -42,38 +51,8 @@ func (v *view) misses() []uint32 {
 	return slices.Clone(v.missed)
 }
 
-// warm pushes the working set into the page cache, once for each life of the inode. Every VM waits
-// for it before it starts, so no read holds a page lock that the push would wait for.
-func (v *view) warm(m *mount) error {
-	v.warmMu.Lock()
-	defer v.warmMu.Unlock()
-	if v.node.warm.Load() {
-		return nil
-	}
-	if err := atWarm.Reach(); err != nil {
-		return err
-	}
-	buf := make([]byte, maxTransfer)
-	for chunks := v.hot.chunks(); len(chunks) > 0; {
-		n := 1
-		for n < len(chunks) && n*chunkSize < len(buf) && chunks[n] == chunks[0]+uint32(n) {
-			n++
-		}
-		data := buf[:n*chunkSize]
-		if err := v.memory.readBlocks(data, chunks[0]*chunkBlocks); err != nil {
-			return err
-		}
-		if !m.push(v.node, int64(chunks[0])*chunkSize, data) {
-			return nil // the kernel dropped the inode; the guest will fault its pages in
-		}
-		chunks = chunks[n:]
-	}
-	v.node.warm.Store(true)
-	return nil
-}
-
-// openView opens the layers of a snapshot, or none for a VM that will boot.
-func (s *Store) openView(m manifest, memory, disk []*layer, writeOpens bool) (*view, error) {
+// openView opens the layers of a snapshot, or none for a VM that will boot. It has no file yet.
+func (s *Store) openView(m manifest, memory, disk []*layer) (*view, error) {
 	v := &view{machine: m.Machine, state: m.State, hot: m.Hot}
 	err := atLayerOpen.Reach()
 	if err != nil {
@@ -86,12 +65,21 @@ func (s *Store) openView(m manifest, memory, disk []*layer, writeOpens bool) (*v
 		v.memory.close()
 		return nil, fmt.Errorf("open disk: %w", err)
 	}
-	v.node = s.vms.newFile(&file{
-		read: ignoreCancel(func(p []byte, off int64) error { return s.explainTo(v, v.read(p, off)) }),
-		size: v.size, cached: true, writeOpens: writeOpens, reads: &s.reads.memory,
-	})
 	v.users.Store(1)
 	return v, nil
+}
+
+// openViewOf is openView for a snapshot whose lock is held.
+func (s *Store) openViewOf(snap *snapshot) (*view, error) {
+	m, err := s.manifestLocked(snap)
+	if err != nil {
+		return nil, err
+	}
+	v, err := s.openView(m, snap.memory, snap.disk)
+	if err == nil && snap.settled != nil {
+		v.owner = snap
+	}
+	return v, err
 }
 
 // explainTo tells the VMs that map a view why a read of it has failed, which will be the end of one of them.
@@ -110,6 +98,8 @@ func (s *Store) explainTo(v *view, err error) error {
 
 func (s *Store) releaseView(v *view) {
 	if v.users.Add(-1) == 0 {
+		v.reading.Lock()
+		defer v.reading.Unlock()
 		v.memory.close()
 		v.disk.close()
 	}

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/uuid"
@@ -35,6 +36,8 @@ type Catalog struct {
 	collector *sandbox.Collector
 	table     records.Table[Template]
 	rebuilds  singleflight.Group
+	pools     atomic.Pointer[map[string]int]
+	changes   chan struct{}
 
 	// writing is held through each change, so that mu need not be held across I/O.
 	writing sync.Mutex
@@ -52,8 +55,9 @@ func Table(db *records.DB) records.Table[Template] {
 func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager, config Config) (c *Catalog, err error) {
 	c = &Catalog{
 		Config: config, launcher: launcher, sandboxes: sandboxes, collector: launcher.Collector, table: Table(db),
-		byID: map[string]Template{}, byName: map[string]string{},
+		byID: map[string]Template{}, byName: map[string]string{}, changes: make(chan struct{}, 1),
 	}
+	c.SetPools(nil)
 	if c.automatic, err = openAutomatics(db, c.collector); err != nil {
 		return nil, err
 	}
@@ -216,6 +220,7 @@ func (c *Catalog) change(name string, edit func(Template) (Template, error)) (Te
 	}
 	if err == nil {
 		c.swap(old, t)
+		c.changed()
 	}
 	return t, err
 }
@@ -238,6 +243,15 @@ func (c *Catalog) Snapshot(ctx context.Context, sandboxID string, name Name, dis
 		return err
 	})
 	return t, err
+}
+
+// SnapshotOf returns the ID under which the store has what a reference names.
+func (c *Catalog) SnapshotOf(ctx context.Context, reference string) (string, error) {
+	_, build, err := c.holdSized(ctx, reference, Size{})
+	if err == nil {
+		c.collector.Release(build.Snapshot)
+	}
+	return build.Snapshot, err
 }
 
 // RollBack is that of the sandboxes, to the template or snapshot that a reference names, if there is one.

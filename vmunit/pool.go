@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"maps"
 	"os"
 	"slices"
@@ -40,8 +39,8 @@ type Config struct {
 	// Dir holds a folder for each slot, and only root may enter it.
 	Dir        string
 	KernelsDir string
-	// Idle is how many slots are kept ready.
-	Idle int
+	// Idle is how many slots are kept ready, and MaxIdle how many after a burst that needed them.
+	Idle, MaxIdle int
 }
 
 // Pool starts slots ahead of need, and owns each until it is released.
@@ -59,6 +58,8 @@ type Pool struct {
 	identity Identity
 	program  *Program // nil until the VMM has been found
 	slots    map[string]*Slot
+	// extra is how many claims have lately found no idle slot.
+	extra int
 	// ended says why each slot that NewPool was to keep could not be. It does not change afterwards.
 	ended map[string]error
 }
@@ -66,7 +67,7 @@ type Pool struct {
 // NewPool returns a pool that has adopted the slots of an earlier process. It keeps
 // those that are named in keep and still run, for Find, and kills the rest.
 func NewPool(ctx context.Context, config Config, keep []string) (*Pool, error) {
-	p := &Pool{Config: config, idle: make(chan *Slot, config.Idle), refill: make(chan struct{}, 1), slots: map[string]*Slot{}, ended: map[string]error{}}
+	p := &Pool{Config: config, idle: make(chan *Slot, max(config.Idle, config.MaxIdle)), refill: make(chan struct{}, 1), slots: map[string]*Slot{}, ended: map[string]error{}}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.stopFilling = func() {}
 	if err := errors.Join(os.MkdirAll(p.Dir, 0o700), os.MkdirAll(p.KernelsDir, 0o755), os.Chmod(p.KernelsDir, 0o755)); err != nil {
@@ -140,6 +141,8 @@ func (p *Pool) Ended(name string) error { return p.ended[name] }
 type Usage struct {
 	Idle int `json:"idle"`
 	Busy int `json:"busy"`
+	// Wanted is how many idle ones there are once the pool has been refilled.
+	Wanted int `json:"wanted"`
 	// PrivateBytes is the memory that the VMMs do not share, most of which is what their guests have written.
 	PrivateBytes int64 `json:"privateBytes"`
 }
@@ -147,7 +150,7 @@ type Usage struct {
 // Usage returns the present counts.
 func (p *Pool) Usage() Usage {
 	slots := p.all()
-	u := Usage{Idle: len(p.idle)}
+	u := Usage{Idle: len(p.idle), Wanted: p.addExtra(0)}
 	u.Busy = max(0, len(slots)-u.Idle)
 	for _, s := range slots {
 		u.PrivateBytes += s.process.privateBytes()
@@ -170,65 +173,21 @@ func (p *Pool) Claim(ctx context.Context, description string, size Size, version
 	}
 	var s *Slot
 	if current {
-		s = p.takeIdle(program.Path)
+		if s = p.takeIdle(program.Path); s == nil {
+			p.addExtra(1)
+		}
 	}
 	if s == nil {
 		if s, err = p.start(ctx, program); err != nil {
 			return nil, err
 		}
 	}
-	if err := p.Supervisor.claimVM(ctx, s.Name, description, size, program.OverheadMiB); err != nil {
+	s.size, s.overheadMiB = size, program.OverheadMiB
+	if err := s.Describe(ctx, description); err != nil {
 		s.Kill()
 		return nil, fmt.Errorf("claim a slot: %w", err)
 	}
 	return s, nil
-}
-
-// takeIdle returns an idle slot that runs program, and kills those before it that do not.
-func (p *Pool) takeIdle(program string) *Slot {
-	for {
-		select {
-		case s := <-p.idle:
-			if s.life.Err() == nil && s.program == program {
-				return s
-			}
-			s.Kill()
-		default:
-			return nil
-		}
-	}
-}
-
-// Refill starts idle slots in the background. Call it once a claimed VM is up, so that the two do not compete.
-func (p *Pool) Refill() {
-	select {
-	case p.refill <- struct{}{}:
-	default:
-	}
-}
-
-func (p *Pool) keepFull(ctx context.Context) {
-	for {
-		select {
-		case <-p.refill:
-		case <-ctx.Done():
-			return
-		}
-		for len(p.idle) < cap(p.idle) && ctx.Err() == nil {
-			var s *Slot
-			_, program, err := p.probe(ctx)
-			if err == nil {
-				s, err = p.start(ctx, program)
-			}
-			if err != nil {
-				if ctx.Err() == nil {
-					slog.Warn("cannot start an idle slot", "error", err)
-				}
-				break
-			}
-			p.idle <- s
-		}
-	}
 }
 
 func (p *Pool) start(ctx context.Context, program Program) (*Slot, error) {

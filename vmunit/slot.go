@@ -23,11 +23,13 @@ type Slot struct {
 	Machine
 	Name string
 
-	pool    *Pool
-	link    int
-	program string // the VMM's path; empty in an adopted slot
-	process *Process
-	ns      *network.Namespace
+	pool        *Pool
+	link        int
+	program     string // the VMM's path; empty in an adopted slot
+	size        Size
+	overheadMiB int
+	process     *Process
+	ns          *network.Namespace
 	// life ends, with the reason as its cause, when the VMM is killed or exits.
 	life     context.Context
 	end      context.CancelCauseFunc
@@ -64,6 +66,14 @@ func (s *Slot) Explain(err error) error {
 	case <-time.After(200 * time.Millisecond):
 		return err
 	}
+}
+
+// PrivateBytes is the memory that the VMM does not share, most of which is what its guest has written.
+func (s *Slot) PrivateBytes() int64 { return s.process.privateBytes() }
+
+// Describe changes what a claimed slot's unit is called.
+func (s *Slot) Describe(ctx context.Context, description string) error {
+	return s.pool.Supervisor.claimVM(ctx, s.Name, description, s.size, s.overheadMiB)
 }
 
 // SetEgress replaces the policy on where the guest may send.

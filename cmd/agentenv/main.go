@@ -63,7 +63,7 @@ func (a *app) rootCommand() *cobra.Command {
 		a.runCommand(), a.execCommand(), a.shellCommand(), a.cpCommand(), a.lsCommand(), a.topCommand(), a.logsCommand(),
 		a.pauseCommand(), a.resumeCommand(), a.forkCommand(), a.rollbackCommand(), a.rmCommand(), a.snapshotCommand(), a.templateCommand(), a.gcCommand())
 	group("On the host:",
-		a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.envCommand(), a.statusCommand(), a.pullCommand(), a.cacheCommand(), a.restartStoreCommand(), a.fsckCommand())
+		a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.envCommand(), a.statusCommand(), a.pullCommand(), a.cacheCommand(), a.restartStoreCommand(), a.fsckCommand(), a.benchCommand())
 	root.AddCommand(
 		storeCommand(), imagesCommand(), unmountCommand(), jailCommand(), qemuCommand(),
 		a.bootCommand(), a.shutdownCommand(), a.generatorCommand(), a.dataDirCommand(), manualCommand())

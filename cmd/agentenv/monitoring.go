@@ -35,6 +35,7 @@ func (s *server) status(ctx context.Context) (status httpapi.Status, err error) 
 	status = httpapi.Status{
 		PID: os.Getpid(), Release: version, Listen: s.listen, Supervisor: s.supervisor.Name(), SetUp: s.config.Launcher.Installed(),
 		Running: s.count(sandbox.Running), Paused: s.count(sandbox.Paused), Slots: s.pool.Usage(),
+		Pools: s.config.Templates.Pools(), Standby: s.engine.Standing(),
 	}
 	if status.VMM, err = s.pool.Probe(ctx); err != nil {
 		status.VMMError = err.Error()
@@ -114,7 +115,7 @@ func (s scraper) collectMemory(out samples, private int64) {
 	for _, sb := range s.config.Sandboxes.List(func(sb *sandbox.Sandbox) bool { return sb.State == sandbox.Running }) {
 		promised += int64(sb.MemoryMiB) << 20
 	}
-	available, _ := sandbox.AvailableMemoryMiB()
+	available := sandbox.HostMemory().AvailableMiB
 	out.add("memory_promised_bytes", "The RAM of all running guests together.", promised)
 	out.add("memory_private_bytes", "Memory that VMMs hold and do not share.", private)
 	out.add("memory_available_bytes", "Memory that the host has available.", int64(available)<<20)

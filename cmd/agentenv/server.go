@@ -170,7 +170,7 @@ func (s *server) openSlots(ctx context.Context) error {
 	}
 	if s.pool, err = vmunit.NewPool(ctx, vmunit.Config{
 		Driver: s.driver, Supervisor: s.supervisor, Network: host, Files: s.store,
-		Dir: s.settings.Run("slots"), KernelsDir: s.settings.Data("kernels"), Idle: s.settings.Sandbox.IdleSlots,
+		Dir: s.settings.Run("slots"), KernelsDir: s.settings.Data("kernels"), Idle: s.settings.Sandbox.IdleSlots, MaxIdle: s.settings.Sandbox.MaxIdleSlots,
 	}, running); err != nil {
 		return err
 	}
@@ -200,6 +200,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	}
 	if c.Sandboxes, err = sandbox.Open(s.db, c.Launcher, sandbox.Limits{
 		MaxRunning: limits.MaxRunning, MinFreeMemoryMiB: limits.MinFreeMemoryMiB, MinFreeDiskMiB: limits.MinFreeDiskMiB, DataDir: s.settings.DataDir,
+		MemoryOvercommit: limits.MemoryOvercommit, Queue: time.Duration(limits.QueueSeconds) * time.Second,
 	}); err != nil {
 		return err
 	}
@@ -219,6 +220,11 @@ func (s *server) startBackground(starting context.Context) error {
 	wg.Go(func() { s.config.Collector.Run(ctx) })
 	wg.Go(func() { s.imageService.keep(ctx, func() {}) })
 	wg.Go(func() { s.config.Sandboxes.KeepReserve(ctx, s.config.Launcher) })
+	s.config.Templates.SetPools(s.settings.Sandbox.Pools)
+	wg.Go(func() { s.config.Templates.KeepPools(ctx) })
+	if s.settings.Limits.PauseUnderPressure {
+		wg.Go(func() { s.config.Sandboxes.RelievePressure(ctx) })
+	}
 	wg.Go(func() { s.attendImages(ctx) })
 	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
 	s.onClose(func() { cancel(); wg.Wait() })

@@ -35,7 +35,9 @@ func (a *agent) controlHandler() http.Handler {
 	control(mux, guest.CallMount, func(_ context.Context, root guest.Root) error { return a.mountRoot(root) })
 	control(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) error { return a.freezer.freeze(ctx, f.Token) })
 	control(mux, guest.CallFlush, func(context.Context, struct{}) error { unix.Sync(); return nil })
-	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error { return a.freezer.thaw(f.Token) })
+	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error {
+		return errors.Join(setClock(f.UnixNano), a.freezer.thaw(f.Token))
+	})
 	control(mux, guest.CallClock, func(_ context.Context, unixNano int64) error { return setClock(unixNano) })
 	mux.HandleFunc("POST "+guest.CallTunnel, a.tunnel)
 	mux.HandleFunc("POST "+guest.CallActivity, restHandler(func(w http.ResponseWriter, r *http.Request) error {

@@ -40,6 +40,7 @@ var (
 type Host struct {
 	subnet    netip.Prefix
 	resolvers []netip.Addr
+	isolated  bool
 
 	mu   sync.Mutex
 	used map[int]bool
@@ -56,6 +57,11 @@ func NewHost(subnet netip.Prefix, resolvers []netip.Addr) (*Host, error) {
 		return nil, fmt.Errorf("set the nftables rules (the kernel needs nf_tables with NAT): %w", err)
 	}
 	return h, sysctl("ipv4/ip_forward", "1")
+}
+
+// Isolated returns a Host whose slots have a tap and no way out. It touches nothing of the host's, and so can be used beside a server.
+func Isolated() *Host {
+	return &Host{isolated: true, subnet: netip.PrefixFrom(netip.IPv4Unspecified(), 16), used: map[int]bool{}, next: MaxLinks / 2}
 }
 
 // sysctl writes a setting of the calling thread's namespace.
@@ -100,7 +106,9 @@ func (h *Host) Keep(n int) {
 
 // Release removes a link, if it exists, and frees its number.
 func (h *Host) Release(n int) {
-	removeLink(n)
+	if !h.isolated {
+		removeLink(n)
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	delete(h.used, n)
@@ -124,6 +132,9 @@ func (h *Host) addresses(n int) (host, slot netip.Addr) {
 
 // Connect makes link n into ns, and in ns a tap that the given user and group can open.
 func (h *Host) Connect(n int, ns *Namespace, uid, gid int) error {
+	if h.isolated {
+		return ns.run(func() error { return addTap(uid, gid) })
+	}
 	removeLink(n) // left by a slot that died while nothing watched
 	hostAddr, slotAddr := h.addresses(n)
 	veth := &netlink.Veth{LinkAttrs: netlink.NewLinkAttrs(), PeerName: uplinkName, PeerNamespace: netlink.NsFd(ns.file.Fd())}

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"sync"
 
@@ -135,4 +136,25 @@ func (m *machine) Save(ctx context.Context, _ bool) error {
 		return fmt.Errorf("save the VM's memory: %w", err)
 	}
 	return nil
+}
+
+// SaveWhole writes a paused VM to a file as QEMU ordinarily does: a migration, with all the RAM that is not zeros.
+func (m *machine) SaveWhole(ctx context.Context, out *os.File) error {
+	r, w, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer r.Close()
+	defer w.Close()
+	_, _ = unix.FcntlInt(w.Fd(), unix.F_SETPIPE_SZ, 1<<20) // only a matter of speed
+	if err := m.withMonitor(ctx, func(qmp *monitor) error {
+		return errors.Join(
+			qmp.execute("migrate-set-parameters", map[string]any{"max-bandwidth": 1 << 40}, nil),
+			qmp.execute("getfd", map[string]any{"fdname": "whole"}, w), w.Close(),
+			qmp.execute("migrate", map[string]any{"uri": "fd:whole"}, nil))
+	}); err != nil {
+		return err
+	}
+	_, err = io.Copy(out, r)
+	return err
 }

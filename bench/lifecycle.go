@@ -1,0 +1,201 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"agentenv/httpapi"
+)
+
+const (
+	toOutput  = ", to first output"
+	bareStart = "baseline: spawn and load"
+	barePause = "baseline: full snapshot and disk copy"
+)
+
+func (t *steps) baseline(pause bool) {
+	t.do(func() (err error) {
+		if t.bare == nil {
+			t.bare, err = t.newBaseline()
+		}
+		return err
+	})
+	t.do(t.settle)
+	t.do(func() error { return t.bare.sample(t.ctx, t.Report, pause) })
+}
+
+// lifecycle takes turns with the baseline, so that a change in the host's load affects both.
+func (r *runner) lifecycle() error {
+	t := r.steps()
+	defer func() {
+		r.compare("create"+toOutput, bareStart+toOutput)
+		r.compare("first resume"+toOutput, bareStart+toOutput)
+		r.compare("resume"+toOutput, bareStart+toOutput)
+		r.compare("pause", barePause)
+	}()
+	return t.rounds(r.Rounds, func() {
+		s, took := t.create(nil)
+		t.started("create", s, took)
+		r.addSplit("first pause", t.act(s, "pause"))
+		t.resume("first resume", s)
+		r.addSplit("pause", t.act(s, "pause"))
+		t.resume("resume", s)
+		r.addSplit("snapshot", t.snapshot(s))
+		t.kill(s)
+		t.baseline(true)
+	})
+}
+
+func (r *runner) forks() error {
+	t := r.steps()
+	for _, count := range slices.Compact([]int{1, min(8, r.Many), r.Many}) {
+		name, rounds := fmt.Sprint("fork of ", count), t.fewer()
+		if count == 1 {
+			rounds = r.Rounds
+		}
+		_ = t.rounds(rounds, func() {
+			s, _ := t.create(nil)
+			t.first(s)
+			children, took := t.fork(s, count)
+			r.addSplit(name, took)
+			r.addTime(name+": source frozen", took.frozen)
+			began := time.Now()
+			t.do(func() error {
+				return r.each(children, func(s httpapi.Connection) error { _, err := r.shell(s, ":"); return err })
+			})
+			r.addTime(name+toOutput+" of all", took.total+time.Since(began))
+			t.do(r.killAll)
+		})
+	}
+	r.compare(fmt.Sprintf("fork of %d: source frozen", r.Many), "fork of 1: source frozen")
+	return t.err
+}
+
+func (r *runner) each(list []httpapi.Connection, call func(httpapi.Connection) error) error {
+	var g errgroup.Group
+	for _, s := range list {
+		g.Go(func() error { return call(s) })
+	}
+	return g.Wait()
+}
+
+func (r *runner) pool() (err error) {
+	status, err := r.status()
+	if err != nil {
+		return err
+	}
+	set := func(ctx context.Context, sizes map[string]int) error {
+		_, err := r.Call(ctx, http.MethodPut, httpapi.AdminPools, sizes, nil)
+		return err
+	}
+	defer func() { err = errors.Join(err, set(context.WithoutCancel(r.ctx), status.Pools)) }()
+	sizes, t := map[string]int{}, r.steps()
+	maps.Copy(sizes, status.Pools)
+	sizes[r.Config.Template]++
+	t.do(func() error { return set(r.ctx, sizes) })
+	const name = "create from a pool"
+	defer r.compare(name+toOutput, bareStart+toOutput)
+	defer r.compare(name, bareStart)
+	return t.rounds(r.Rounds, func() {
+		t.do(func() error { return r.awaitStandby(status.Standby + 1) })
+		if row := r.find(bareStart); row == nil || row.Samples < r.Rounds {
+			t.baseline(false)
+		}
+		s, took := t.create(nil)
+		t.started(name, s, took)
+		t.kill(s)
+	})
+}
+
+func (r *runner) awaitStandby(n int) error {
+	for deadline := time.Now().Add(5 * time.Minute); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
+		if status, err := r.status(); err != nil || status.Standby >= n {
+			return err
+		}
+	}
+	return errors.New("the pool does not fill; the host may be short of memory")
+}
+
+func (r *runner) burst() error {
+	t := r.steps()
+	return t.rounds(t.fewer(), func() {
+		t.do(r.settle)
+		began := time.Now()
+		t.do(func() error {
+			return r.each(make([]httpapi.Connection, r.Many), func(httpapi.Connection) error {
+				_, err := r.Call(r.ctx, http.MethodPost, "/v2/sandboxes", r.request(nil), nil)
+				return err
+			})
+		})
+		r.add(fmt.Sprintf("burst of %d creates", r.Many), "1/s", float64(r.Many)/time.Since(began).Seconds())
+		t.do(r.killAll)
+	})
+}
+
+// cold drops the server's own files from the page cache, and leaves the rest of the host's alone.
+func (r *runner) cold() error {
+	t := r.steps()
+	s, _ := t.create(nil)
+	t.first(s)
+	return t.rounds(r.Rounds, func() {
+		t.act(s, "pause")
+		t.do(r.settle)
+		for _, dir := range []string{r.Store.ViewsDir(), filepath.Join(r.DataDir, "snapshots", "layers")} {
+			paths, _ := filepath.Glob(filepath.Join(dir, "*"))
+			for _, path := range paths {
+				if f, err := os.Open(path); err == nil { // else it has just been collected
+					t.do(func() error { return unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED) })
+					_ = f.Close()
+				}
+			}
+		}
+		t.resume("resume with the cache dropped", s)
+	})
+}
+
+func (r *runner) depth() error {
+	t := r.steps()
+	deep, _ := t.create(nil)
+	for n := range 99 {
+		t.shell(deep, fmt.Sprintf("echo >file%d && sync", n))
+		t.snapshot(deep)
+	}
+	// Each sample is a first resume, of a child that has the stack below it.
+	shallow, _ := t.create(nil)
+	defer r.compare("resume at depth 100"+toOutput, "resume at depth 1"+toOutput)
+	return t.rounds(r.Rounds, func() {
+		for i, source := range []httpapi.Connection{shallow, deep} {
+			if children, _ := t.fork(source, 1); t.err == nil {
+				t.first(children[0])
+				t.act(children[0], "pause")
+				t.started([]string{"resume at depth 1", "resume at depth 100"}[i], children[0], t.act(children[0], "connect"))
+				t.kill(children[0])
+			}
+		}
+		t.kill(shallow)
+		shallow, _ = t.create(nil)
+	})
+}
+
+func (r *runner) size() error {
+	t := r.steps()
+	defer r.compare("pause of 4096 MiB", "pause of 512 MiB")
+	return t.rounds(r.Rounds, func() {
+		for _, mib := range []int{512, 4096} {
+			s, _ := t.create(options{"memoryMB": mib})
+			t.first(s)
+			r.addSplit(fmt.Sprintf("pause of %d MiB", mib), t.act(s, "pause"))
+			t.kill(s)
+		}
+	})
+}

@@ -1,0 +1,113 @@
+package bench
+
+import (
+	"fmt"
+	"net/http"
+	"time"
+
+	"agentenv/httpapi"
+)
+
+// steps runs the parts of a sample in turn, and after the first failure none.
+type steps struct {
+	*runner
+	err error
+}
+
+func (r *runner) steps() *steps { return &steps{runner: r} }
+
+func (t *steps) do(work func() error) {
+	if t.err == nil {
+		t.err = work()
+	}
+}
+
+// rounds repeats a sample.
+func (t *steps) rounds(n int, sample func()) error {
+	for ; n > 0 && t.err == nil; n-- {
+		sample()
+	}
+	return t.err
+}
+
+// fewer is the number of rounds for samples that take long.
+func (t *steps) fewer() int { return max(min(3, t.Rounds), t.Rounds/5) }
+
+func (t *steps) create(extra options) (s httpapi.Connection, took split) {
+	t.do(t.settle)
+	t.do(func() (err error) { s, took, err = t.runner.create(extra); return err })
+	return s, took
+}
+
+func (t *steps) act(s httpapi.Connection, action string) (took split) {
+	t.do(t.settle)
+	t.do(func() (err error) { took, err = t.runner.act(s, action); return err })
+	return took
+}
+
+func (t *steps) first(s httpapi.Connection) (took split) {
+	t.do(func() (err error) { took, err = t.runner.first(s); return err })
+	return took
+}
+
+func (t *steps) shell(s httpapi.Connection, script string) (took time.Duration) {
+	t.do(func() (err error) { took, err = t.runner.shell(s, script); return err })
+	return took
+}
+
+func (t *steps) kill(s httpapi.Connection) { t.do(func() error { return t.runner.kill(s) }) }
+
+// started records a start to the API's answer, and to a first command's output.
+func (t *steps) started(name string, s httpapi.Connection, took split) {
+	t.addSplit(name, took)
+	t.addSplit(name+toOutput, took.plus(t.first(s)))
+}
+
+func (t *steps) reads() (sum int64) {
+	t.do(func() error {
+		stats, err := t.Store.Stats(t.ctx)
+		for _, n := range stats.FUSEReads {
+			sum += n
+		}
+		return err
+	})
+	return sum
+}
+
+// resume records one, with the reads that it needs.
+func (t *steps) resume(name string, s httpapi.Connection) {
+	t.do(t.settle)
+	before := t.reads()
+	t.started(name, s, t.act(s, "connect"))
+	t.add(name+toOutput+": FUSE reads", "reads", float64(t.reads()-before))
+}
+
+func (t *steps) fork(s httpapi.Connection, count int) (children []httpapi.Connection, took split) {
+	var results []httpapi.Forked
+	t.do(t.settle)
+	t.do(func() (err error) {
+		took, err = t.post("/sandboxes/"+s.SandboxID+"/fork", options{"count": count, "timeout": lifetime}, &results)
+		for _, result := range results {
+			if result.Error != nil {
+				return fmt.Errorf("fork: %w", result.Error)
+			}
+			children = append(children, *result.Sandbox)
+		}
+		return err
+	})
+	return children, took
+}
+
+// snapshot makes one, and deletes it again. The sandbox keeps its layers.
+func (t *steps) snapshot(s httpapi.Connection) (took split) {
+	var made httpapi.Snapshot
+	t.do(func() (err error) {
+		took, err = t.post("/sandboxes/"+s.SandboxID+"/snapshots", options{}, &made)
+		return err
+	})
+	t.do(func() error {
+		_, err := t.Call(t.ctx, http.MethodDelete, "/templates/"+made.SnapshotID, nil, nil)
+		return err
+	})
+	return took
+}

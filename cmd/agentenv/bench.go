@@ -1,0 +1,63 @@
+package main
+
+import (
+	"errors"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"agentenv/bench"
+	"agentenv/httpapi"
+	"agentenv/snapshots"
+	"agentenv/templates"
+	"agentenv/vmunit"
+)
+
+func (a *app) benchCommand() *cobra.Command {
+	config := bench.Config{Step: step}
+	cmd := &cobra.Command{
+		Use: "bench", Short: "Measure this host's server beside the bare VMM", Args: cobra.NoArgs,
+		Long: "Time create, pause, resume, snapshot and fork through the API, split into our part, the VMM's, the guest's and fsync,\n" +
+			"beside the same VMM and guest driven from flat files. Run it while nothing else uses the server.",
+	}
+	cmd.Flags().StringVar(&config.Template, "template", templates.Base, "the template to measure, which needs bash and dd")
+	cmd.Flags().IntVarP(&config.Rounds, "rounds", "n", 20, "samples of each figure; the slow ones get a fifth as many")
+	cmd.Flags().IntVar(&config.Many, "many", 32, "the size of the largest fork, and of a burst")
+	only := cmd.Flags().StringSlice("only", nil, "measure only some of: "+strings.Join(bench.Names(true), ", "))
+	all, asJSON := cmd.Flags().Bool("all", false, "also the long measurements"), cmd.Flags().Bool("json", false, "print JSON")
+	cmd.MarkFlagsMutuallyExclusive("only", "all")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if config.Rounds < 1 || config.Many < 1 || config.Many > httpapi.MaxFork {
+			return errors.New("--rounds must be at least 1, and --many from 1 to 256")
+		}
+		c, err := choose(&a.settings)
+		if err != nil {
+			return err
+		}
+		admin, s := a.admin(), &a.settings
+		if err := admin.do(cmd.Context(), "GET", "/health", nil); err != nil {
+			return err
+		}
+		config.Call, config.HTTP, config.DataDir, config.RunDir = admin.call, admin.http, s.DataDir, s.RunDir
+		config.Driver, config.Supervisor, config.Store = c.driver, vmunit.NewPlain(c.self, jailName), snapshots.NewClient(s.Socket(storeRole), s.RunDir)
+		for _, role := range []string{storeRole, imagesRole} {
+			pid, err := vmunit.ListenerPID(cmd.Context(), s.Socket(role))
+			if err != nil {
+				return err
+			}
+			config.Helpers = append(config.Helpers, pid)
+		}
+		if *only == nil {
+			*only = bench.Names(*all)
+		}
+		report, err := bench.Run(cmd.Context(), config, *only)
+		if err != nil {
+			return err
+		} else if *asJSON {
+			return printJSON(report)
+		}
+		return report.Print(os.Stdout)
+	}
+	return cmd
+}

@@ -1,0 +1,182 @@
+package snapshots
+
+import (
+	"time"
+
+	"agentenv/internal/localrpc"
+)
+
+const settleLimit = 50 * time.Millisecond
+
+// Attachment says what a slot's VM is made of.
+type Attachment struct {
+	Slot string `json:"slot"`
+	// Sandbox, if set, is the ID under which the VM's console is logged.
+	Sandbox string `json:"sandbox,omitempty"`
+	// Snapshot is empty for a VM that will boot, which gets zeroed memory and disk.
+	Snapshot string `json:"snapshot,omitempty"`
+	// Disk, if set, is another snapshot whose disk the VM gets instead.
+	Disk string `json:"disk,omitempty"`
+	// Machine is recorded in the VM's captures. It differs from the snapshot's when a blank is given an image.
+	Machine Machine `json:"machine"`
+	// WriteOpens lets the VMM open the memory file for writing. Writes are refused all the same.
+	WriteOpens bool `json:"writeOpens,omitempty"`
+}
+
+// Attach makes a VM's files appear in its slot. It copies nothing.
+func (s *Store) Attach(a Attachment) error {
+	_, err := s.attachNamed(a)
+	return err
+}
+
+// attachNamed also returns the name of the memory's inode in the folder of views.
+func (s *Store) attachNamed(a Attachment) (string, error) {
+	sl, err := s.slot(a.Slot)
+	if err != nil {
+		return "", err
+	}
+	sl.console.label(a.Sandbox)
+	v, err := s.useView(a)
+	if err != nil {
+		return "", err
+	}
+	disk, err := s.openDisk(v, a.Disk)
+	if err == nil {
+		defer disk.close()
+		err = s.attach(sl, v, disk, a.Machine)
+	}
+	if err != nil {
+		s.releaseView(v)
+	}
+	return v.file.name, err
+}
+
+// openDisk opens the disk of the snapshot named other, or else that of the view.
+func (s *Store) openDisk(v *view, other string) (*stack, error) {
+	if other == "" {
+		return v.disk.clone(), nil
+	}
+	snap, err := s.lockSnapshot(other)
+	if err != nil {
+		return nil, err
+	}
+	defer snap.mu.Unlock()
+	return s.layers.openStack(snap.disk)
+}
+
+func (s *Store) useView(a Attachment) (*view, error) {
+	if a.Snapshot == "" {
+		v, err := s.openView(manifest{Machine: a.Machine}, nil, nil)
+		if err == nil {
+			v.file = s.newMemoryFile(v, a.WriteOpens)
+		}
+		return v, err
+	}
+	s.awaitSettled(a.Snapshot)
+	snap, err := s.lockSnapshot(a.Snapshot)
+	if err != nil {
+		return nil, err
+	}
+	defer snap.mu.Unlock()
+	if snap.machine.DiskOnly {
+		return nil, localrpc.Invalid("snapshot %s has no memory", snap.id)
+	}
+	if snap.view == nil {
+		if snap.view, err = s.openViewOf(snap); err != nil {
+			return nil, err
+		}
+		snap.view.file = s.newMemoryFile(snap.view, a.WriteOpens)
+		s.vms.link(s.views, snap.view.file.name, snap.view.file.node)
+	}
+	snap.view.users.Add(1)
+	return snap.view, nil
+}
+
+// awaitSettled lets a resume that follows its pause at once get the inode which that is about to pass on.
+func (s *Store) awaitSettled(id string) {
+	s.mu.Lock()
+	snap := s.snapshots[id]
+	s.mu.Unlock()
+	if snap != nil && snap.settled != nil {
+		select {
+		case <-snap.settled:
+		case <-time.After(settleLimit):
+		}
+	}
+}
+
+func (s *Store) attach(sl *slot, v *view, disk *stack, machine Machine) error {
+	sl.mu.Lock()
+	defer sl.mu.Unlock()
+	switch {
+	case sl.closed || sl.view != nil:
+		return localrpc.Invalid("slot %s has been used", sl.name)
+	case machine.MemoryMiB != v.machine.MemoryMiB || machine.MemoryMiB <= 0:
+		return localrpc.Invalid("the snapshot has %d MiB of memory, not %d", v.machine.MemoryMiB, machine.MemoryMiB)
+	case machine.DiskMiB < v.machine.DiskMiB || int64(machine.DiskMiB)<<20 > DriveSize:
+		return localrpc.Invalid("a disk of %d MiB does not fit this snapshot", machine.DiskMiB)
+	}
+	s.mu.Lock()
+	sl.machine = machine
+	s.mu.Unlock()
+	sl.view, sl.hot = v, v.hot
+	sl.maps.Store(v)
+	sl.memory, sl.disk = v.memory.clone(), disk.clone()
+	sl.top = newDraft(sl.disk)
+
+	s.vms.link(sl.dir, memoryInFile, v.file.node)
+	for name, f := range map[string]*file{
+		diskFile: {
+			size: func() int64 { return DriveSize }, read: ignoreCancel(sl.readDisk), write: sl.writeDisk, reads: &s.reads.disk,
+		},
+		stateFile: {
+			size:  func() int64 { return int64(len(v.state)) },
+			read:  ignoreCancel(func(p []byte, off int64) error { copy(p, v.state[off:]); return nil }),
+			reads: &s.reads.state,
+		},
+		memoryOutFile: {size: v.size, write: sl.writeMemory, truncate: sl.truncateMemory},
+		stateOutFile:  {size: sl.stateSize, write: sl.writeState, truncate: sl.truncateState},
+	} {
+		s.vms.link(sl.dir, name, s.vms.newFile(f))
+	}
+	s.images.link(sl, rootImageFile, machine.Image)
+	s.images.link(sl, modulesImageFile, machine.Modules)
+	return nil
+}
+
+// Warm fills the cache with the pages that the slot's guest needs first.
+// The kernel must know the inode, so the caller looks it up beforehand.
+func (s *Store) Warm(name string) error {
+	sl, err := s.lockAttached(name)
+	if err != nil {
+		return err
+	}
+	v := sl.view
+	v.users.Add(1)
+	sl.mu.Unlock()
+	defer s.releaseView(v)
+	return v.file.warm(s.vms, v)
+}
+
+// Range is a part of a device, in bytes.
+type Range struct{ Offset, Size int64 }
+
+// Occupied returns the parts of a slot's memory and disk that its layers have. The rest is zeros.
+func (s *Store) Occupied(name string) (map[string][]Range, error) {
+	sl, err := s.lockAttached(name)
+	if err != nil {
+		return nil, err
+	}
+	defer sl.mu.Unlock()
+	found := map[string][]Range{}
+	for file, layers := range map[string]*stack{memoryInFile: sl.memory, diskFile: sl.disk} {
+		var parts []extent
+		for _, r := range layers.runs {
+			parts = appendRange(parts, r.Start, r.Count)
+		}
+		for _, part := range parts {
+			found[file] = append(found[file], Range{int64(part.Start) * BlockSize, int64(part.Count) * BlockSize})
+		}
+	}
+	return found, nil
+}

@@ -1,0 +1,165 @@
+package snapshots
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"agentenv/internal/ids"
+)
+
+const (
+	// probes is how many pages of a working set are looked for, to learn whether the host has reclaimed it.
+	probes = 6
+	// maxPatch is the most blocks that are worth patching. Beyond it, warming a new inode is quicker.
+	maxPatch = 8192
+)
+
+// memoryFile is the inode that shows a view's memory. Its cached pages are what makes a restore quick,
+// so it is linked in the folder of views between VMs, and passes from one pause of a sandbox to the next.
+type memoryFile struct {
+	name string
+	node *node
+	view atomic.Pointer[view]
+	// pushing is held while pages are pushed.
+	pushing sync.Mutex
+	// pushed has the chunks that were warmed, in order.
+	pushed []uint32
+}
+
+func (s *Store) newMemoryFile(v *view, writeOpens bool) *memoryFile {
+	f := &memoryFile{name: ids.New()}
+	f.view.Store(v)
+	f.node = s.vms.newFile(&file{size: v.size, cached: true, writeOpens: writeOpens, reads: &s.reads.memory, read: ignoreCancel(func(p []byte, off int64) error {
+		for {
+			v := f.view.Load()
+			if err := v.read(p, off); err == nil || f.view.Load() == v {
+				return s.explainTo(v, err)
+			}
+		}
+	})})
+	return f
+}
+
+// cached reports whether the kernel still seems to have what was pushed.
+func (f *memoryFile) cached(m *mount) bool {
+	for i := 0; i < probes && f.pushed != nil; i++ {
+		if !m.has(f.node, int64(f.pushed[(len(f.pushed)-1)*i/(probes-1)])*chunkSize) {
+			return false
+		}
+	}
+	return true
+}
+
+// warm pushes the part of a view's working set that the page cache lacks.
+func (f *memoryFile) warm(m *mount, v *view) error {
+	f.pushing.Lock()
+	defer f.pushing.Unlock()
+	if err := atWarm.Reach(); err != nil {
+		return err
+	}
+	if !f.cached(m) {
+		f.pushed = nil
+	}
+	var parts []extent
+	wanted := v.hot.chunks()
+	for _, c := range wanted {
+		if _, there := slices.BinarySearch(f.pushed, c); !there {
+			parts = appendRange(parts, c*chunkBlocks, chunkBlocks)
+		}
+	}
+	// The kernel takes nothing once it has dropped the inode. The guest then faults its pages in.
+	if took, err := f.push(m, v, parts); !took {
+		return err
+	}
+	f.pushed = wanted
+	return nil
+}
+
+func appendRange(parts []extent, start, count uint32) []extent {
+	if n := len(parts) - 1; n >= 0 && parts[n].end() == start {
+		parts[n].Count += count
+		return parts
+	}
+	return append(parts, extent{Start: start, Count: count})
+}
+
+var transfers = sync.Pool{New: func() any { return new([maxTransfer]byte) }}
+
+func (f *memoryFile) push(m *mount, v *view, parts []extent) (took bool, err error) {
+	buf := transfers.Get().(*[maxTransfer]byte)
+	defer transfers.Put(buf)
+	for _, part := range parts {
+		// Small enough to stay in the CPU's cache from the read through the checksum to the copy.
+		const step = 64
+		for block := part.Start; block < part.end(); block += step {
+			data := buf[:min(step, part.end()-block)*BlockSize]
+			if err := v.memory.readBlocks(data, block); err != nil || !m.push(f.node, int64(block)*BlockSize, data) {
+				return false, err
+			}
+		}
+	}
+	return true, nil
+}
+
+// changedBlocks returns the ranges that two stacks do not take from the same place, and their total.
+func changedBlocks(a, b *stack, end uint32) (parts []extent, total uint32) {
+	// at returns where a block comes from, and up to which block the following ones come from next to that.
+	at := func(runs *[]run, block uint32) (*layer, uint32, uint32) {
+		for len(*runs) > 0 && (*runs)[0].end() <= block {
+			*runs = (*runs)[1:]
+		}
+		switch {
+		case len(*runs) == 0:
+			return nil, 0, end
+		case (*runs)[0].Start > block:
+			return nil, 0, (*runs)[0].Start
+		}
+		r := (*runs)[0]
+		return r.layer, r.from(block).Pos, r.end()
+	}
+	for block, left, right := uint32(0), a.runs, b.runs; block < end; {
+		layerA, posA, endA := at(&left, block)
+		layerB, posB, endB := at(&right, block)
+		next := min(endA, endB)
+		if layerA != layerB || posA != posB {
+			parts, total = appendRange(parts, block, next-block), total+next-block
+		}
+		block = next
+	}
+	return parts, total
+}
+
+// inherit gives the view of a pause the inode that its VM ran on, patched, if that was the view of
+// the pause before and nothing else maps it. The VM has ended. The caller holds snap.mu.
+func (s *Store) inherit(snap *snapshot, from *view) {
+	old := from.owner
+	if snap.view != nil || snap.deleted || old == nil || !old.mu.TryLock() {
+		return
+	}
+	defer old.mu.Unlock()
+	// Its two users are that snapshot and our caller, and another would need old.mu to join.
+	if old.view != from || from.users.Load() != 2 {
+		return
+	}
+	v, err := s.openViewOf(snap)
+	if err != nil {
+		return // the resume reports it
+	}
+	parts, total := changedBlocks(from.memory, v.memory, uint32(v.size()/BlockSize))
+	if total > maxPatch {
+		s.releaseView(v)
+		return
+	}
+	f := from.file
+	old.view = nil
+	s.releaseView(from)
+	// First, so that a page which a late read brings in is either new or overwritten.
+	f.view.Store(v)
+	if took, _ := f.push(s.vms, v, parts); !took {
+		s.vms.unlink(s.views, f.name)
+		s.releaseView(v)
+		return
+	}
+	v.file, snap.view = f, v
+}
