@@ -13,6 +13,8 @@ import (
 // maxState bounds a VMM's device state, which is some tens of KiB.
 const maxState = 16 << 20
 
+const gatherSize = 256 << 10
+
 // capture gathers what a paused VMM writes to memory.out and state.out.
 type capture struct {
 	memory   *draft
@@ -48,6 +50,7 @@ func (s *Store) BeginCapture(b Begin) (full bool, err error) {
 		return false, nil
 	}
 	sl.capture = &capture{memory: newDraft(sl.memory), written: map[uint32]int{}}
+	sl.capture.memory.gathered = make([]byte, 0, gatherSize)
 	full, sl.doubt = sl.doubt, true
 	return full, nil
 }
@@ -107,6 +110,10 @@ func (s *Store) CommitCapture(c Commit) (Captured, error) {
 		return Captured{}, sl.capture.err
 	case len(sl.capture.state) == 0:
 		return Captured{}, errors.New("the VMM wrote no device state")
+	default:
+		if err := sl.capture.memory.flush(); err != nil {
+			return Captured{}, fmt.Errorf("store the capture: %w", err)
+		}
 	}
 	s.mu.Lock()
 	taken := s.snapshots[c.Snapshot] != nil

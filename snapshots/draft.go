@@ -21,6 +21,8 @@ type draft struct {
 	below *stack // not owned
 	// keepAll stores blocks that equal what lies below too, which a merged layer needs.
 	keepAll bool
+	// gathered, if not nil, has the last appended blocks, which are not in the file yet. It is for a draft that is dropped whole after any failure.
+	gathered []byte
 
 	layer    *layer                        // nil until a block is stored
 	tables   map[uint32]*[tableSize]uint32 // block to position+1 or zeroPos; 0 where absent
@@ -55,7 +57,35 @@ func (d *draft) place(block, pos uint32) {
 	table[block%tableSize] = pos
 }
 
+// flush writes what has been gathered.
+func (d *draft) flush() error {
+	if len(d.gathered) == 0 {
+		return nil
+	}
+	_, err := d.layer.file.WriteAt(d.gathered, blockOffset(uint32(len(d.layer.sums)-len(d.gathered)/BlockSize)))
+	d.gathered = d.gathered[:0]
+	return err
+}
+
+// write puts blocks at a position. A memory capture arrives as hundreds of small ones, each of which would cost a system call.
+func (d *draft) write(data []byte, pos uint32) (int, error) {
+	appending := int(pos) == len(d.layer.sums)
+	if !appending || len(d.gathered)+len(data) > cap(d.gathered) {
+		if err := d.flush(); err != nil {
+			return 0, err
+		}
+	}
+	if !appending || len(data) > cap(d.gathered) {
+		return d.layer.file.WriteAt(data, blockOffset(pos))
+	}
+	d.gathered = append(d.gathered, data...)
+	return len(data), nil
+}
+
 func (d *draft) readBlocks(p []byte, block uint32) error {
+	if err := d.flush(); err != nil {
+		return err
+	}
 	for len(p) > 0 {
 		pos, own := d.find(block)
 		n := uint32(1)
@@ -108,7 +138,7 @@ func (d *draft) writeBlocks(p []byte, first uint32) error {
 		block, pos uint32
 		sums       []uint32
 	}
-	flush := func() error {
+	storeBatch := func() error {
 		if len(batch.sums) == 0 {
 			return nil
 		}
@@ -137,14 +167,14 @@ func (d *draft) writeBlocks(p []byte, first uint32) error {
 			pos = max(uint32(len(d.layer.sums)), batchEnd)
 		}
 		if len(batch.sums) == 0 || pos != batchEnd || block != batch.block+uint32(len(batch.sums)) {
-			if err := flush(); err != nil {
+			if err := storeBatch(); err != nil {
 				return err
 			}
 			batch.block, batch.pos = block, pos
 		}
 		batch.sums = append(batch.sums, sum)
 	}
-	return flush()
+	return storeBatch()
 }
 
 func (d *draft) start() (err error) {
@@ -158,7 +188,7 @@ func (d *draft) start() (err error) {
 // the blocks that did reach the file are recorded, so that the rest keep their old content.
 func (d *draft) store(data []byte, block, pos uint32, sums []uint32) error {
 	l := d.layer
-	n, err := l.file.WriteAt(data, blockOffset(pos))
+	n, err := d.write(data, pos)
 	for i, sum := range sums[:n/BlockSize] {
 		if at := int(pos) + i; at < len(l.sums) {
 			l.sums[at] = sum

@@ -10,7 +10,7 @@ import (
 
 const (
 	// probes is how many pages of a working set are looked for, to learn whether the host has reclaimed it.
-	probes = 6
+	probes = 4
 	// maxPatch is the most blocks that are worth patching. Beyond it, warming a new inode is quicker.
 	maxPatch = 8192
 )
@@ -43,12 +43,17 @@ func (s *Store) newMemoryFile(v *view, writeOpens bool) *memoryFile {
 
 // cached reports whether the kernel still seems to have what was pushed.
 func (f *memoryFile) cached(m *mount) bool {
+	var missing atomic.Bool
+	var wg sync.WaitGroup
 	for i := 0; i < probes && f.pushed != nil; i++ {
-		if !m.has(f.node, int64(f.pushed[(len(f.pushed)-1)*i/(probes-1)])*chunkSize) {
-			return false
-		}
+		wg.Go(func() {
+			if !m.has(f.node, int64(f.pushed[(len(f.pushed)-1)*i/(probes-1)])*chunkSize) {
+				missing.Store(true)
+			}
+		})
 	}
-	return true
+	wg.Wait()
+	return !missing.Load()
 }
 
 // warm pushes the part of a view's working set that the page cache lacks.
