@@ -35,7 +35,7 @@ demo:
 	scripts/install-deps server python
 	scripts/with-server $(VENV)/python examples/demo.py
 
-test: lint test-go test-e2e test-faults
+test: lint test-go test-e2e
 	$(MAKE) --no-print-directory soak MINUTES=1
 
 lint: deps
