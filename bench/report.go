@@ -64,8 +64,9 @@ func (r *Report) add(name, unit string, value float64) *Row {
 		row = &Row{Name: name, Unit: unit, values: map[string][]float64{}}
 		r.Rows = append(r.Rows, row)
 	}
-	all := append(row.values[""], value)
-	row.values[""], row.Samples = all, len(all)
+	row.values[""] = append(row.values[""], value)
+	all := row.values[""]
+	row.Samples = len(all)
 	row.P50, row.P95, row.P99 = percentile(all, 50), percentile(all, 95), percentile(all, 99)
 	return row
 }

@@ -3,7 +3,6 @@ package bench
 import (
 	"fmt"
 	"net/http"
-	"time"
 
 	"agentenv/httpapi"
 )
@@ -50,9 +49,8 @@ func (t *steps) first(s httpapi.Connection) (took split) {
 	return took
 }
 
-func (t *steps) shell(s httpapi.Connection, script string) (took time.Duration) {
-	t.do(func() (err error) { took, err = t.runner.shell(s, script); return err })
-	return took
+func (t *steps) shell(s httpapi.Connection, script string) {
+	t.do(func() error { _, err := t.runner.shell(s, script); return err })
 }
 
 func (t *steps) kill(s httpapi.Connection) { t.do(func() error { return t.runner.kill(s) }) }

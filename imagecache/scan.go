@@ -142,7 +142,7 @@ func (c *Cache) scanLayer(ctx context.Context, l layerSource) error {
 	}()
 	entries, err := readEntries(ctx, stream, &stream.offset)
 	cancel()
-	for range cut { //nolint:revive // waits for the goroutine
+	for range cut { // waits for the goroutine
 	}
 	if err != nil {
 		return err
