@@ -212,6 +212,6 @@ def test_prometheus_metrics(server, sandbox):
         assert after[key] == before.get(key, 0) + 1
     assert [after[f'sandboxes{{state="{state}"}}'] for state in ("running", "paused")] == [1, 1]
     assert after["memory_promised_bytes"] == 512 * MIB
-    assert min(after["memory_private_bytes"], after["image_cache_bytes"]) > MIB
+    assert min(after["memory_private_bytes"], after["image_imported_bytes"]) > MIB
     assert min(after['slots{state="busy"}'], after['service_up{service="store"}']) >= 1
     assert server.request("GET", "/metrics", headers={}).status == 401

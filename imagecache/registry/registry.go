@@ -104,7 +104,7 @@ func mirrored(place, path string) (name.Repository, error) {
 
 // IsHost reports whether the first part of a reference names a registry.
 func IsHost(part string) bool {
-	return part == "localhost" || strings.ContainsAny(part, ".:") && !strings.HasSuffix(part, ":")
+	return part == "localhost" || strings.ContainsAny(part, ".:") && strings.Trim(part, ".:") == part
 }
 
 func (c *Client) isPlain(hostPort string) bool {
