@@ -63,5 +63,6 @@ def test_purging_leaves_nothing():
     installed().create()
     assert Path("/var/lib/agentenv/records.db").exists()
     apt("purge agentenv")
-    files = "find / /run -xdev -path /payload -prune -o -name '*agentenv*' -print"
+    # man keeps a copy of any page that it has shown, and clears those away by itself.
+    files = r"find / /run -xdev \( -path /payload -o -path /var/cache/man \) -prune -o -name '*agentenv*' -print"
     assert host(f"{LEFTOVERS}{files}; grep agentenv /etc/passwd /etc/group || true") == ""
