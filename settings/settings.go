@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -121,6 +122,9 @@ func Load(file string) (Settings, error) {
 	return s, nil
 }
 
+// wrongType matches the decoder's message, which spells out the whole struct.
+var wrongType = regexp.MustCompile(`^cannot decode (TOML \w+) into .* of type (\S+)$`)
+
 func parse(content []byte) (Settings, error) {
 	s := defaults()
 	if bytes.HasPrefix(content, []byte("\xff\xfe")) || bytes.HasPrefix(content, []byte("\xfe\xff")) {
@@ -135,7 +139,8 @@ func parse(content []byte) (Settings, error) {
 	if bad, ok := errors.AsType[*toml.DecodeError](err); ok {
 		line, _ := bad.Position()
 		text := strings.Split(string(content), "\n")[line-1]
-		return s, fmt.Errorf("line %d (%.80q): %s", line, strings.TrimSpace(text), strings.TrimPrefix(bad.Error(), "toml: "))
+		cause := wrongType.ReplaceAllString(strings.TrimPrefix(bad.Error(), "toml: "), "it takes the type $2, not a $1")
+		return s, fmt.Errorf("line %d (%.80q): %s", line, strings.TrimSpace(text), cause)
 	}
 	s.lines = findLines(content)
 	return s, err

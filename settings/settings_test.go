@@ -58,7 +58,10 @@ func TestThePackagedFileShowsEveryDefault(t *testing.T) {
 func TestMistakesAreNamed(t *testing.T) {
 	for content, want := range map[string]string{
 		"\n[sandbox]\nmemory = 5":                "line 3: there is no setting sandbox.memory",
-		"vmm = \"qemu\"\nsandbox.cpus = \"two\"": "line 2",
+		"vmm = \"qemu\"\nsandbox.cpus = \"two\"": "\"): it takes the type int, not a TOML string",
+		"cache.max_size = \"lots\"":              "is not a size",
+		"cache.max_size = 20":                    "line 1: cache.max_size must be at least",
+		"registries.plain_http = [\"http://a\"]": "without a scheme",
 		"listen = 8000":                          "line 1",
 		"vmm = qemu":                             "line 1",
 		"\r\nvmm = \"xen\"":                      "line 2: vmm must be one of",
