@@ -21,6 +21,8 @@ class Chaos:
         self.counts: collections.Counter[str] = collections.Counter()
         # When calls, and when VMs, were last put at risk. Infinite during a fault.
         self.disturbed = self.lethal = 0.0
+        # No fault begins while this is held.
+        self.truce = threading.Lock()
 
     def excuses_error(self, began: float) -> bool:
         return self.disturbed + AFTERMATH > began
@@ -33,7 +35,8 @@ class Chaos:
         while not stop.wait(self.rng.uniform(0.3, 1.7) * interval):
             faults = faults or self.rng.sample(["admin", "admin", "images", "vmm", "vmm", "store", "disk"], 7)
             fault = faults.pop()
-            lethal, self.disturbed = self.lethal, float("inf")
+            with self.truce:
+                lethal, self.disturbed = self.lethal, float("inf")
             if fault in ("vmm", "store"):
                 self.lethal = self.disturbed
             self.strike(fault)

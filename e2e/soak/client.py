@@ -19,6 +19,7 @@ from soak.chaos import Chaos
 T = TypeVar("T")
 
 MAX_SANDBOXES, MAX_SNAPSHOTS = 4, 3
+TRUCE_AFTER = 45
 
 
 class WrongError(Exception):
@@ -32,6 +33,7 @@ class Box:
     content: set[bytes]
     saved: set[bytes] = field(default_factory=set)
     pending: int | None = None  # the seed of changes that are in content, and perhaps not yet in the guest
+    doubted: bool = True  # until its content has been checked
     promised: bool = False  # a pause or snapshot of it has been acknowledged
     states: set[str] = field(default_factory=lambda: {"running"})
     seen: float = field(default_factory=time.monotonic)  # when it was last known not to be lost
@@ -57,18 +59,23 @@ class Client:
         except WrongError:
             raise
         except Exception as error:
-            self.story.append(f"  failed: {error!r:.300}")
+            self.story.append(f"{time.strftime('%X')} failed: {error!r:.200}")
             if not self.chaos.excuses_error(began):
                 raise WrongError(f"a call failed with no fault to blame: {error!r}") from error
             self.counts["failed calls"] += 1
             time.sleep(0.3)
 
     def insist(self, call: Callable[[], T]) -> T:
-        deadline = time.monotonic() + 3 * PATIENCE
+        """On a slow host faults can come faster than a call ends, so after a while it gets a truce to prove itself in."""
+        deadline = time.monotonic() + TRUCE_AFTER
         while time.monotonic() < deadline:
             with self.excusable(time.monotonic()):
                 return call()
-        raise WrongError("a call goes on failing")
+        with self.chaos.truce:
+            self.counts["truces"] += 1
+            while True:
+                with self.excusable(time.monotonic()):
+                    return call()
 
     def post(self, box: Box, action: str, body: dict[str, Any]) -> Any:
         reply = self.server.request("POST", f"/sandboxes/{box.name}/{action}", body)
@@ -92,6 +99,8 @@ class Client:
             operation(box)
             self.counts[operation.__name__] += 1
             return
+        if box:
+            box.doubted = True
         self.insist(self.settle)
 
     def check(self, box: Box) -> None:
@@ -100,7 +109,7 @@ class Client:
         box.content = {content for content in box.content if sums(content) == found}
         if not box.content:
             raise WrongError(f"{box.name} has the wrong memory, direct file or buffered file: {found}")
-        box.seen = began
+        box.seen, box.doubted = began, False
 
     def settle(self) -> None:
         """Learn the outcome of what has failed, and bring back what was lost."""
@@ -116,6 +125,8 @@ class Client:
                 raise WrongError(f"{box.name} is {state}, and should be {box.states}")
             elif state == "gone":
                 self.boxes.remove(box)
+            elif state == "running" and not box.doubted:
+                continue
             elif state == "paused":
                 box.content &= box.saved
                 box.states, box.seen = {state}, began
@@ -126,8 +137,8 @@ class Client:
     def recover(self, box: Box, listed: dict[str, Any]) -> None:
         if not self.chaos.excuses_loss(box.seen):
             raise WrongError(f"{box.name} was lost with no fault to blame: {listed['reason']}")
-        self.counts["lost"] += 1
-        box.pending = None
+        self.counts["recoveries"] += 1
+        box.pending, box.doubted = None, True
         if "savedAt" in listed:
             self.roll_back(box, named=False)
         elif box.promised:
