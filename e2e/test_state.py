@@ -7,6 +7,7 @@ import signal
 import statistics
 import threading
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -182,8 +183,9 @@ def test_a_snapshot_outlives_its_template(server, sandbox):
 def test_fork_with_open_streams(sandbox):
     size = 24 * MIB  # more than the buffers between the guest and us can take
     sh(sandbox, f"truncate -s {size} /dev/shm/big")
-    download = iter(sandbox.files.read("/dev/shm/big", format="stream", request_timeout=5 * PATIENCE))
-    downloaded = len(next(download))
+    # Not through the SDK, which gives up on a stream that has not been read for a minute.
+    download = urllib.request.urlopen(sandbox.download_url("/dev/shm/big"), timeout=PATIENCE)
+    downloaded = len(download.read(1000))
     spawn(sandbox, f"{upload_program(sandbox, 'draw.py')} >/dev/shm/draws")
     flood = sandbox.commands.run(
         "for ((i = 0; ; i++)); do printf '%32767s\\n' $i; echo $i >>/dev/shm/flooded; done", background=True, timeout=0
@@ -207,7 +209,7 @@ def test_fork_with_open_streams(sandbox):
 
     so_far = len(received)
     eventually(lambda: len(received) > so_far + 100, "the source's flood goes on")
-    assert downloaded + sum(len(chunk) for chunk in download) == size
+    assert downloaded + len(download.read()) == size
     flood.kill()
     listener.join()
     numbers = "".join(received).split("\n")[:-1]

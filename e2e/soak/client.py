@@ -66,7 +66,7 @@ class Client:
             time.sleep(0.3)
 
     def insist(self, call: Callable[[], T]) -> T:
-        """On a slow host faults can come faster than a call ends, so after a while it gets a truce to prove itself in."""
+        """On a slow host faults can come faster than a call ends, so after a while it gets a truce."""
         deadline = time.monotonic() + TRUCE_AFTER
         while time.monotonic() < deadline:
             with self.excusable(time.monotonic()):
