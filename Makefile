@@ -62,8 +62,7 @@ test-faults:
 
 soak:
 	scripts/install-deps server python registry
-	WITH_SERVER_DISK_MIB=3072 WITH_SERVER_SETTINGS=$$'cache.max_size = "32MiB"\ncache.min_free = "16MiB"\nlimits.min_free_disk_mib = 16' \
-		PYTHONPATH=e2e scripts/with-server $(VENV)/python -m soak $(MINUTES) $(SEED)
+	WITH_SERVER_DISK_MIB=3072 WITH_SERVER_SETTINGS=$$(<e2e/soak/settings.toml) PYTHONPATH=e2e scripts/with-server $(VENV)/python -m soak $(MINUTES) $(SEED)
 
 test-slow: deps
 	scripts/test-e2e -m slow

@@ -1,5 +1,6 @@
 //go:build faults
 
+// Package fault names the steps at which a test can make an operation fail or its process die. This is the build that has them.
 package fault
 
 import (
