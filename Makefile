@@ -10,7 +10,7 @@ PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build deb install uninstall demo test lint test-go test-e2e test-faults soak test-slow test-images bench bench-images fuzz test-install test-lab test-package deps clean
+.PHONY: build deb install uninstall demo test lint test-go test-e2e test-faults soak test-slow test-images test-interpreter test-harbor bench bench-images fuzz test-install test-lab test-package deps clean
 .NOTPARALLEL:
 
 build:
@@ -42,7 +42,7 @@ lint: deps
 	go vet ./...
 	golangci-lint run
 	golangci-lint run --build-tags faults ./internal/fault
-	shellcheck -x .ci/run scripts/* packaging/maintainer/* packaging/docker/entrypoint
+	shellcheck -x .ci/run scripts/* packaging/maintainer/* packaging/docker/entrypoint $$(git ls-files '*.sh')
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
 	$(VENV)/mypy
@@ -52,7 +52,7 @@ test-go: deps
 	scripts/with-server go test -race -count=1 ./...
 
 test-e2e: deps
-	scripts/test-e2e -m 'not slow and not images'
+	scripts/test-e2e -m 'not (slow or images or interpreter or harbor)'
 	scripts/with-server npm --prefix e2e/js test
 
 test-faults:
@@ -70,6 +70,14 @@ test-slow: deps
 test-images:
 	scripts/install-deps server python registry images
 	scripts/test-e2e -m images -rP
+
+test-interpreter:
+	scripts/install-deps server python node
+	scripts/with-server --code-interpreter sh -c '$(VENV)/pytest -m interpreter && node --test e2e/js/interpreter.js'
+
+test-harbor:
+	scripts/install-deps server python registry harbor
+	scripts/with-server $(VENV)/pytest -m harbor
 
 bench:
 	scripts/with-server agentenv bench --all

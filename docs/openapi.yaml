@@ -251,6 +251,45 @@ paths:
           description: One page
           content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Build" } } } }
         default: *error
+  /v3/templates:
+    post:
+      summary: Reserve the IDs of a build
+      requestBody: { content: { application/json: { schema: { $ref: "#/components/schemas/Reserve" } } } }
+      responses:
+        "202": { description: The IDs, content: { application/json: { schema: { $ref: "#/components/schemas/Reserved" } } } }
+        default: *error
+  /templates/{ref}/files/{hash}:
+    parameters: [&templateID { name: ref, in: path, required: true, description: The template's ID, schema: *text }, { name: hash, in: path, required: true, schema: *text }]
+    get:
+      summary: Ask whether the archive of a COPY is here. The URL takes a PUT of it, without a key, for two hours
+      responses:
+        "201": { description: The link, content: { application/json: { schema: { properties: { present: *flag, url: *text } } } } }
+        default: *error
+  /v2/templates/{ref}/builds/{buildID}:
+    parameters: &build [*templateID, { name: buildID, in: path, required: true, schema: *text }]
+    post:
+      summary: Start a build
+      requestBody: { content: { application/json: { schema: { $ref: "#/components/schemas/Recipe" } } } }
+      responses: { "202": { description: It has started }, default: *error }
+  /templates/{ref}/builds/{buildID}/status:
+    parameters: *build
+    get:
+      summary: A build's status and log
+      parameters: [{ name: logsOffset, in: query, schema: *number }, { name: limit, in: query, schema: *number }]
+      responses:
+        "200": { description: One page, content: { application/json: { schema: { $ref: "#/components/schemas/BuildStatus" } } } }
+        default: *error
+  /templates/tags:
+    post:
+      summary: Give a build more tags
+      requestBody: { content: { application/json: { schema: { properties: { target: *text, tags: &tags { type: array, items: *text } } } } } }
+      responses:
+        "201": { description: Done, content: { application/json: { schema: { properties: { buildID: *text, tags: *tags } } } } }
+        default: *error
+    delete:
+      summary: Remove tags
+      requestBody: { content: { application/json: { schema: { properties: { name: *text, tags: *tags } } } } }
+      responses: *done
   /templates/{ref}:
     parameters: *ref
     delete: { summary: "Delete a template or snapshot, or with a tag one build of it", responses: *done }
@@ -350,6 +389,30 @@ components:
         names: &texts { type: array, items: *text }
         sandboxID: { type: string, x-agentenv-extension: the sandbox that it was taken of }
         createdAt: { type: string, format: date-time, x-agentenv-extension: when it was taken }
+    Reserve:
+      properties:
+        { name: *text, alias: *text, tags: *texts, cpuCount: *number, memoryMB: *number, minFreeDiskMb: *number, maxCpuCount: *refused, maxMemoryMB: *refused }
+    Reserved:
+      properties: { templateID: *text, buildID: *text, names: *texts, aliases: *texts, tags: *texts, public: *flag }
+    Recipe:
+      properties:
+        fromImage: *text
+        fromTemplate: *text
+        fromImageRegistry: { properties: { type: { enum: [registry, gcp] }, username: *text, password: *text, serviceAccountJson: *text } }
+        steps:
+          type: array
+          items: { properties: { type: { enum: [RUN, COPY, ENV, WORKDIR, USER] }, args: *texts, filesHash: *text, force: *flag } }
+        startCmd: *text
+        readyCmd: *text
+        force: *flag
+    BuildStatus:
+      properties:
+        templateID: *text
+        buildID: *text
+        status: { enum: [waiting, building, ready, error] }
+        logs: { type: array, maxItems: 0 }
+        logEntries: { type: array, items: { properties: { timestamp: *time, level: *text, message: *text, step: *text } } }
+        reason: { properties: { message: *text, step: *text } }
     BuildSizes:
       properties: { buildID: *text, cpuCount: *number, memoryMB: *number, diskSizeMB: *number, envdVersion: *text }
     Build:

@@ -124,10 +124,24 @@ def on_an_image(prepare, *command):
     return scenario
 
 
+def uploading(case, role, _):
+    def ask_for_link():
+        job = SERVER.request("POST", "/v3/templates", {"name": "upload"}).body
+        return SERVER.request("GET", f"/templates/{job['templateID']}/files/abc").body
+
+    path = ask_for_link()["url"].removeprefix(SERVER.env["E2B_API_URL"])
+    with case.armed(role):
+        assert SERVER.request("PUT", path, b"archive", {}).status == 500
+    if ask_for_link()["present"]:
+        assert [file.read_bytes() for file in (SERVER.data_dir / "uploads").iterdir()] == [b"archive"]
+    SERVER.cli("template", "rm", "upload")
+
+
 # By the first word of a point: the service that has it, and what leads through it.
 SCENARIOS = {
     "capture": ("admin", pausing),
     "record": ("admin", pausing),
+    "upload": ("admin", uploading),
     "layer": ("store", pausing),
     "manifest": ("store", pausing),
     "restore": ("admin", resuming),

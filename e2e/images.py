@@ -132,8 +132,8 @@ class Image:
         (folder / "image: saved.tar").write_bytes(archive(*((name, data, {}) for name, data in members.items())))
         return f"docker-archive:{folder}/image: saved.tar"
 
-    def push(self, registry: str, repository: str) -> str:
-        """Store it under a multi-platform index with the tag V1, and return the reference."""
+    def push(self, registry: str, repository: str, tag: str = "V1") -> str:
+        """Store it under a multi-platform index, and return the reference."""
 
         def send(method: str, url: str, data: bytes, kind: str = "application/octet-stream") -> str:
             with urllib.request.urlopen(urllib.request.Request(url, data, {"Content-Type": kind}, method=method)) as r:
@@ -145,5 +145,5 @@ class Image:
         send("PUT", f"{base}/manifests/{digest(self.manifest)}", self.manifest, OCI + "manifest.v1+json")
         ours = self.describe("manifest.v1+json", self.manifest) | {"platform": {"os": "linux", "architecture": "amd64"}}
         index = {"schemaVersion": 2, "mediaType": OCI + "index.v1+json", "manifests": [ours]}
-        send("PUT", f"{base}/manifests/V1", json.dumps(index).encode(), OCI + "index.v1+json")
-        return f"{registry}/{repository}:V1"
+        send("PUT", f"{base}/manifests/{tag}", json.dumps(index).encode(), OCI + "index.v1+json")
+        return f"{registry}/{repository}:{tag}"

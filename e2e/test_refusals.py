@@ -110,7 +110,7 @@ def test_bad_requests(server, unchanged):
     expect_error(server.request("POST", f"{path}/snapshots", {"name": "no spaces"}), 400, "invalid name")
     for query in ("limit=0", "limit=101", "state=sleepy", "order=up", "nextToken=%21", "startedAfter=noon"):
         expect_error(server.request("GET", f"/v2/sandboxes?{query}"), 400, query.split("=")[0])
-    for route, feature in (("/volumes", "volumes"), ("/secrets", "secrets"), ("/v3/templates", "building")):
+    for route, feature in (("/volumes", "volumes"), ("/secrets", "secrets")):
         expect_error(server.request("POST", route, {"name": "x"}), 501, f"does not support {feature}")
     expect_error(server.request("PUT", f"{path}/network", {"allowPublicTraffic": False}), 400, "allowPublicTraffic")
     expect_error(server.request("PATCH", path), 405, "PATCH")

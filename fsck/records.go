@@ -72,7 +72,7 @@ func ReadRecords(db *records.DB) (*Records, error) {
 		}),
 		read(r, templates.Table(db), "template", false, func(id string, t templates.Template) (users []user) {
 			for _, b := range t.Builds {
-				name := fmt.Sprintf("template %s:%s", cmp.Or(t.Name, id), b.Tags[0])
+				name := fmt.Sprintf("template %s:%s", cmp.Or(t.Name, id), b.Label())
 				users = append(users, user{name: name, snapshot: b.Snapshot, images: []string{b.Image}, derived: b.Image != ""})
 			}
 			return users
@@ -80,6 +80,10 @@ func ReadRecords(db *records.DB) (*Records, error) {
 		read(r, templates.AutomaticTable(db), "automatic template", true, func(_ string, a templates.Automatic) []user {
 			return []user{{name: "automatic template of " + a.Source, snapshot: a.Snapshot, derived: true}}
 		}),
+		read(r, templates.StepTable(db), "cached build step", true, func(key string, s templates.CachedStep) []user {
+			return []user{{name: fmt.Sprintf("cached build step %.12s", key), snapshot: s.Snapshot, derived: true}}
+		}),
+		read(r, templates.JobTable(db), "status of build", true, nil),
 		read(r, sandbox.BlankTable(db), "blank", true, func(_ string, b sandbox.Blank) []user {
 			return []user{{name: fmt.Sprintf("blank of %d CPUs and %d MiB", b.VCPUs, b.MemoryMiB), snapshot: b.Snapshot, derived: true}}
 		}),

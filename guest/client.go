@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"time"
 
 	"agentenv/guest/envd"
@@ -55,7 +56,11 @@ func (c *Client) query(ctx context.Context, path string, in, out any) error {
 	if err != nil {
 		return err
 	}
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://guest"+path, bytes.NewReader(body))
+	return c.send(ctx, path, bytes.NewReader(body), out)
+}
+
+func (c *Client) send(ctx context.Context, path string, body io.Reader, out any) error {
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://guest"+path, body)
 	if err != nil {
 		return err
 	}
@@ -69,7 +74,7 @@ func (c *Client) query(ctx context.Context, path string, in, out any) error {
 	}
 	if resp.StatusCode != http.StatusNoContent {
 		text, _ := io.ReadAll(io.LimitReader(resp.Body, maxReply))
-		return fmt.Errorf("the guest refused %s: %q", path, bytes.TrimSpace(text))
+		return fmt.Errorf("the guest refused %s: %q", req.URL.Path, bytes.TrimSpace(text))
 	}
 	return nil
 }
@@ -112,6 +117,21 @@ func (c *Client) Activity(ctx context.Context, q ActivityQuery) (a Activity, err
 	err = c.query(ctx, CallActivity, q, &a)
 	a.Samples, a.Log = a.Samples[:min(len(a.Samples), MaxSamples)], a.Log[:min(len(a.Log), MaxLogLines)]
 	return a, err
+}
+
+// Prepare makes an account and a folder.
+func (c *Client) Prepare(ctx context.Context, p Prepare) (done Prepared, err error) {
+	err = c.query(ctx, CallPrepare, p, &done)
+	return done, err
+}
+
+// Copy unpacks a tar, which may be gzipped.
+func (c *Client) Copy(ctx context.Context, spec Copy, archive io.Reader) error {
+	text, err := json.Marshal(spec)
+	if err != nil {
+		return err
+	}
+	return c.send(ctx, CallCopy+"?spec="+url.QueryEscape(string(text)), archive, nil)
 }
 
 // Processes returns a client of the guest's process service.

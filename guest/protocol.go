@@ -21,6 +21,9 @@ const (
 	CallClock    = "/v1/clock"
 	CallFlush    = "/v1/flush"
 	CallActivity = "/v1/activity"
+	CallPrepare  = "/v1/prepare"
+	// CallCopy takes a Copy as ?spec=, and the archive as its body.
+	CallCopy = "/v1/copy"
 	// CallTunnel takes ?port=. If a service listens there on loopback, the agent answers TunnelOpen and then only relays bytes.
 	CallTunnel = "/v1/tunnel"
 	TunnelOpen = "HTTP/1.1 101 Switching Protocols\r\n\r\n"
@@ -28,6 +31,9 @@ const (
 
 // IDVariable names the sandbox. By a change in it the agent knows that it has become another.
 const IDVariable = "E2B_SANDBOX_ID"
+
+// DefaultPath is the PATH of an image that sets none.
+const DefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 // Kernel parameters that tell the agent about its network. The kernel hands them to init as its environment.
 const (
@@ -63,6 +69,33 @@ type Root struct {
 	Env        []string `json:"env,omitempty"`
 	User       string   `json:"user,omitempty"`
 	WorkingDir string   `json:"workingDir,omitempty"`
+}
+
+// VariablesSocket is an abstract Unix socket in the guest. It answers root and the default user with the sandbox's
+// variables as JSON, for servers that were started before the sandbox was.
+const VariablesSocket = "@agentenv/v1/variables"
+
+// Prepare makes an account if its name is unknown, and then a folder of its own if Dir is set and missing.
+type Prepare struct {
+	User string `json:"user"`
+	Dir  string `json:"dir,omitempty"`
+}
+
+// Prepared is the answer to Prepare.
+type Prepared struct {
+	Home      string `json:"home"`
+	FreeBytes uint64 `json:"freeBytes"`
+}
+
+// Copy places the files of a build's context.
+type Copy struct {
+	// Source is the path or pattern that chose the archive's entries.
+	Source string `json:"source"`
+	// Target is absolute. With a final slash it is a folder.
+	Target string `json:"target"`
+	Owner  string `json:"owner"`
+	// Mode, if set, replaces the permissions.
+	Mode *uint32 `json:"mode,omitempty"`
 }
 
 // Freeze names one freeze and its thaw, so that a freeze which arrives after the host gave up is ignored.

@@ -59,6 +59,8 @@ func toError(err error) *Error {
 		{localrpc.ErrUnavailable, http.StatusServiceUnavailable},
 		{localrpc.ErrUnreachable, http.StatusBadGateway},
 		{templates.ErrInvalid, http.StatusBadRequest},
+		{templates.ErrStarted, http.StatusConflict},
+		{templates.ErrTooLarge, http.StatusRequestEntityTooLarge},
 		{templates.ErrInUse, http.StatusBadRequest},
 		{fs.ErrInvalid, http.StatusBadRequest},
 		{syscall.ENOSPC, http.StatusInsufficientStorage},

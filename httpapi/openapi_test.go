@@ -78,7 +78,7 @@ func TestOpenAPIHasEveryField(t *testing.T) {
 	for name, value := range map[string]any{
 		"Error": Error{}, "Create": createRequest{}, "Network": networkFields{}, "Connection": Connection{}, "Listed": Listed{},
 		"Detail": Detail{}, "Forked": Forked{}, "Metric": metric{}, "LogEntry": logEntry{}, "Snapshot": Snapshot{},
-		"Build": buildInfo{}, "Template": Template{},
+		"Build": buildInfo{}, "Template": Template{}, "Reserve": reserveRequest{}, "Reserved": Reserved{}, "Recipe": BuildRequest{}, "BuildStatus": BuildStatus{},
 	} {
 		var served []string
 		for _, field := range reflect.VisibleFields(reflect.TypeOf(value)) {

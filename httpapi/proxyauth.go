@@ -6,11 +6,13 @@ import (
 	"encoding/base64"
 	"net/http"
 	"net/url"
+	"path"
 	"strconv"
 	"strings"
 	"time"
 
 	"agentenv/guest"
+	"agentenv/guest/interpreter"
 	"agentenv/sandbox"
 )
 
@@ -53,6 +55,10 @@ func authorize(r *http.Request, s sandbox.Sandbox, port int) (proven bool, refus
 	if port != guest.EnvdPort {
 		if s.Ingress.Private && !sameToken(r.Header.Get(trafficHeader), s.TrafficToken) {
 			return false, refuse(http.StatusForbidden, "The sandbox is private, and the %s header is missing or wrong", trafficHeader)
+		}
+		// Otherwise the address of any of a sandbox's web pages would be enough to run code in it.
+		if port == interpreter.Port && strings.HasPrefix(path.Clean(r.URL.Path), "/execute") && !sameToken(r.Header.Get(TokenHeader), s.AccessToken) {
+			return false, refuse(http.StatusUnauthorized, "Running code needs the sandbox's access token")
 		}
 		return true, nil
 	}

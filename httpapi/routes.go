@@ -2,6 +2,7 @@ package httpapi
 
 import (
 	"net/http"
+	"regexp"
 	"strings"
 
 	"github.com/julienschmidt/httprouter"
@@ -43,7 +44,13 @@ func (a *API) routes() []route {
 		{http.MethodGet, "/v2/templates/{ref}", a.onTemplate(a.getTemplate)},
 		{http.MethodGet, "/templates/aliases/{ref}", a.onTemplate(getAlias)},
 		{http.MethodGet, "/templates/{ref}/tags", a.onTemplate(listTags)},
-		{http.MethodGet, "/templates/{ref}/builds", a.onTemplate(listBuilds)},
+		{http.MethodGet, "/templates/{ref}/builds", a.onTemplate(a.listBuilds)},
+		{http.MethodPost, "/v3/templates", a.reserveBuild},
+		{http.MethodGet, "/templates/{ref}/files/{hash}", a.uploadLink},
+		{http.MethodPost, "/v2/templates/{ref}/builds/{buildID}", a.startBuild},
+		{http.MethodGet, "/templates/{ref}/builds/{buildID}/status", a.buildStatus},
+		{http.MethodPost, "/templates/tags", a.assignTags},
+		{http.MethodDelete, "/templates/tags", a.removeTags},
 		{http.MethodDelete, "/templates/{ref}", a.deleteTemplate},
 		{http.MethodGet, "/metrics", a.serverMetrics},
 		{http.MethodPost, "/gc", a.collect},
@@ -59,10 +66,8 @@ func unserved(r *http.Request) string {
 		return "volumes"
 	case first == "secrets":
 		return "secrets"
-	case path == "/templates/tags":
-		return "changing a template's tags"
-	case strings.Contains(path, "/templates") && (r.Method == http.MethodPost || r.Method == http.MethodPatch):
-		return "building or changing templates through the API (use agentenv pull or a snapshot)"
+	case strings.Contains(path, "/templates/") && r.Method == http.MethodPatch:
+		return "publishing templates"
 	}
 	return ""
 }
@@ -100,11 +105,12 @@ func newRouter(routes []route) http.Handler {
 		writeError(w, r, refuse(http.StatusMethodNotAllowed, "the route %.200q does not take %.20s", r.URL.Path, r.Method))
 	})
 	// A reference can have a slash in it, which not every client escapes, so those routes share a catch-all.
-	withRef := map[[2]string][]route{}
+	withRef, patterns := map[[2]string][]route{}, map[string]*regexp.Regexp{}
+	asPattern := strings.NewReplacer("{ref}", "(?P<ref>.*)", "{", "(?P<", "}", ">[^/]+)")
 	for _, rt := range routes {
 		if root, _, ok := strings.Cut(rt.path, "/templates/"); ok {
 			key := [2]string{rt.method, root + "/templates/*rest"}
-			withRef[key] = append(withRef[key], rt)
+			withRef[key], patterns[rt.path] = append(withRef[key], rt), regexp.MustCompile("^"+asPattern.Replace(rt.path)+"$")
 			continue
 		}
 		router.Handle(rt.method, strings.Replace(rt.path, "{id}", ":id", 1), func(w http.ResponseWriter, r *http.Request, p httprouter.Params) {
@@ -114,10 +120,11 @@ func newRouter(routes []route) http.Handler {
 	for key, group := range withRef {
 		router.HandlerFunc(key[0], key[1], func(w http.ResponseWriter, r *http.Request) {
 			for _, rt := range group {
-				before, after, _ := strings.Cut(rt.path, "{ref}")
-				rest, starts := strings.CutPrefix(r.URL.Path, before)
-				if ref, ends := strings.CutSuffix(rest, after); starts && ends {
-					rt.serve(w, r, ref)
+				if match := patterns[rt.path].FindStringSubmatch(r.URL.Path); match != nil {
+					for i, name := range patterns[rt.path].SubexpNames() {
+						r.SetPathValue(name, match[i])
+					}
+					rt.serve(w, r, r.PathValue("ref"))
 					return
 				}
 			}

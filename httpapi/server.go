@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"agentenv/auth"
+	"agentenv/internal/ids"
 	"agentenv/sandbox"
 	"agentenv/templates"
 )
@@ -36,13 +37,15 @@ type Config struct {
 type API struct {
 	Config
 	proxy *proxy
+	// secret signs the links for uploads.
+	secret string
 	// answering is held shared by each control request.
 	answering sync.RWMutex
 }
 
 // New returns the API.
 func New(config Config) *API {
-	return &API{Config: config, proxy: newProxy(config.Sandboxes)}
+	return &API{Config: config, proxy: newProxy(config.Sandboxes), secret: ids.Hex(32)}
 }
 
 // Public returns the handler for the network. The key is checked before routing, so no route can be without it.
@@ -74,6 +77,10 @@ func (a *API) front(control http.HandlerFunc) http.Handler {
 		case a.proxy.serve(w, r): // first, because a sandbox has a /health too
 		case r.Method == http.MethodGet && r.URL.Path == "/health":
 			w.WriteHeader(http.StatusNoContent)
+		case r.Method == http.MethodPut && strings.HasPrefix(r.URL.Path, uploadsPath):
+			if err := a.upload(w, r); err != nil {
+				writeError(w, r, err)
+			}
 		default:
 			a.answering.RLock()
 			defer a.answering.RUnlock()

@@ -25,7 +25,7 @@ type taggedBuild struct {
 func newestBuild(t templates.Template) taggedBuild { return taggedBuild{t, t.Builds[len(t.Builds)-1]} }
 
 func (b taggedBuild) snapshot() Snapshot {
-	s := Snapshot{SnapshotID: b.template.Reference(b.build.Tags[0]), Names: []string{}, SandboxID: b.build.SandboxID, CreatedAt: b.build.CreatedAt}
+	s := Snapshot{SnapshotID: b.template.Reference(b.build.Label()), Names: []string{}, SandboxID: b.build.SandboxID, CreatedAt: b.build.CreatedAt}
 	if b.template.Name != "" {
 		s.Names = renderAll(b.build.Tags, b.template.Reference)
 	}

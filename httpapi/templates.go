@@ -10,9 +10,6 @@ import (
 	"agentenv/templates"
 )
 
-// ready is the status of every build, since one is recorded only when it is whole.
-const ready = "ready"
-
 type buildSizes struct {
 	BuildID     string `json:"buildID"`
 	CPUCount    int    `json:"cpuCount"`
@@ -31,11 +28,19 @@ type buildInfo struct {
 	Tags       []string  `json:"tags"`
 	CreatedAt  time.Time `json:"createdAt"`
 	UpdatedAt  time.Time `json:"updatedAt"`
-	FinishedAt time.Time `json:"finishedAt"`
+	FinishedAt time.Time `json:"finishedAt,omitzero"`
 }
 
 func describeBuild(b templates.Build) buildInfo {
-	return buildInfo{sizesOf(b), ready, b.Tags, b.CreatedAt, b.CreatedAt, b.CreatedAt}
+	return buildInfo{sizesOf(b), templates.Ready, append([]string{}, b.Tags...), b.CreatedAt, b.CreatedAt, b.CreatedAt}
+}
+
+func describeJob(j templates.Job) buildInfo {
+	info := buildInfo{buildSizes{BuildID: j.ID, CPUCount: j.Size.VCPUs, MemoryMB: j.Size.MemoryMiB}, j.Status, j.Tags, j.CreatedAt, j.UpdatedAt, time.Time{}}
+	if j.Status == templates.Failed {
+		info.FinishedAt = j.UpdatedAt
+	}
+	return info
 }
 
 // Template has the fields of both of E2B's shapes for a template.
@@ -60,7 +65,7 @@ func (a *API) describeTemplate(t templates.Template) Template {
 	build := t.Default()
 	info := Template{
 		TemplateID: t.ID, buildSizes: sizesOf(build), Names: []string{}, Aliases: []string{}, IsDefault: t.Name == templates.Base,
-		BuildStatus: ready, BuildCount: len(t.Builds), CreatedAt: t.CreatedAt, UpdatedAt: newestBuild(t).build.CreatedAt,
+		BuildStatus: templates.Ready, BuildCount: len(t.Builds), CreatedAt: t.CreatedAt, UpdatedAt: newestBuild(t).build.CreatedAt,
 	}
 	if t.Name != "" {
 		info.Names, info.Aliases = []string{templates.Team + "/" + t.Name}, []string{t.Name}
@@ -113,7 +118,7 @@ func getAlias(w http.ResponseWriter, _ *http.Request, t templates.Template) erro
 }
 
 func listTags(w http.ResponseWriter, _ *http.Request, t templates.Template) error {
-	var tags []map[string]any
+	tags := []map[string]any{}
 	for _, b := range t.Builds {
 		for _, tag := range b.Tags {
 			tags = append(tags, map[string]any{"tag": tag, "buildID": b.ID, "createdAt": b.CreatedAt})
@@ -122,14 +127,15 @@ func listTags(w http.ResponseWriter, _ *http.Request, t templates.Template) erro
 	return writeJSON(w, http.StatusOK, tags)
 }
 
-func listBuilds(w http.ResponseWriter, r *http.Request, t templates.Template) error {
+func (a *API) listBuilds(w http.ResponseWriter, r *http.Request, t templates.Template) error {
 	// admits reports whether a filter is absent or names one of values.
 	admits := func(filter string, values ...string) bool {
 		wanted := strings.Join(r.URL.Query()[filter], ",")
 		return wanted == "" || slices.ContainsFunc(strings.Split(wanted, ","), func(v string) bool { return slices.Contains(values, v) })
 	}
-	builds := slices.DeleteFunc(slices.Clone(t.Builds), func(b templates.Build) bool { return !admits("statuses", ready) || !admits("tags", b.Tags...) })
-	return writePage(w, r.URL.Query(), builds, func(b templates.Build) cursor { return cursorAt(b.CreatedAt, b.ID) }, describeBuild)
+	builds := slices.Concat(renderAll(t.Builds, describeBuild), renderAll(a.Templates.Builder.Unbuilt(t), describeJob))
+	builds = slices.DeleteFunc(builds, func(b buildInfo) bool { return !admits("statuses", b.Status) || !admits("tags", b.Tags...) })
+	return writePage(w, r.URL.Query(), builds, func(b buildInfo) cursor { return cursorAt(b.CreatedAt, b.BuildID) }, func(b buildInfo) buildInfo { return b })
 }
 
 func (a *API) deleteTemplate(w http.ResponseWriter, _ *http.Request, ref string) error {

@@ -60,13 +60,28 @@ func (a *admission) awaitMemory(ctx context.Context) (Memory, error) {
 	}
 }
 
-func (a *admission) admit(ctx context.Context, memoryMiB int) error {
+// diskShortage says why the disk cannot take so much more, if it cannot.
+func (a *admission) diskShortage(moreMiB int) string {
 	var fs syscall.Statfs_t
 	if syscall.Statfs(a.DataDir, &fs) == nil {
-		if free, kept := int(fs.Bavail*uint64(fs.Bsize)>>20), int(a.reserve.Load()>>20); free-kept < a.MinFreeDiskMiB {
-			return fmt.Errorf("%w: %s for its disk: %d MiB are free, %d are kept for pauses, and limits.min_free_disk_mib is %d",
-				ErrFull, fullWords, free, kept, a.MinFreeDiskMiB)
+		if free, kept := int(fs.Bavail*uint64(fs.Bsize)>>20), int(a.reserve.Load()>>20); free-kept-moreMiB < a.MinFreeDiskMiB {
+			return fmt.Sprintf("%d MiB are free, %d are kept for pauses, and limits.min_free_disk_mib is %d", free, kept, a.MinFreeDiskMiB)
 		}
+	}
+	return ""
+}
+
+// RoomFor refuses a file that would eat into what sandboxes need of the disk.
+func (m *Manager) RoomFor(bytes int64) error {
+	if shortage := m.admission.diskShortage(int(bytes >> 20)); shortage != "" {
+		return fmt.Errorf("%w: %s", syscall.ENOSPC, shortage)
+	}
+	return nil
+}
+
+func (a *admission) admit(ctx context.Context, memoryMiB int) error {
+	if shortage := a.diskShortage(0); shortage != "" {
+		return fmt.Errorf("%w: %s for its disk: %s", ErrFull, fullWords, shortage)
 	}
 	host, err := a.awaitMemory(ctx)
 	if err != nil {
@@ -90,4 +105,9 @@ func (a *admission) add(sign, memoryMiB int) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.running, a.promisedMiB = a.running+sign, a.promisedMiB+sign*memoryMiB
+}
+
+// Admit counts a VM that is no sandbox against the host's limits, until release is called.
+func (m *Manager) Admit(ctx context.Context, memoryMiB int) (release func(), err error) {
+	return func() { m.admission.add(-1, memoryMiB) }, m.admission.admit(ctx, memoryMiB)
 }

@@ -68,6 +68,11 @@ func (b *Launcher) FromImage(ctx context.Context, description, image string, sha
 	return b.onBlank(ctx, Launch{Description: description}, shape, drives{image: image})
 }
 
+// FromDisk starts a VM afresh from the disk of a snapshot.
+func (b *Launcher) FromDisk(ctx context.Context, description, snapshot string, shape Shape) (*VM, error) {
+	return b.restoreOrRestart(ctx, launch{Launch: Launch{Description: description, Snapshot: snapshot}, shape: shape, fromDisk: true, responsive: true})
+}
+
 // onBlank restores the blank with other content behind its drives, and mounts that. It is as good as a boot, and far quicker.
 func (b *Launcher) onBlank(ctx context.Context, l Launch, shape Shape, behind drives) (vm *VM, err error) {
 	if l.Snapshot, err = b.holdBlank(ctx, shape.VCPUs, shape.MemoryMiB); err != nil {

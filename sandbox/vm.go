@@ -79,6 +79,17 @@ func (vm *VM) Ask(ctx context.Context, call func(context.Context, *guest.Client)
 	return nil
 }
 
+// Work makes a call to the agent that only ctx limits.
+func (vm *VM) Work(ctx context.Context, call func(context.Context, *guest.Client) error) error {
+	err := call(ctx, vm.agent)
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	} else if err != nil && vm.Life().Err() != nil {
+		return vm.slot.Explain(err)
+	}
+	return err
+}
+
 func (vm *VM) ask(ctx context.Context, patience time.Duration, call func(context.Context) error) error {
 	defer timing.Begin(ctx, timing.Guest)()
 	limit := patience * vm.engine.guestLimit

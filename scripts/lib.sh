@@ -31,9 +31,9 @@ in_cache() {
   exec {lock}>&-
 }
 
-# download_guest_files fetches what agentenv setup needs into the cache, once.
+# download_guest_files [FLAG] fetches what agentenv setup needs into the cache, once.
 download_guest_files() {
-  agentenv setup --download "$AGENTENV_CACHE/files" 2>&1 | sed -u '/\.\.\.$/d; /done in 0.0 s$/d' >&2
+  agentenv setup "$@" --download "$AGENTENV_CACHE/files" 2>&1 | sed -u '/\.\.\.$/d; /done in 0.0 s$/d' >&2
 }
 
 # write_settings FILE gives a test server FIRECRACKER_BIN, if that is set, and the lines on standard input.

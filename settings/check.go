@@ -48,6 +48,8 @@ func (s *Settings) complete() error {
 		require(len(dns) <= 2 && !slices.ContainsFunc(dns, func(a netip.Addr) bool { return !a.Is4() || a.IsLoopback() }),
 			"network.dns takes up to two IPv4 addresses, and none on loopback"),
 		require(s.Cache.MaxSize >= 16<<20, "cache.max_size must be at least 16MiB"),
+		between("builds.parallel", s.Builds.Parallel, 1, 256),
+		between("builds.timeout_seconds", s.Builds.TimeoutSeconds, 1, 7*24*3600),
 		absolute("registries.ca_file", s.Registries.CAFile, false), absolute("registries.docker_config", s.Registries.DockerConfig, false),
 		between("registries.outage_seconds", s.Registries.OutageSeconds, 1, 300),
 		hosts("registries.plain_http", validHost, s.Registries.PlainHTTP...), s.checkMirrors(),

@@ -68,6 +68,12 @@ type Settings struct {
 		MaxSize Size `toml:"max_size"`
 		MinFree Size `toml:"min_free"`
 	} `toml:"cache"`
+	Builds struct {
+		Parallel       int  `toml:"parallel"`
+		TimeoutSeconds int  `toml:"timeout_seconds"`
+		MaxCacheSize   Size `toml:"max_cache_size"`
+		MaxUploadsSize Size `toml:"max_uploads_size"`
+	} `toml:"builds"`
 	Registries struct {
 		PlainHTTP     []string            `toml:"plain_http"`
 		CAFile        string              `toml:"ca_file"`
@@ -93,6 +99,7 @@ func defaults() Settings {
 	s.Limits.MaxRunning, s.Limits.MaxTimeoutSeconds = 1024, 30*24*3600
 	s.Limits.MinFreeMemoryMiB, s.Limits.MinFreeDiskMiB = 256, 1024
 	s.Cache.MaxSize, s.Cache.MinFree, s.Registries.OutageSeconds = 50<<30, 2<<30, 120
+	s.Builds.Parallel, s.Builds.TimeoutSeconds, s.Builds.MaxCacheSize, s.Builds.MaxUploadsSize = 8, 2*3600, 20<<30, 10<<30
 	s.Network.Subnet = netip.MustParsePrefix("10.213.0.0/16")
 	s.Setup.DebianMirror, s.Setup.DebianSecurityMirror = "http://deb.debian.org/debian", "http://deb.debian.org/debian-security"
 	return s

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -26,6 +27,8 @@ var basePackages = []string{
 	"bash", "sudo", "python3", "python-is-python3", "python3-pip", "python3-venv", "git", "curl", "ca-certificates",
 	"ncurses-bin", "ncurses-base", "procps", "iproute2", "kmod", "less", "netbase",
 }
+
+var interpreterPackages = []string{"python3-ipykernel", "python3-jupyter-client", "python3-tornado", "python3-pandas", "python3-matplotlib", "nodejs"}
 
 // Debian is where Debian's packages come from. apt checks each against the archive's signatures.
 type Debian struct{ Mirror, SecurityMirror string }
@@ -121,14 +124,23 @@ APT::Sandbox::User "root"; Acquire::Languages "none"; Acquire::Retries "3";
 
 // FetchBase builds the base template's root filesystem from Debian's packages into dir, unless it is there.
 func (d Debian) FetchBase(ctx context.Context, dir string) error {
-	return fetchOnce(filepath.Join(dir, BaseFile), func(scratch string) (string, error) {
+	return d.fetchSystem(ctx, filepath.Join(dir, BaseFile), basePackages)
+}
+
+// FetchInterpreter does the same for the code interpreter.
+func (d Debian) FetchInterpreter(ctx context.Context, dir string) error {
+	return d.fetchSystem(ctx, filepath.Join(dir, InterpreterFile), slices.Concat(basePackages, interpreterPackages))
+}
+
+func (d Debian) fetchSystem(ctx context.Context, path string, packages []string) error {
+	return fetchOnce(path, func(scratch string) (string, error) {
 		sources, err := d.sources()
 		if err != nil {
 			return "", err
 		}
-		tar := filepath.Join(scratch, BaseFile)
+		tar := filepath.Join(scratch, "system.tar")
 		_, err = output(exec.CommandContext(ctx, "mmdebstrap", append([]string{
-			"--variant=apt", "--architectures=amd64", "--include=" + strings.Join(basePackages, ","),
+			"--variant=apt", "--architectures=amd64", "--include=" + strings.Join(packages, ","),
 			// A sandbox is its user's own machine, in which a plain pip install should work.
 			`--customize-hook=rm -f "$1"/usr/lib/python3*/EXTERNALLY-MANAGED`,
 			suite, tar,

@@ -14,6 +14,7 @@ const (
 	KernelFile      = "kernel.deb"
 	ShellFile       = "busybox.deb"
 	BaseFile        = "base.tar"
+	InterpreterFile = "code-interpreter.tar"
 	FirecrackerFile = "firecracker.tgz"
 )
 

@@ -3,6 +3,7 @@ package templates
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -25,11 +26,14 @@ type Config struct {
 	Defaults Size
 	// AutomaticBytes bounds the automatic templates that nothing uses.
 	AutomaticBytes int64
+	Builds         BuildConfig
 }
 
 // Catalog is the templates of this host.
 type Catalog struct {
 	Config
+	// Builder makes templates from recipes.
+	Builder   *Builder
 	launcher  *sandbox.Launcher
 	automatic *automatics
 	sandboxes *sandbox.Manager
@@ -61,7 +65,13 @@ func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager
 	if c.automatic, err = openAutomatics(db, c.collector); err != nil {
 		return nil, err
 	}
-	c.collector.Trim = func(ctx context.Context) (int64, error) { return c.trim(ctx, c.AutomaticBytes) }
+	if c.Builder, err = openBuilder(db, c); err != nil {
+		return nil, err
+	}
+	c.collector.Trim = func(ctx context.Context) (int64, error) {
+		reserved, err := c.trim(ctx, c.AutomaticBytes)
+		return reserved, errors.Join(err, c.Builder.steps.trim(ctx, c.Builds.StepBytes))
+	}
 	all, err := c.table.All()
 	for _, t := range all {
 		c.swap(Template{}, t)
@@ -99,7 +109,7 @@ func (c *Catalog) Find(reference string) (Template, error) {
 	defer c.mu.RUnlock()
 	t := c.findLocked(SplitName(reference).Name)
 	if t.ID == "" {
-		return t, fmt.Errorf("template %.200q was %w: it does not exist", reference, sandbox.ErrNotFound)
+		return t, notFound(reference)
 	}
 	return t, nil
 }
@@ -122,14 +132,16 @@ func (c *Catalog) hold(reference string) (Template, Build, error) {
 	case ok:
 		c.collector.Hold(build.Snapshot)
 		return t, build, nil
-	case t.ID != "":
+	case t.ID != "" && (name.Name != Interpreter || name.Tag != ""):
 		return t, build, fmt.Errorf("template %.200q was %w: that tag does not exist", reference, sandbox.ErrNotFound)
 	case !c.launcher.Installed():
 		return t, build, sandbox.ErrNotSetUp
+	case name.Name == Interpreter:
+		return t, build, fmt.Errorf("template %q was %w: it does not exist yet; run agentenv setup --code-interpreter on the host", Interpreter, sandbox.ErrNotFound)
 	case name.Name == Base:
 		return t, build, fmt.Errorf("%w: it has no template %q; run agentenv setup on the host", sandbox.ErrUnavailable, Base)
 	}
-	return t, build, fmt.Errorf("template %.200q was %w: it does not exist; make it with agentenv pull, or name an image with its registry, as in docker.io/library/python:3.13", reference, sandbox.ErrNotFound)
+	return t, build, fmt.Errorf("template %.200q was %w: it does not exist; build it, make it with agentenv pull, or name an image with its registry, as in docker.io/library/python:3.13", reference, sandbox.ErrNotFound)
 }
 
 // Create starts a sandbox from a template or an image. Zeros in size mean what that has.
@@ -163,10 +175,10 @@ func (c *Catalog) holdSized(ctx context.Context, reference string, size Size) (T
 	return t, build, err
 }
 
-// holdCurrent is hold, after making a build that is only an image again if the VMM or the CPU has changed.
+// holdCurrent is hold, after making a build again, where that is possible, if the VMM or the CPU has changed.
 func (c *Catalog) holdCurrent(ctx context.Context, reference string) (Template, Build, error) {
 	t, build, err := c.hold(reference)
-	if err != nil || build.Image == "" {
+	if err != nil || build.VMM == "" {
 		return t, build, err
 	}
 	identity, err := c.launcher.Identity(ctx)
@@ -186,7 +198,11 @@ func (c *Catalog) holdCurrent(ctx context.Context, reference string) (Template, 
 // rebuild makes a build again for this host's VMM and CPU. It goes on if the caller leaves, and the caller's retry joins it.
 func (c *Catalog) rebuild(ctx context.Context, templateID string, stale Build) error {
 	_, err, _ := c.rebuilds.Do(stale.Snapshot, func() (any, error) {
-		return nil, c.fromImage(context.WithoutCancel(ctx), stale, func(fresh Build) error {
+		remake := c.fromImage
+		if stale.Built != nil {
+			remake = c.Builder.finishAgain
+		}
+		return nil, remake(context.WithoutCancel(ctx), stale, func(fresh Build) error {
 			_, err := c.change(templateID, func(t Template) (Template, error) {
 				t.Builds = slices.Clone(t.Builds)
 				for i, b := range t.Builds {
@@ -225,14 +241,22 @@ func (c *Catalog) change(name string, edit func(Template) (Template, error)) (Te
 	return t, err
 }
 
-// add records a build under a name, or under a new ID alone if the name is empty.
+// named returns t, or if that is the zero Template a new one. Without a name it is known by its ID alone.
+func (t Template) named(name string) Template {
+	switch {
+	case t.ID != "":
+		return t
+	case name == "":
+		return Template{ID: ids.New(), CreatedAt: time.Now().UTC()}
+	}
+	return Template{ID: idOf(name), Name: name, CreatedAt: time.Now().UTC()}
+}
+
+// add records a build under a name.
 func (c *Catalog) add(name Name, build Build) (Template, error) {
-	build.ID, build.Tags, build.CreatedAt = uuid.NewString(), []string{cmp.Or(name.Tag, DefaultTag)}, time.Now().UTC()
 	return c.change(name.Name, func(t Template) (Template, error) {
-		if t.ID == "" {
-			t = Template{ID: ids.New(), Name: name.Name, CreatedAt: build.CreatedAt}
-		}
-		return t.with(build), nil
+		build.ID, build.Tags, build.CreatedAt = uuid.NewString(), []string{cmp.Or(name.Tag, DefaultTag)}, time.Now().UTC()
+		return t.named(name.Name).with(build)
 	})
 }
 
@@ -274,14 +298,26 @@ func (c *Catalog) Delete(reference string) error {
 	name := SplitName(reference)
 	_, err := c.change(name.Name, func(t Template) (Template, error) {
 		build, found := t.find(name.Tag)
+		if t.ID == "" && name.Tag == "" && c.Builder.forget(name.Name, idOf(name.Name)) {
+			return t, errOnlyBuilding
+		}
 		if t.ID == "" || name.Tag != "" && !found {
-			return t, fmt.Errorf("template %.200q was %w", reference, sandbox.ErrNotFound)
+			return t, notFound(reference)
 		}
 		t.Builds = slices.DeleteFunc(slices.Clone(t.Builds), func(b Build) bool { return name.Tag == "" || b.ID == build.ID })
-		if users := c.sandboxes.List(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID }); len(t.Builds) == 0 && len(users) > 0 {
+		if len(t.Builds) > 0 {
+			return t, nil
+		}
+		if users := c.sandboxes.List(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID }); len(users) > 0 {
 			return t, fmt.Errorf("template %.200q is %w by %d running or paused sandboxes, such as %s", reference, ErrInUse, len(users), users[0].ID)
 		}
+		c.Builder.forget(t.ID)
 		return t, nil
 	})
+	if errors.Is(err, errOnlyBuilding) {
+		return nil
+	}
 	return err
 }
+
+var errOnlyBuilding = errors.New("the template has had no build that succeeded")

@@ -8,6 +8,8 @@ import (
 	"agentenv/sandbox"
 )
 
+const maxVCPUs, minMemory, maxMemory, minDisk, maxDisk = 32, 256, 256 << 10, 256, 1 << 20
+
 // Size is the size of a template's sandboxes.
 type Size struct {
 	VCPUs     int `json:"vcpus"`
@@ -17,7 +19,6 @@ type Size struct {
 
 // Check refuses a size that a VM cannot have.
 func (s Size) Check() error {
-	const maxVCPUs, minMemory, maxMemory, minDisk, maxDisk = 32, 256, 256 << 10, 256, 1 << 20
 	switch {
 	case s.VCPUs < 1 || s.VCPUs > maxVCPUs:
 		return fmt.Errorf("%w number of CPUs %d: use 1 to %d", ErrInvalid, s.VCPUs, maxVCPUs)

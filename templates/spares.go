@@ -86,17 +86,21 @@ func (c *Catalog) dropOrphans() error {
 	return c.automatic.drop(func(a *Automatic) bool { return a.Source == a.Image && !named[a.Image] })
 }
 
-// DropAutomatic deletes the automatic templates that no sandbox or snapshot uses.
+// DropAutomatic deletes the automatic templates that no sandbox or snapshot uses, and the cached steps of builds.
 func (c *Catalog) DropAutomatic(ctx context.Context) error {
+	if err := c.Builder.steps.drop(func(CachedStep) bool { return true }); err != nil {
+		return err
+	}
 	if _, err := c.trim(ctx, 0); err != nil {
 		return err
 	}
 	return c.collector.Collect(ctx)
 }
 
-// Forget gives up damaged snapshots that can be made again: blanks, automatic templates, and builds that are only an image.
+// Forget gives up damaged snapshots that can be made again: blanks, automatic templates, cached steps, and builds that are only an image.
 func (c *Catalog) Forget(ctx context.Context, damaged []string) error {
 	errs := []error{c.automatic.drop(func(a *Automatic) bool { return slices.Contains(damaged, a.Snapshot) })}
+	errs = append(errs, c.Builder.steps.drop(func(s CachedStep) bool { return slices.Contains(damaged, s.Snapshot) }))
 	for _, snapshot := range damaged {
 		errs = append(errs, c.launcher.DropBlank(snapshot))
 	}

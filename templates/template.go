@@ -1,7 +1,9 @@
-// Package templates names snapshots, and makes them from images.
+// Package templates names snapshots, and makes them from images and recipes.
 package templates
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"regexp"
@@ -17,10 +19,14 @@ import (
 const (
 	// Base is the template that the SDKs ask for when given none.
 	Base = "base"
+	// Interpreter is the one that the code interpreter's SDKs ask for.
+	Interpreter = "code-interpreter-v1"
 	// Team is the one team that everything belongs to. References may start with it.
 	Team = "default"
 	// DefaultTag is the tag meant by a reference without one.
 	DefaultTag = "default"
+
+	maxTags = 10000
 )
 
 // The failures that callers tell apart, besides those of package sandbox.
@@ -33,7 +39,7 @@ var (
 type Template struct {
 	ID   string `json:"id"`
 	Name string `json:"name,omitempty"`
-	// Builds has the newest last. Each has a tag: a build goes when another takes its last one.
+	// Builds has the newest last. A build goes when it loses its last tag, but for the newest few that a recipe made.
 	Builds    []Build   `json:"builds"`
 	CreatedAt time.Time `json:"createdAt"`
 }
@@ -46,12 +52,49 @@ type Build struct {
 	sandbox.Shape
 	// Image is set for a build that is only an image, and so can be made again for another VMM.
 	Image string `json:"image,omitempty"`
-	// VMM is what such a build was made for.
+	// Built is set for one that a recipe made, which can too.
+	Built *Built `json:"built,omitempty"`
+	// VMM is what those were made for.
 	VMM string `json:"vmm,omitempty"`
 	// SandboxID and Env are set for a snapshot of a sandbox.
 	SandboxID string            `json:"sandboxID,omitempty"`
 	Env       map[string]string `json:"env,omitempty"`
 	CreatedAt time.Time         `json:"createdAt"`
+}
+
+// Built is what is kept of a recipe.
+type Built struct {
+	// Key is the same for builds that would come out the same.
+	Key string `json:"key"`
+	// OtherIDs are those of the requests that were merged into this build.
+	OtherIDs []string `json:"otherIDs,omitempty"`
+	// Env and Start pass to the builds that start from this one.
+	Env   map[string]string `json:"env,omitempty"`
+	Start *Start            `json:"start,omitempty"`
+}
+
+// Start is what runs before a build's snapshot is taken.
+type Start struct {
+	Command string `json:"command,omitempty"`
+	Ready   string `json:"ready,omitempty"`
+	Scope   Scope  `json:"scope"`
+}
+
+// Scope is what a build's commands run with.
+type Scope struct {
+	User string `json:"user"`
+	Home string `json:"home"`
+	// Dir is empty for the home.
+	Dir string            `json:"dir,omitempty"`
+	Env map[string]string `json:"env,omitempty"`
+}
+
+// Label is a tag of the build, or else its ID.
+func (b Build) Label() string {
+	if len(b.Tags) == 0 {
+		return b.ID
+	}
+	return b.Tags[0]
 }
 
 // Reference returns the full name of a tag of the template, which every call accepts.
@@ -72,25 +115,60 @@ func (t Template) Default() Build {
 
 func (t Template) find(tagOrID string) (Build, bool) {
 	for _, b := range t.Builds {
-		if b.ID == tagOrID || slices.Contains(b.Tags, tagOrID) {
+		if b.ID == tagOrID || slices.Contains(b.Tags, tagOrID) || b.Built != nil && slices.Contains(b.Built.OtherIDs, tagOrID) {
 			return b, true
 		}
 	}
 	return Build{}, false
 }
 
-// with returns the template with a new build, which takes its tags from the others.
-func (t Template) with(build Build) Template {
+// maxUntagged is how many builds of recipes stay reachable by ID alone.
+const maxUntagged = 4
+
+// without returns the template less some tags.
+func (t Template) without(tags []string) Template {
 	var builds []Build
-	for _, b := range t.Builds {
-		b.Tags = slices.DeleteFunc(slices.Clone(b.Tags), func(tag string) bool { return slices.Contains(build.Tags, tag) })
-		if len(b.Tags) > 0 {
-			builds = append(builds, b)
+	untagged := 0
+	for _, b := range slices.Backward(t.Builds) {
+		b.Tags = slices.DeleteFunc(slices.Clone(b.Tags), func(tag string) bool { return slices.Contains(tags, tag) })
+		if len(b.Tags) == 0 {
+			if untagged++; b.Built == nil || untagged > maxUntagged {
+				continue
+			}
 		}
+		builds = append(builds, b)
 	}
-	builds = append(builds, build)
+	slices.Reverse(builds)
 	t.Builds = builds
 	return t
+}
+
+// with returns the template with a build, in place of any with its ID. It takes its tags from the others.
+func (t Template) with(build Build) (Template, error) {
+	build.Tags = slices.Compact(slices.Sorted(slices.Values(build.Tags)))
+	t.Builds = slices.Clone(t.Builds)
+	at := slices.IndexFunc(t.Builds, func(b Build) bool { return b.ID == build.ID })
+	if at < 0 {
+		at, t.Builds = len(t.Builds), append(t.Builds, build)
+	}
+	// A tag that none can have keeps it from being dropped.
+	t.Builds[at].Tags = []string{""}
+	t = t.without(build.Tags)
+	t.Builds[slices.IndexFunc(t.Builds, func(b Build) bool { return b.ID == build.ID })] = build
+	tags := 0
+	for _, b := range t.Builds {
+		tags += len(b.Tags)
+	}
+	if tags > maxTags {
+		return t, fmt.Errorf("%w tag: a template can have %d; remove some", ErrInvalid, maxTags)
+	}
+	return t, nil
+}
+
+// idOf is the ID of a template that is yet to be made, which a build has to give out in advance.
+func idOf(name string) string {
+	sum := sha256.Sum256([]byte(Team + "/" + name))
+	return hex.EncodeToString(sum[:10])
 }
 
 // Name is a reference, [team/]name[:tag], taken apart.
@@ -116,8 +194,15 @@ func ParseName(reference string) (Name, error) {
 	if !validName.MatchString(n.Name) {
 		return n, fmt.Errorf("%w name %.200q: use up to 128 letters, digits, hyphens and underscores, then optionally :tag", ErrInvalid, reference)
 	}
-	if strings.Contains(reference, ":") && (!validTag.MatchString(n.Tag) || uuid.Validate(n.Tag) == nil) {
-		return n, fmt.Errorf("%w tag %.200q: use up to 128 letters, digits, dots, hyphens and underscores, but not a UUID", ErrInvalid, n.Tag)
+	if strings.Contains(reference, ":") {
+		return n, checkTag(n.Tag)
 	}
 	return n, nil
+}
+
+func checkTag(tag string) error {
+	if !validTag.MatchString(tag) || uuid.Validate(tag) == nil {
+		return fmt.Errorf("%w tag %.200q: use up to 128 letters, digits, dots, hyphens and underscores, but not a UUID", ErrInvalid, tag)
+	}
+	return nil
 }

@@ -208,9 +208,17 @@ func (s *server) openSandboxes(context.Context) (err error) {
 		c.Sandboxes.Close()
 		s.inUse = s.count(sandbox.Running) > 0
 	})
+	builds := s.settings.Builds
 	c.Templates, err = templates.Open(s.db, c.Launcher, c.Sandboxes, templates.Config{
 		Defaults: defaults, AutomaticBytes: imagecache.Config{MaxBytes: int64(s.settings.Cache.MaxSize)}.TemplateBytes(),
+		Builds: templates.BuildConfig{
+			UploadsDir: s.settings.Data("uploads"), UploadBytes: int64(builds.MaxUploadsSize), StepBytes: int64(builds.MaxCacheSize),
+			Parallel: builds.Parallel, Timeout: time.Duration(builds.TimeoutSeconds) * time.Second,
+		},
 	})
+	if err == nil {
+		s.onClose(c.Templates.Builder.Close)
+	}
 	return err
 }
 

@@ -30,6 +30,7 @@ func (a *app) setupCommand() *cobra.Command {
 	from := cmd.Flags().String("from", "", "take the files from this `folder` and use no network")
 	download := cmd.Flags().String("download", "", "only fetch the files that are missing from this `folder`, for --from")
 	ifNeeded := cmd.Flags().Bool("if-needed", false, "after a setup that succeeded, only install a Firecracker release that is missing")
+	interpreter := cmd.Flags().Bool("code-interpreter", false, "also make the template "+templates.Interpreter+"; after a setup that succeeded, only that")
 	cmd.MarkFlagsMutuallyExclusive("from", "download")
 	cmd.MarkFlagsMutuallyExclusive("if-needed", "download")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -38,10 +39,10 @@ func (a *app) setupCommand() *cobra.Command {
 			return err
 		}
 		todo := parts{firecracker: c.firecracker != "" && a.settings.Firecracker.Binary == "", guest: true}
-		if *ifNeeded && exists(a.settings.Data(setUpMark)) {
+		if (*ifNeeded || *interpreter && *download == "") && exists(a.settings.Data(setUpMark)) {
 			todo = parts{firecracker: todo.firecracker && !exists(c.firecracker)}
 		}
-		switch {
+		switch todo.interpreter = *interpreter; {
 		case *download != "":
 			return a.download(cmd.Context(), *download, todo)
 		case todo == parts{}:
@@ -57,8 +58,8 @@ func (a *app) setupCommand() *cobra.Command {
 	return cmd
 }
 
-// parts is what setup is to install: the pinned Firecracker, and the kernel with the template base.
-type parts struct{ firecracker, guest bool }
+// parts is what setup is to install: the pinned Firecracker, the kernel with the template base, and the code interpreter.
+type parts struct{ firecracker, guest, interpreter bool }
 
 // setUpMark is an empty file in the data folder of a host whose setup has passed its test.
 const setUpMark = "setup.done"
@@ -76,6 +77,11 @@ func (a *app) download(ctx context.Context, dir string, todo parts) error {
 	debian := setup.Debian{Mirror: a.settings.Setup.DebianMirror, SecurityMirror: a.settings.Setup.DebianSecurityMirror}
 	if todo.firecracker {
 		if err := step("Fetching Firecracker "+setup.Firecracker.Version, func() error { return setup.Firecracker.Fetch(ctx, dir) }); err != nil {
+			return err
+		}
+	}
+	if todo.interpreter {
+		if err := step("Fetching Jupyter, pandas and Node from Debian", func() error { return debian.FetchInterpreter(ctx, dir) }); err != nil {
 			return err
 		}
 	}
@@ -134,7 +140,10 @@ func (a *app) setUp(ctx context.Context, files string, c choices, todo parts) (e
 }
 
 func (a *app) install(ctx context.Context, files string, todo parts) error {
-	for name, needed := range map[string]bool{setup.KernelFile: todo.guest, setup.ShellFile: todo.guest, setup.BaseFile: todo.guest, setup.FirecrackerFile: todo.firecracker} {
+	for name, needed := range map[string]bool{
+		setup.KernelFile: todo.guest, setup.ShellFile: todo.guest, setup.BaseFile: todo.guest,
+		setup.FirecrackerFile: todo.firecracker, setup.InterpreterFile: todo.interpreter,
+	} {
 		if _, err := os.Stat(filepath.Join(files, name)); err != nil && needed {
 			return fmt.Errorf("%w; agentenv setup --download makes such a folder", err)
 		}
@@ -151,6 +160,11 @@ func (a *app) install(ctx context.Context, files string, todo parts) error {
 	}
 	if todo.guest {
 		if err := a.installGuest(ctx, files); err != nil {
+			return err
+		}
+	}
+	if todo.interpreter {
+		if err := step("Making the template "+templates.Interpreter, func() error { return a.admin().makeInterpreter(ctx, files) }); err != nil {
 			return err
 		}
 	}

@@ -2,18 +2,7 @@
 import assert from 'node:assert/strict'
 import { spawnSync } from 'node:child_process'
 import { test } from 'node:test'
-import { eventually, listAll } from './harness.js'
-
-function e2b(args, input = '') {
-  const env = { ...process.env, NO_UPDATE_NOTIFIER: '1', NO_COLOR: '1' }
-  return spawnSync(`${import.meta.dirname}/node_modules/.bin/e2b`, args, { env, input, encoding: 'utf8' })
-}
-
-function output(...args) {
-  const { status, stdout, stderr } = e2b(args)
-  assert.equal(status, 0, `e2b ${args.join(' ')}: ${stdout}${stderr}`)
-  return stdout
-}
+import { e2b, eventually, listAll, output } from './harness.js'
 
 test('the sandbox commands', async () => {
   output('sandbox', 'create', '--detach', '--timeout', '600')

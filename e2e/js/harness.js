@@ -1,4 +1,5 @@
 import assert from 'node:assert/strict'
+import { spawnSync } from 'node:child_process'
 import { afterEach } from 'node:test'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { Sandbox } from 'e2b'
@@ -26,4 +27,15 @@ export async function eventually(probe, what) {
   for (const deadline = Date.now() + 120_000; !(await probe()); await sleep(100)) {
     assert.ok(Date.now() < deadline, `gave up waiting until ${what}`)
   }
+}
+
+export function e2b(args, input = '') {
+  const env = { ...process.env, NO_UPDATE_NOTIFIER: '1', NO_COLOR: '1' }
+  return spawnSync(`${import.meta.dirname}/node_modules/.bin/e2b`, args, { env, input, encoding: 'utf8' })
+}
+
+export function output(...args) {
+  const { status, stdout, stderr } = e2b(args)
+  assert.equal(status, 0, `e2b ${args.join(' ')}: ${stdout}${stderr}`)
+  return stdout
 }

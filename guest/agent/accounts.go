@@ -110,19 +110,24 @@ func addDefaultUser() error {
 			return err
 		}
 	}
-	if _, err := user.Lookup(defaultUser); err != nil {
-		id := 1000
-		for idTaken(strconv.Itoa(id)) {
-			id++
-		}
-		if err := addAccount(defaultUser, id, "/home/"+defaultUser); err != nil {
-			return err
-		}
+	if err := ensureAccount(defaultUser); err != nil {
+		return err
 	}
 	if err := os.MkdirAll("/etc/sudoers.d", 0o755); err != nil {
 		return err
 	}
 	return os.WriteFile("/etc/sudoers.d/agentenv", []byte(defaultUser+" ALL=(ALL:ALL) NOPASSWD: ALL\n"), 0o440)
+}
+
+func ensureAccount(name string) error {
+	if _, err := user.Lookup(name); err == nil {
+		return nil
+	}
+	id := 1000
+	for idTaken(strconv.Itoa(id)) {
+		id++
+	}
+	return addAccount(name, id, "/home/"+name)
 }
 
 func idTaken(id string) bool {

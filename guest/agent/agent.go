@@ -45,6 +45,9 @@ func Run() error {
 	a.processes = newProcessTable(a.freezer, &a.activity)
 	a.peers.open = map[net.Conn]context.CancelFunc{}
 
+	if err := a.serveVariables(); err != nil {
+		return err
+	}
 	failed := make(chan error)
 	// The control port comes last: when it answers, all is ready.
 	for _, service := range []struct {

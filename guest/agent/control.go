@@ -14,19 +14,26 @@ import (
 	"agentenv/guest"
 )
 
+func plainErrors(fn func(http.ResponseWriter, *http.Request) error) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if err := fn(w, r); err != nil {
+			http.Error(w, err.Error(), http.StatusInternalServerError)
+		}
+	}
+}
+
 func control[In any](mux *http.ServeMux, path string, fn func(context.Context, In) error) {
-	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
+	mux.HandleFunc("POST "+path, plainErrors(func(w http.ResponseWriter, r *http.Request) error {
 		var in In
 		err := json.NewDecoder(r.Body).Decode(&in)
 		if err == nil {
 			err = fn(r.Context(), in)
 		}
-		if err != nil {
-			http.Error(w, err.Error(), http.StatusInternalServerError)
-			return
+		if err == nil {
+			w.WriteHeader(http.StatusNoContent)
 		}
-		w.WriteHeader(http.StatusNoContent)
-	})
+		return err
+	}))
 }
 
 func (a *agent) controlHandler() http.Handler {
@@ -39,6 +46,8 @@ func (a *agent) controlHandler() http.Handler {
 		return errors.Join(setClock(f.UnixNano), a.freezer.thaw(f.Token))
 	})
 	control(mux, guest.CallClock, func(_ context.Context, unixNano int64) error { return setClock(unixNano) })
+	mux.HandleFunc("POST "+guest.CallPrepare, plainErrors(a.prepare))
+	mux.HandleFunc("POST "+guest.CallCopy, plainErrors(a.copyIn))
 	mux.HandleFunc("POST "+guest.CallTunnel, a.tunnel)
 	mux.HandleFunc("POST "+guest.CallActivity, restHandler(func(w http.ResponseWriter, r *http.Request) error {
 		var query guest.ActivityQuery

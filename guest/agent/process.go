@@ -26,6 +26,7 @@ const (
 type process struct {
 	info   envd.ProcessInfo
 	cgroup string
+	alone  bool
 	// Exactly one of these is set, or neither for a command without input.
 	stdin, terminal *os.File
 
@@ -97,6 +98,9 @@ func (p *process) finish(deadline time.Time) {
 		defer time.AfterFunc(time.Until(deadline), p.killTree).Stop()
 	}
 	<-p.reaped
+	if p.alone {
+		_ = writeControl(p.cgroup+"/cgroup.kill", "1") // as in killTree
+	}
 	drained := make(chan struct{})
 	go func() { p.pumps.Wait(); close(drained) }()
 	var patience <-chan time.Time

@@ -14,15 +14,14 @@ import (
 	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
 
+	"agentenv/guest"
 	"agentenv/guest/envd"
 )
-
-const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 // environment builds a command's variables. Later sources win.
 func (a *agent) environment(acct account, requested map[string]string) map[string]string {
 	root, sandbox := a.defaults()
-	env := map[string]string{"PATH": defaultPath, "HOME": acct.home, "USER": acct.name, "LOGNAME": acct.name}
+	env := map[string]string{"PATH": guest.DefaultPath, "HOME": acct.home, "USER": acct.name, "LOGNAME": acct.name}
 	for _, pair := range root.Env {
 		if name, value, ok := strings.Cut(pair, "="); ok {
 			env[name] = value
@@ -30,7 +29,7 @@ func (a *agent) environment(acct account, requested map[string]string) map[strin
 	}
 	maps.Copy(env, sandbox)
 	maps.Copy(env, requested)
-	if env["PATH"] != defaultPath {
+	if env["PATH"] != guest.DefaultPath {
 		env[pathVariable] = env["PATH"]
 	}
 	return env
@@ -84,7 +83,7 @@ func (t *processTable) start(ctx context.Context, req *envd.StartRequest, acct a
 	}
 	defer t.freezer.gate.Release(1)
 	p := &process{
-		info: envd.ProcessInfo{Config: req.Process, Tag: req.Tag}, oomKills: oomKills(),
+		info: envd.ProcessInfo{Config: req.Process, Tag: req.Tag}, oomKills: oomKills(), alone: req.Alone,
 		reaped: make(chan struct{}), ended: make(chan struct{}), listeners: map[*listener]struct{}{},
 	}
 	first := p.listen()

@@ -34,6 +34,8 @@ type StartRequest struct {
 	PTY     *Terminal `json:"pty,omitempty"`
 	Tag     string    `json:"tag,omitempty"`
 	Stdin   *bool     `json:"stdin,omitempty"` // nil means true
+	// Alone is our extension: whatever the process has started is killed when it exits.
+	Alone bool `json:"alone,omitempty"`
 }
 
 // Selector names a process by PID or by tag.

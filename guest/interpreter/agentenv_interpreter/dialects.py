@@ -1,0 +1,54 @@
+"""What has to be said in each kernel's own language."""
+
+import json
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+@dataclass
+class Dialect:
+    argv: list[str]
+    # Code that sets a variable, or with None unsets it.
+    assign: Callable[[str, str | None], str]
+    # Code that gives the generators of random numbers a state that no other copy of the VM has.
+    reseed: str
+    warm_up: str = ""
+
+
+def python_assign(name: str, value: str | None) -> str:
+    environ = "__import__('os').environ"
+    return f"{environ}.pop({name!r}, None)" if value is None else f"{environ}[{name!r}] = {value!r}"
+
+
+def javascript_assign(name: str, value: str | None) -> str:
+    target = f"process.env[{json.dumps(name)}]"
+    return f"delete {target};" if value is None else f"{target} = {json.dumps(value)};"
+
+
+def bash_assign(name: str, value: str | None) -> str:
+    if not re.fullmatch(r"[a-zA-Z_]\w*", name, re.ASCII):
+        return ":"  # a shell has no such variable
+    return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+
+
+def child_kernel(language: str) -> list[str]:
+    return [sys.executable, str(HERE / "child_kernel.py"), language, "-f", "{connection_file}"]
+
+
+DIALECTS = {
+    "python": Dialect(
+        [sys.executable, str(HERE / "python_kernel.py"), "-f", "{connection_file}"],
+        python_assign,
+        "get_ipython().kernel.reseed()",
+        "get_ipython().kernel.warm_up()",
+    ),
+    "javascript": Dialect(child_kernel("javascript"), javascript_assign, "__agentenv.reseed();"),
+    "bash": Dialect(child_kernel("bash"), bash_assign, "RANDOM=$SRANDOM"),
+}
+ALIASES = {"js": "javascript", "python3": "python", "sh": "bash"}

@@ -1,0 +1,171 @@
+package httpapi
+
+import (
+	"cmp"
+	"encoding/json"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"github.com/google/go-containerregistry/pkg/authn"
+
+	"agentenv/imagecache"
+	"agentenv/templates"
+)
+
+// Reserved is the answer to the first call of a build.
+type Reserved struct {
+	TemplateID string   `json:"templateID"`
+	BuildID    string   `json:"buildID"`
+	Names      []string `json:"names"`
+	Aliases    []string `json:"aliases"`
+	Tags       []string `json:"tags"`
+	Public     bool     `json:"public"`
+}
+
+type reserveRequest struct {
+	Name string `json:"name"`
+	// Alias is what older clients call the name.
+	Alias string   `json:"alias"`
+	Tags  []string `json:"tags"`
+	sizes
+	MaxCPUCount   *int `json:"maxCpuCount"`
+	MaxMemoryMB   *int `json:"maxMemoryMB"`
+	MinFreeDiskMB int  `json:"minFreeDiskMb"`
+}
+
+func (a *API) reserveBuild(w http.ResponseWriter, r *http.Request, _ string) error {
+	req, err := readJSON[reserveRequest](w, r)
+	if err != nil {
+		return err
+	}
+	size, err := (&createRequest{sizes: req.sizes}).size()
+	switch {
+	case err != nil:
+		return err
+	case req.MaxCPUCount != nil && *req.MaxCPUCount != size.VCPUs, req.MaxMemoryMB != nil && *req.MaxMemoryMB != size.MemoryMiB:
+		return unsupported("resizable templates (maxCpuCount, maxMemoryMB)")
+	case req.MinFreeDiskMB < 0 || req.MinFreeDiskMB > 900<<10:
+		return badRequest("minFreeDiskMb must be from 0 to %d", 900<<10)
+	}
+	job, err := a.Templates.Builder.Reserve(cmp.Or(req.Name, req.Alias), req.Tags, size, req.MinFreeDiskMB)
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusAccepted, Reserved{job.TemplateID, job.ID, []string{templates.Team + "/" + job.Name}, []string{job.Name}, job.Tags, false})
+}
+
+// BuildRequest is a recipe as the SDKs send it.
+type BuildRequest struct {
+	FromImage    string           `json:"fromImage,omitempty"`
+	FromTemplate string           `json:"fromTemplate,omitempty"`
+	Registry     *registryLogin   `json:"fromImageRegistry,omitempty"`
+	Steps        []templates.Step `json:"steps"`
+	StartCmd     string           `json:"startCmd,omitempty"`
+	ReadyCmd     string           `json:"readyCmd,omitempty"`
+	Force        bool             `json:"force"`
+}
+
+type registryLogin struct {
+	Type               string `json:"type"`
+	Username           string `json:"username"`
+	Password           string `json:"password"`
+	ServiceAccountJSON string `json:"serviceAccountJson"`
+}
+
+func (l *registryLogin) auth() (*authn.AuthConfig, error) {
+	switch {
+	case l == nil:
+		return nil, nil
+	case l.Type == "registry":
+		return &authn.AuthConfig{Username: l.Username, Password: l.Password}, nil
+	case l.Type == "gcp" && json.Valid([]byte(l.ServiceAccountJSON)):
+		return &authn.AuthConfig{Username: "_json_key", Password: l.ServiceAccountJSON}, nil
+	case l.Type == "aws":
+		return nil, badRequest("agentenv does not take AWS keys; give the user AWS with what aws ecr get-login-password prints, or install ECR's credential helper on the host")
+	}
+	return nil, badRequest("fromImageRegistry must be of the type registry, or of gcp with a service account's JSON")
+}
+
+func (a *API) startBuild(w http.ResponseWriter, r *http.Request, templateID string) error {
+	req, err := readJSON[BuildRequest](w, r)
+	if err != nil {
+		return err
+	}
+	recipe := templates.Recipe{Template: req.FromTemplate, Steps: req.Steps, Start: req.StartCmd, Ready: req.ReadyCmd, Force: req.Force}
+	if req.FromImage != "" {
+		recipe.Image = &imagecache.Remote{Reference: req.FromImage}
+		recipe.Image.Auth, err = req.Registry.auth()
+	}
+	if err == nil {
+		err = a.Templates.Builder.Start(templateID, r.PathValue("buildID"), recipe)
+	}
+	if err == nil {
+		w.WriteHeader(http.StatusAccepted)
+	}
+	return err
+}
+
+// BuildStatus is a build's state with a page of its log.
+type BuildStatus struct {
+	TemplateID string               `json:"templateID"`
+	BuildID    string               `json:"buildID"`
+	Status     string               `json:"status"`
+	Logs       []string             `json:"logs"`
+	LogEntries []templates.LogEntry `json:"logEntries"`
+	Reason     *buildFailure        `json:"reason,omitempty"`
+}
+
+type buildFailure struct {
+	Message string `json:"message"`
+	Step    string `json:"step,omitempty"`
+}
+
+func (a *API) buildStatus(w http.ResponseWriter, r *http.Request, templateID string) error {
+	query := r.URL.Query()
+	offset, badOffset := strconv.ParseUint(cmp.Or(query.Get("logsOffset"), "0"), 10, 31)
+	limit, badLimit := strconv.ParseUint(cmp.Or(query.Get("limit"), "100"), 10, 31)
+	if badOffset != nil || badLimit != nil {
+		return badRequest("logsOffset and limit must be whole numbers from 0")
+	}
+	if level := strings.ToLower(query.Get("level")); level != "" && level != "debug" && level != "info" {
+		return unsupported("filtering a build's log by level")
+	}
+	job, entries, err := a.Templates.Builder.Status(templateID, r.PathValue("buildID"), int(offset), int(min(limit, 1000)))
+	if err != nil {
+		return err
+	}
+	status := BuildStatus{TemplateID: job.TemplateID, BuildID: job.ID, Status: job.Status, Logs: []string{}, LogEntries: entries}
+	if job.Status == templates.Failed {
+		status.Reason = &buildFailure{job.Reason, job.Step}
+	}
+	return writeJSON(w, http.StatusOK, status)
+}
+
+func (a *API) assignTags(w http.ResponseWriter, r *http.Request, _ string) error {
+	req, err := readJSON[struct {
+		Target string   `json:"target"`
+		Tags   []string `json:"tags"`
+	}](w, r)
+	if err != nil {
+		return err
+	} else if len(req.Tags) == 0 {
+		return badRequest("tags must have at least one")
+	}
+	build, tags, err := a.Templates.Tag(req.Target, req.Tags)
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusCreated, map[string]any{"buildID": build.ID, "tags": tags})
+}
+
+func (a *API) removeTags(w http.ResponseWriter, r *http.Request, _ string) error {
+	req, err := readJSON[struct {
+		Name string   `json:"name"`
+		Tags []string `json:"tags"`
+	}](w, r)
+	if err != nil {
+		return err
+	}
+	return noContent(w, a.Templates.Untag(req.Name, req.Tags))
+}

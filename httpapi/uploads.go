@@ -1,0 +1,70 @@
+package httpapi
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"agentenv/templates"
+)
+
+// uploadsPath starts the links to which the SDKs send archives, without a key. The rest is TEMPLATE/HASH/EXPIRY.
+const uploadsPath = "/uploads/"
+
+// UploadLink says whether an archive is here, and where to send it.
+type UploadLink struct {
+	Present bool   `json:"present"`
+	URL     string `json:"url"`
+}
+
+// sign uses a secret that lasts as long as the process.
+func (a *API) sign(path string) string {
+	mac := hmac.New(sha256.New, []byte(a.secret))
+	mac.Write([]byte(path))
+	return hex.EncodeToString(mac.Sum(nil))
+}
+
+func (a *API) uploadLink(w http.ResponseWriter, r *http.Request, templateID string) error {
+	hash := r.PathValue("hash")
+	present, err := a.Templates.Builder.HasUpload(templateID, hash)
+	if err != nil {
+		return err
+	}
+	link := url.URL{Scheme: "http", Host: r.Host, Path: fmt.Sprintf("%s%s/%s/%d", uploadsPath, templateID, hash, time.Now().Add(templates.UploadTime).Unix())}
+	if link.RawQuery = "signature=" + a.sign(link.Path); r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https" {
+		link.Scheme = "https"
+	}
+	return writeJSON(w, http.StatusCreated, UploadLink{present, link.String()})
+}
+
+func (a *API) upload(w http.ResponseWriter, r *http.Request) error {
+	if !sameToken(r.URL.Query().Get("signature"), a.sign(r.URL.Path)) {
+		return refuse(http.StatusUnauthorized, "the link is not valid, or is from before the server's restart; build again")
+	}
+	parts := strings.Split(strings.TrimPrefix(r.URL.Path, uploadsPath), "/")
+	if expiry, _ := strconv.ParseInt(parts[2], 10, 64); expiry < time.Now().Unix() {
+		return refuse(http.StatusUnauthorized, "the link has expired; build again")
+	}
+	if r.ContentLength < 0 {
+		return refuse(http.StatusLengthRequired, "an upload needs a Content-Length")
+	}
+	return a.Templates.Builder.Upload(parts[0], parts[1], unstalled{r.Body, http.NewResponseController(w)}, r.ContentLength)
+}
+
+// unstalled fails a body that stops arriving.
+type unstalled struct {
+	io.Reader
+	conn *http.ResponseController
+}
+
+func (u unstalled) Read(p []byte) (int, error) {
+	_ = u.conn.SetReadDeadline(time.Now().Add(bodyTimeout))
+	return u.Reader.Read(p)
+}
