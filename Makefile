@@ -29,7 +29,7 @@ install uninstall:
 	scripts/install-tree $(if $(filter uninstall,$@),--remove) dist/local '$(abspath $(DESTDIR))'
 
 deps:
-	scripts/install-deps server python node registry lint
+	scripts/install-deps server python node registry firewall lint
 
 demo:
 	scripts/install-deps server python

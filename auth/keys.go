@@ -1,41 +1,35 @@
-// Package auth issues and checks API keys.
 package auth
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
-	"sync"
+	"fmt"
+	"slices"
 	"time"
 
 	"agentenv/internal/ids"
 	"agentenv/records"
 )
 
+const maxKeys = 10000 // of one team
+
 // Key is what is stored of an API key, under its hash. The key itself never is.
 type Key struct {
+	ID   string `json:"id"`
+	Team string `json:"team"`
+	Role Role   `json:"role"`
+	Name string `json:"name,omitempty"`
 	// Hint is the key's last characters, by which its owner can recognise it.
 	Hint      string    `json:"hint"`
 	CreatedAt time.Time `json:"createdAt"`
+	ExpiresAt time.Time `json:"expiresAt,omitzero"`
 }
 
-// Keys is the set of valid API keys.
-type Keys struct {
-	table records.Table[Key]
+func (k Key) expired() bool { return !k.ExpiresAt.IsZero() && !time.Now().Before(k.ExpiresAt) }
 
-	mu     sync.RWMutex
-	byHash map[string]Key
-}
-
-// Table is where keys are recorded.
-func Table(db *records.DB) records.Table[Key] { return records.NewTable[Key](db, "keys") }
-
-// Open loads the keys.
-func Open(db *records.DB) (*Keys, error) {
-	k := &Keys{table: Table(db)}
-	var err error
-	k.byHash, err = k.table.All()
-	return k, err
-}
+// KeyTable is where keys are recorded.
+func KeyTable(db *records.DB) records.Table[Key] { return records.NewTable[Key](db, "keys") }
 
 // hash needs no salt or stretching, since a key is 160 random bits.
 func hash(secret string) string {
@@ -43,23 +37,91 @@ func hash(secret string) string {
 	return hex.EncodeToString(sum[:])
 }
 
-// Create returns a new key, in the form that older E2B clients insist on.
-func (k *Keys) Create() (string, error) {
-	secret := "e2b_" + ids.Hex(20)
-	record := Key{Hint: secret[len(secret)-4:], CreatedAt: time.Now().UTC()}
-	if err := k.table.Put(hash(secret), record); err != nil {
-		return "", err
+// CreateKey completes a key that has its team and role, and returns its secret, in the form that older E2B clients insist on.
+func (t *Teams) CreateKey(k Key) (_ Key, secret string, err error) {
+	t.writing.Lock()
+	defer t.writing.Unlock()
+	switch _, err := t.Get(k.Team); {
+	case err != nil:
+		return k, "", err
+	case !slices.Contains(roles, k.Role):
+		return k, "", fmt.Errorf("%w role %.40q: use admin, member or read-only", ErrInvalid, k.Role)
+	case k.expired() || len(k.Name) > 128:
+		return k, "", fmt.Errorf("%w key: it must expire in the future, and have a name of up to 128 bytes", ErrInvalid)
+	case len(t.Keys(k.Team)) >= maxKeys:
+		return k, "", fmt.Errorf("%w key: the team has %d already; revoke some", ErrInvalid, maxKeys)
 	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.byHash[hash(secret)] = record
-	return secret, nil
+	secret = "e2b_" + ids.Hex(20)
+	k.ID, k.Hint, k.CreatedAt = ids.New(), secret[len(secret)-4:], time.Now().UTC()
+	if err := t.keyTable.Put(hash(secret), k); err != nil {
+		return k, "", err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.byHash[hash(secret)] = k
+	return k, secret, nil
 }
 
-// Valid reports whether secret is a key.
-func (k *Keys) Valid(secret string) bool {
-	k.mu.RLock()
-	defer k.mu.RUnlock()
-	_, ok := k.byHash[hash(secret)]
-	return ok
+// Keys lists a team's, oldest first.
+func (t *Teams) Keys(team string) []Key {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	keys := []Key{}
+	for _, k := range t.byHash {
+		if k.Team == team {
+			keys = append(keys, k)
+		}
+	}
+	slices.SortFunc(keys, func(a, b Key) int { return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), cmp.Compare(a.ID, b.ID)) })
+	return keys
+}
+
+func (t *Teams) find(id string) (hash string, k Key) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	for hash, k := range t.byHash {
+		if k.ID == id {
+			return hash, k
+		}
+	}
+	return "", Key{}
+}
+
+// Revoke deletes a key of the caller's team, or for an operator of any. No request is let in with it afterwards.
+func (t *Teams) Revoke(who Caller, id string) error {
+	t.writing.Lock()
+	defer t.writing.Unlock()
+	hash, k := t.find(id)
+	if hash == "" || k.Team != who.Team && !who.Operator() {
+		return fmt.Errorf("that key was %w; give its ID, from agentenv key ls", ErrNotFound)
+	}
+	if err := t.keyTable.Delete(hash); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.byHash, hash)
+	return nil
+}
+
+func (k Key) caller() (Caller, error) {
+	if k.ID == "" {
+		return Caller{}, fmt.Errorf("the API key is %w", errNotValid)
+	} else if k.expired() {
+		return Caller{}, fmt.Errorf("the API key is %w: it expired at %s", errNotValid, k.ExpiresAt.Format(time.RFC3339))
+	}
+	return Caller{Team: k.Team, KeyID: k.ID, Role: k.Role}, nil
+}
+
+// Identify returns whose key a secret is.
+func (t *Teams) Identify(secret string) (Caller, error) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.byHash[hash(secret)].caller()
+}
+
+// Recall is Identify for a key that is known by its ID.
+func (t *Teams) Recall(id string) (Caller, error) {
+	_, k := t.find(id)
+	return k.caller()
 }

@@ -24,7 +24,7 @@ paths:
           content: { application/json: { schema: { $ref: "#/components/schemas/Connection" } } }
         default: &error
           description: >-
-            400 bad input, 401 no valid key, 404 unknown or lost, 409 wrong state, 413 body over 1 MiB, 429 host full,
+            400 bad input, 401 no valid key, 403 not allowed by role or quota, 404 unknown or lost, 409 wrong state, 413 body over 1 MiB, 429 no room,
             501 not supported, 503 not set up or guest silent, 507 disk full
           content: { application/json: { schema: { $ref: "#/components/schemas/Error" } } }
     get:
@@ -150,8 +150,9 @@ paths:
           application/json:
             schema:
               properties:
-                allowOut: &ranges { type: array, maxItems: 512, items: { type: string, description: An address or a CIDR range } }
+                allowOut: &ranges { type: array, maxItems: 512, items: { type: string, description: "An address or a CIDR range, or in allowOut a domain" } }
                 denyOut: *ranges
+                dnsServers: &servers { type: array, items: { type: string }, maxItems: 10 }
                 allow_internet_access: &flag { type: boolean }
       responses: *done
   /sandboxes/{id}/metrics:
@@ -302,6 +303,43 @@ paths:
         default: *error
   /gc:
     post: { summary: Delete what nothing refers to now, x-agentenv-extension: the whole route, responses: *done }
+  /teams:
+    get:
+      summary: List the caller's team, or for the operator all
+      x-agentenv-extension: the whole route
+      responses:
+        "200": { description: All of them, content: { application/json: { schema: { type: array, items: &team { $ref: "#/components/schemas/Team" } } } } }
+        default: *error
+    post:
+      summary: Make a team, from a name and optionally a quota. For the operator
+      x-agentenv-extension: the whole route
+      requestBody: { content: { application/json: { schema: *team } } }
+      responses: { "201": { description: Made }, default: *error }
+  /teams/{id}/quota:
+    parameters: &named [{ name: id, in: path, required: true, schema: *text }]
+    put:
+      summary: Replace a team's quota. For the operator
+      x-agentenv-extension: the whole route
+      requestBody: { content: { application/json: { schema: { $ref: "#/components/schemas/Quota" } } } }
+      responses: *done
+  /api-keys:
+    get:
+      summary: List a team's keys. For its admins
+      x-agentenv-extension: the whole route
+      parameters: [{ name: team, in: query, schema: *text }]
+      responses:
+        "200": { description: All of them, content: { application/json: { schema: { type: array, items: &key { $ref: "#/components/schemas/Key" } } } } }
+        default: *error
+    post:
+      summary: Make a key, from optionally a team, role, name and expiresAt. For the team's admins
+      x-agentenv-extension: the whole route
+      requestBody: { content: { application/json: { schema: *key } } }
+      responses:
+        "201": { description: The only answer that has the key itself, content: { application/json: { schema: *key } } }
+        default: *error
+  /api-keys/{id}:
+    parameters: *named
+    delete: { summary: Revoke a key, x-agentenv-extension: the whole route, responses: *done }
 components:
   securitySchemes:
     key: { type: apiKey, in: header, name: X-API-Key }
@@ -337,6 +375,7 @@ components:
         httpsPorts: { type: array, items: *number }
         allowOut: *ranges
         denyOut: *ranges
+        dnsServers: *servers
         allow_internet_access: { type: boolean, description: Only in an update }
     Summary:
       properties:
@@ -355,6 +394,7 @@ components:
         pausedRetentionSeconds: *retention
         expiresAt: &maybeTime { type: [string, "null"], format: date-time }
         envdUnresponsiveAtPause: *flag
+        team: { type: string, x-agentenv-extension: whose it is }
         parentID: { type: string, x-agentenv-extension: the sandbox that it was forked from }
         reason: { type: string, x-agentenv-extension: why it was lost }
         savedAt: { type: string, format: date-time, x-agentenv-extension: the pause or snapshot that a rollback goes back to }
@@ -389,6 +429,20 @@ components:
         names: &texts { type: array, items: *text }
         sandboxID: { type: string, x-agentenv-extension: the sandbox that it was taken of }
         createdAt: { type: string, format: date-time, x-agentenv-extension: when it was taken }
+    Quota:
+      description: 0 or absent is no limit
+      properties:
+        { sandboxes: *number, vcpus: *number, memoryMiB: *number, storedMiB: *number, builds: *number, lifetimeSeconds: *number, requestsPerSecond: *number }
+    Team:
+      properties:
+        name: *text
+        quota: { $ref: "#/components/schemas/Quota" }
+        createdAt: *time
+        running: { properties: { sandboxes: *number, vcpus: *number, memoryMiB: *number } }
+        storedMiB: *number
+    Key:
+      properties:
+        { id: *text, key: *text, team: *text, role: { enum: [admin, member, read-only] }, name: *text, hint: *text, createdAt: *time, expiresAt: *time }
     Reserve:
       properties:
         { name: *text, alias: *text, tags: *texts, cpuCount: *number, memoryMB: *number, minFreeDiskMb: *number, maxCpuCount: *refused, maxMemoryMB: *refused }

@@ -25,7 +25,7 @@ def outcome(started: Any) -> Any:
 def delete_templates(server: Server, *also: str) -> None:
     server.kill_all()
     for template in server.request("GET", "/templates").body:
-        if template["aliases"] not in (["base"], ["code-interpreter-v1"]):
+        if not template["public"]:
             server.cli("template", "rm", template["templateID"])
     for name in also:
         server.request("DELETE", f"/templates/{name}")

@@ -1,45 +1,84 @@
-"""A stand-in for a host on the internet: a web server that says who called, and a name server with one answer."""
+"""A stand-in for the internet: web servers that say who called, and name servers that note what was asked.
 
+usage: stand_in.py PEM
+"""
+
+import contextlib
 import socket
+import ssl
+import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from socketserver import TCPServer
+from socketserver import BaseRequestHandler, StreamRequestHandler, TCPServer, ThreadingTCPServer, UDPServer
 
-ANSWER = "203.0.113.80"
-RESOLVER = "203.0.113.53"
+RESOLVERS = {"203.0.113.53": "203.0.113.80", "203.0.113.54": "203.0.113.81"}
+# By a name's first label.
+SPECIAL = {b"private": "10.77.0.80", b"host": "203.0.113.1", b"loopback": "127.0.0.1"}
 IP_FREEBIND = 15
+
+seen: list[bytes] = []
 
 
 class WhoCalled(BaseHTTPRequestHandler):
+    def log_message(self, *_: object) -> None:
+        pass
+
     def do_GET(self) -> None:
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(f"{self.client_address[0]}\n".encode())
+        with contextlib.suppress(OSError):
+            while self.path == "/endless":
+                self.wfile.write(b"more\n")
+                time.sleep(0.1)
+            answers = {"/seen": b"\n".join(seen), "/large": bytes(16 << 20)}
+            self.wfile.write(answers.get(self.path, f"{self.client_address[0]}\n".encode()))
 
 
 class Web(ThreadingHTTPServer):
+    request_queue_size = 256
+
     def server_bind(self) -> None:
         TCPServer.server_bind(self)  # the usual one would look its own name up
 
 
-def resolve(server: socket.socket) -> None:
-    while True:
-        query, client = server.recvfrom(512)
-        question = query[12 : query.index(b"\0", 12) + 5]
-        wants_ipv4 = question[-4:-2] == b"\0\1"
-        header = query[:2] + b"\x81\x80\0\1\0" + bytes([wants_ipv4]) + bytes(4)
-        record = b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(ANSWER) if wants_ipv4 else b""
-        server.sendto(header + question + record, client)
+def resolve(query: bytes, resolver: str) -> bytes:
+    seen.append(query)
+    question = query[12 : query.index(b"\0", 12) + 5]
+    wants_ipv4 = question[-4:-2] == b"\0\1"
+    address = SPECIAL.get(question[1 : 1 + question[0]], RESOLVERS[resolver])
+    header = query[:2] + b"\x81\x80\0\1\0" + bytes([wants_ipv4]) + bytes(4)
+    return header + question + (b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(address) if wants_ipv4 else b"")
+
+
+class Query(BaseRequestHandler):
+    def handle(self) -> None:
+        query, server = self.request
+        server.sendto(resolve(query, server.getsockname()[0]), self.client_address)
+
+
+class StreamedQueries(StreamRequestHandler):
+    def handle(self) -> None:
+        while size := self.rfile.read(2):
+            answer = resolve(self.rfile.read(int.from_bytes(size)), self.request.getsockname()[0])
+            self.wfile.write(len(answer).to_bytes(2) + answer)
 
 
 def main() -> None:
-    dns = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-    dns.setsockopt(socket.SOL_IP, IP_FREEBIND, 1)  # the address is added later
-    dns.bind((RESOLVER, 53))
-    threading.Thread(target=resolve, args=(dns,), daemon=True).start()
-    web = Web(("", 8080), WhoCalled)
+    servers: list[TCPServer] = [Web(("", port), WhoCalled) for port in (443, 80, 8080)]
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(sys.argv[1])
+    servers[0].socket = tls.wrap_socket(servers[0].socket, server_side=True, do_handshake_on_connect=False)
+    for resolver in RESOLVERS:
+        for kind, handler in ((UDPServer, Query), (ThreadingTCPServer, StreamedQueries)):
+            servers.append(kind((resolver, 53), handler, bind_and_activate=False))
+            servers[-1].socket.setsockopt(socket.SOL_IP, IP_FREEBIND, 1)  # the address is added later
+            servers[-1].server_bind()
+            servers[-1].server_activate()
+    for server in servers:
+        threading.Thread(target=server.serve_forever).start()
     print("ready", flush=True)
-    web.serve_forever()
+    threading.Event().wait()
 
 
 main()

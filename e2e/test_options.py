@@ -155,7 +155,7 @@ def test_named_snapshots_and_template_lists(server, sandbox):
     assert len(Sandbox.list_snapshots(name="series", **server.options).next_items()) == 2
 
     (base,) = Template.list(**server.options).next_items()
-    assert base.names == ["default/base"]
+    assert base.names == ["shared/base"]
     assert Template.get_info("base", **server.options).template_id == base.template_id == sandbox.get_info().template_id
     assert (Template.exists("base", **server.options), Template.exists("nope", **server.options)) == (True, False)
     assert sandbox.get_info().state == SandboxState.RUNNING

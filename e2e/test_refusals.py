@@ -36,7 +36,7 @@ def test_no_key_and_wrong_key(server):
     with pytest.raises(AuthenticationException):
         server.create(api_key="e2b_" + "0" * 40)
     # A key is not enough for the local socket's routes.
-    expect_error(server.request("POST", "/admin/v1/keys"), 404, "no route")
+    expect_error(server.request("POST", "/admin/v1/vmm"), 404, "no route")
 
 
 def test_keys_are_stored_hashed(server):
@@ -87,7 +87,7 @@ BAD_CREATES = [
     ({"autoPauseMemory": False}, 400, "needs autoPause"),
     ({"autoPause": True, "autoPauseMemory": False, "autoResume": {"enabled": True}}, 400, "rules out autoResume"),
     ({"pausedRetentionSeconds": 60}, 400, "from 1 hour"),
-    ({"network": {"allowOut": ["stand-in.test"]}}, 400, "does not support domains"),
+    ({"network": {"allowOut": ["stand-in.test"]}}, 400, "unless denyOut has"),
     ({"network": {"maskRequestHost": "a b\r\nX: y"}}, 400, "must be a host name"),
     ({"network": {"rules": {"stand-in.test": []}}}, 400, "does not support network.rules"),
     ({"network": {"egressProxy": {"address": "stand-in.test:1"}}}, 400, "does not support network.egressProxy"),

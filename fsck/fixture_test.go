@@ -15,6 +15,7 @@ import (
 	"github.com/erofs/go-erofs"
 
 	"agentenv/auth"
+	"agentenv/certs"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
 	"agentenv/records"
@@ -140,10 +141,18 @@ func (f *folder) expectRecords(n notes) {
 	expectWhole(f, sandbox.KernelTable(f.db))
 	expectWhole(f, templates.Table(f.db))
 	expectWhole(f, templates.AutomaticTable(f.db))
-	expectWhole(f, auth.Table(f.db))
+	expectWhole(f, templates.JobTable(f.db))
+	expectWhole(f, templates.StepTable(f.db))
+	expectWhole(f, auth.KeyTable(f.db))
+	expectWhole(f, auth.TeamTable(f.db))
 	expectWhole(f, httpapi.ReplayTable(f.db))
-	if keys, err := auth.Open(f.db); err != nil || !keys.Valid(n.Key) {
-		f.Errorf("the key is not valid: %v", err)
+	teams, err := auth.Open(f.db)
+	must(f.T, err)
+	if who, err := teams.Identify(n.Key); err != nil || who.Team != "team" || who.Role != auth.ReadOnly {
+		f.Errorf("the key is of %+v: %v", who, err)
+	}
+	if _, err := certs.LocalCA(filepath.Join(f.dir, "tls"), "fixture.example"); err != nil {
+		f.Error(err)
 	}
 	stored, err := ReadRecords(f.db)
 	must(f.T, err)

@@ -26,6 +26,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
 	"agentenv/auth"
+	"agentenv/certs"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
 	"agentenv/records"
@@ -96,9 +97,14 @@ func TestWriteAFixture(t *testing.T) {
 	put(f, templates.Table(f.db), "id", names)
 	put(f, templates.AutomaticTable(f.db), "id", names)
 	put(f, httpapi.ReplayTable(f.db), "key", names)
-	keys, err := auth.Open(f.db)
+	put(f, templates.JobTable(f.db), "id", names)
+	put(f, templates.StepTable(f.db), "key", names)
+	put(f, auth.TeamTable(f.db), "team", names)
+	_, err := certs.FromLocalCA(filepath.Join(f.dir, "tls"), "fixture.example")
 	must(t, err)
-	n.Key, err = keys.Create()
+	teams, err := auth.Open(f.db)
+	must(t, err)
+	_, n.Key, err = teams.CreateKey(auth.Key{Team: "team", Role: auth.ReadOnly, Name: "name", ExpiresAt: time.Now().UTC().AddDate(200, 0, 0)})
 	text, _ := json.Marshal(n)
 	kernel := filepath.Join(f.dir, "kernels", "id")
 	must(t, err, os.WriteFile(filepath.Join(f.dir, notesFile), text, 0o600), os.MkdirAll(kernel, 0o755), os.WriteFile(kernel+"/vmlinux", nil, 0o644),

@@ -90,7 +90,8 @@ func ReadRecords(db *records.DB) (*Records, error) {
 		read(r, sandbox.KernelTable(db), "guest kernel", false, func(_ string, k sandbox.InstalledKernel) []user {
 			return []user{{name: "the guest kernel", images: []string{k.Modules}, kernel: k.ID}}
 		}),
-		read(r, auth.Table(db), "API key", false, nil),
+		read(r, auth.KeyTable(db), "API key", false, nil),
+		read(r, auth.TeamTable(db), "team", false, nil),
 		read(r, httpapi.ReplayTable(db), "stored answer", true, nil),
 	)
 }

@@ -11,7 +11,6 @@ import (
 // The routes that only the local socket has.
 const (
 	AdminStatus    = "/admin/v1/status"
-	AdminKeys      = "/admin/v1/keys"
 	AdminKernel    = "/admin/v1/kernel"
 	AdminPull      = "/admin/v1/pull"
 	AdminImport    = "/admin/v1/import"
@@ -33,7 +32,9 @@ type Status struct {
 	Release      string `json:"release"`
 	StoreRelease string `json:"storeRelease"`
 	// Listen is the address of the public API, or empty if it has none.
-	Listen string          `json:"listen"`
+	Listen string `json:"listen"`
+	// Domain is set if that speaks TLS.
+	Domain string          `json:"domain,omitempty"`
 	VMM    vmunit.Identity `json:"vmm"`
 	// VMMError says why no VM can start, if none can.
 	VMMError   string `json:"vmmError,omitempty"`
@@ -48,11 +49,6 @@ type Status struct {
 	Store   snapshots.Stats `json:"store"`
 }
 
-// NewKey is the only time that a key is shown.
-type NewKey struct {
-	Key string `json:"key"`
-}
-
 func (a *API) adminRoutes() []route {
 	return []route{
 		{http.MethodGet, AdminStatus, func(w http.ResponseWriter, r *http.Request, _ string) error {
@@ -61,13 +57,6 @@ func (a *API) adminRoutes() []route {
 				return err
 			}
 			return writeJSON(w, http.StatusOK, status)
-		}},
-		{http.MethodPost, AdminKeys, func(w http.ResponseWriter, _ *http.Request, _ string) error {
-			key, err := a.Keys.Create()
-			if err != nil {
-				return err
-			}
-			return writeJSON(w, http.StatusCreated, NewKey{key})
 		}},
 		{http.MethodPost, AdminKernel, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			defer drain(r)
@@ -93,7 +82,7 @@ func (a *API) adminRoutes() []route {
 			return noContent(w, a.Templates.Forget(r.Context(), damaged))
 		}},
 		{http.MethodGet, AdminSnapshot, func(w http.ResponseWriter, r *http.Request, _ string) error {
-			snapshot, err := a.Templates.SnapshotOf(r.Context(), r.URL.Query().Get("template"))
+			snapshot, err := a.Templates.SnapshotOf(r.Context(), caller(r), r.URL.Query().Get("template"))
 			if err != nil {
 				return err
 			}

@@ -48,11 +48,12 @@ func (a *API) reserveBuild(w http.ResponseWriter, r *http.Request, _ string) err
 	case req.MinFreeDiskMB < 0 || req.MinFreeDiskMB > 900<<10:
 		return badRequest("minFreeDiskMb must be from 0 to %d", 900<<10)
 	}
-	job, err := a.Templates.Builder.Reserve(cmp.Or(req.Name, req.Alias), req.Tags, size, req.MinFreeDiskMB)
+	job, err := a.Templates.Builder.Reserve(caller(r), cmp.Or(req.Name, req.Alias), req.Tags, size, req.MinFreeDiskMB)
 	if err != nil {
 		return err
 	}
-	return writeJSON(w, http.StatusAccepted, Reserved{job.TemplateID, job.ID, []string{templates.Team + "/" + job.Name}, []string{job.Name}, job.Tags, false})
+	made(r, job.Team+"/"+job.Name+":"+job.ID)
+	return writeJSON(w, http.StatusAccepted, Reserved{job.TemplateID, job.ID, []string{job.Team + "/" + job.Name}, []string{job.Name}, job.Tags, false})
 }
 
 // BuildRequest is a recipe as the SDKs send it.
@@ -98,7 +99,7 @@ func (a *API) startBuild(w http.ResponseWriter, r *http.Request, templateID stri
 		recipe.Image.Auth, err = req.Registry.auth()
 	}
 	if err == nil {
-		err = a.Templates.Builder.Start(templateID, r.PathValue("buildID"), recipe)
+		err = a.Templates.Builder.Start(caller(r), templateID, r.PathValue("buildID"), recipe)
 	}
 	if err == nil {
 		w.WriteHeader(http.StatusAccepted)
@@ -131,7 +132,7 @@ func (a *API) buildStatus(w http.ResponseWriter, r *http.Request, templateID str
 	if level := strings.ToLower(query.Get("level")); level != "" && level != "debug" && level != "info" {
 		return unsupported("filtering a build's log by level")
 	}
-	job, entries, err := a.Templates.Builder.Status(templateID, r.PathValue("buildID"), int(offset), int(min(limit, 1000)))
+	job, entries, err := a.Templates.Builder.Status(caller(r), templateID, r.PathValue("buildID"), int(offset), int(min(limit, 1000)))
 	if err != nil {
 		return err
 	}
@@ -152,10 +153,11 @@ func (a *API) assignTags(w http.ResponseWriter, r *http.Request, _ string) error
 	} else if len(req.Tags) == 0 {
 		return badRequest("tags must have at least one")
 	}
-	build, tags, err := a.Templates.Tag(req.Target, req.Tags)
+	build, tags, err := a.Templates.Tag(caller(r), req.Target, req.Tags)
 	if err != nil {
 		return err
 	}
+	made(r, build.ID)
 	return writeJSON(w, http.StatusCreated, map[string]any{"buildID": build.ID, "tags": tags})
 }
 
@@ -167,5 +169,5 @@ func (a *API) removeTags(w http.ResponseWriter, r *http.Request, _ string) error
 	if err != nil {
 		return err
 	}
-	return noContent(w, a.Templates.Untag(req.Name, req.Tags))
+	return noContent(w, a.Templates.Untag(caller(r), req.Name, req.Tags))
 }

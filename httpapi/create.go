@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"maps"
@@ -104,7 +105,7 @@ func (req *createRequest) check() error {
 	if isFalse(req.AutoPauseMemory) && (!req.AutoPause || req.AutoResume.Enabled) {
 		return badRequest("autoPauseMemory: false needs autoPause, and rules out autoResume, since traffic cannot wake processes that are gone")
 	}
-	if err := req.Network.refuseAllBut("allowPublicTraffic", "exposeLocalhostPorts", "maskRequestHost", "httpsPorts", "allowOut", "denyOut"); err != nil {
+	if err := req.Network.refuseAllBut("allowPublicTraffic", "exposeLocalhostPorts", "maskRequestHost", "httpsPorts", "allowOut", "denyOut", "dnsServers"); err != nil {
 		return err
 	}
 	if size := textSize(req.Metadata); size > maxMetadataBytes {
@@ -136,11 +137,12 @@ func checkEnv(env map[string]string) error {
 }
 
 // timeout checks the lifetime that a request asks for.
-func (a *API) timeout(seconds *int64, fallback time.Duration) (time.Duration, error) {
+func (a *API) timeout(r *http.Request, seconds *int64, fallback time.Duration) (time.Duration, error) {
+	longest := min(a.MaxTimeout, cmp.Or(a.Teams.Quota(caller(r).Team).Lifetime(), a.MaxTimeout))
 	if seconds == nil {
-		return min(fallback, a.MaxTimeout), nil
+		return min(fallback, longest), nil
 	}
-	if limit := int64(a.MaxTimeout.Seconds()); *seconds <= 0 || *seconds > limit {
+	if limit := int64(longest.Seconds()); *seconds <= 0 || *seconds > limit {
 		return 0, badRequest("timeout must be from 1 to %d seconds, not %d", limit, *seconds)
 	}
 	return time.Duration(*seconds) * time.Second, nil
@@ -155,7 +157,7 @@ func (a *API) create(defaultTimeout time.Duration) handler {
 		if err := req.check(); err != nil {
 			return err
 		}
-		timeout, err := a.timeout(req.Timeout, defaultTimeout)
+		timeout, err := a.timeout(r, req.Timeout, defaultTimeout)
 		if err != nil {
 			return err
 		}
@@ -168,6 +170,7 @@ func (a *API) create(defaultTimeout time.Duration) handler {
 		if err != nil {
 			return err
 		}
+		made(r, answer.SandboxID)
 		return writeJSON(w, http.StatusCreated, answer)
 	}
 }
@@ -176,6 +179,7 @@ func (a *API) createOnce(ctx context.Context, key string, req *createRequest, ti
 	if !validIdempotencyKey.MatchString(key) {
 		return Connection{}, badRequest("Idempotency-Key must be 1 to 255 lower-case letters, digits and hyphens")
 	}
+	key = visitOf(ctx).who.Team + "/" + key
 	request := fingerprint(key, req)
 	return a.Replays.once(key, request, func() (Connection, error) {
 		// The server may have died between making the sandbox and storing the answer.
@@ -192,7 +196,7 @@ func (a *API) start(ctx context.Context, req *createRequest, timeout time.Durati
 	if err != nil {
 		return Connection{}, err
 	}
-	s, err := a.Templates.Create(ctx, req.TemplateID, size, timeout, func(spec *sandbox.Spec) error {
+	s, err := a.Templates.Create(ctx, visitOf(ctx).who, req.TemplateID, size, timeout, func(spec *sandbox.Spec) error {
 		if spec.Request = request; req.AutoResume.Enabled {
 			spec.AutoResume = min(max(timeout, v2Timeout), a.MaxTimeout)
 		}

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"syscall"
 
+	"agentenv/auth"
 	"agentenv/internal/localrpc"
 	"agentenv/sandbox"
 	"agentenv/templates"
@@ -51,6 +52,11 @@ func toError(err error) *Error {
 		status int
 	}{
 		{sandbox.ErrNotFound, http.StatusNotFound},
+		{auth.ErrNotFound, http.StatusNotFound},
+		{auth.ErrInvalid, http.StatusBadRequest},
+		{auth.ErrExists, http.StatusConflict},
+		{auth.ErrForbidden, http.StatusForbidden},
+		{sandbox.ErrQuota, http.StatusForbidden},
 		{sandbox.ErrFull, http.StatusTooManyRequests},
 		{sandbox.ErrIncompatible, http.StatusConflict},
 		{sandbox.ErrNothingSaved, http.StatusConflict},
@@ -75,8 +81,8 @@ func toError(err error) *Error {
 
 func writeError(w http.ResponseWriter, r *http.Request, err error) {
 	e := toError(err)
-	if e.Code >= http.StatusInternalServerError {
-		slog.Warn("request failed", "method", r.Method, "path", r.URL.Path, "status", e.Code, "error", err)
+	if visitOf(r.Context()).refusal = e; e.Code >= http.StatusInternalServerError && e.Code != http.StatusNotImplemented {
+		slog.Warn("request failed", "method", r.Method, "path", loggedPath(r), "status", e.Code, "error", err)
 	}
 	if e.Code == http.StatusTooManyRequests {
 		w.Header().Set("Retry-After", "1")

@@ -22,6 +22,8 @@ func readJSON[T any](w http.ResponseWriter, r *http.Request) (body T, err error)
 	data, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
 	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		return body, refuse(http.StatusRequestEntityTooLarge, "the body is larger than %d bytes", maxBody)
+	} else if refusal, ok := errors.AsType[*Error](err); ok {
+		return body, refusal
 	} else if err != nil {
 		return body, badRequest("read the body: %v", err)
 	}
@@ -60,6 +62,7 @@ func jsonKind(t reflect.Type) string {
 
 // writeJSON always returns nil, so that a handler can end with it: a failed write means that the client has left.
 func writeJSON(w http.ResponseWriter, status int, body any) error {
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(bodyTimeout))
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
 	_ = json.NewEncoder(w).Encode(body)

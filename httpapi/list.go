@@ -7,11 +7,13 @@ import (
 	"strings"
 	"time"
 
+	"agentenv/auth"
 	"agentenv/sandbox"
 )
 
-// filter is the conditions of a list call. Zero fields match all.
+// filter is the conditions of a list call. Zero fields, but for who, match all.
 type filter struct {
+	who          auth.Caller
 	metadata     map[string]string
 	states       []sandbox.State
 	template     string
@@ -24,7 +26,7 @@ func (f filter) match(s *sandbox.Sandbox) bool {
 			return false
 		}
 	}
-	return (f.states == nil && s.State != sandbox.Lost || slices.Contains(f.states, s.State)) &&
+	return f.who.Owns(s.Team) && (f.states == nil && s.State != sandbox.Lost || slices.Contains(f.states, s.State)) &&
 		(f.template == "" || s.TemplateID == f.template) && !s.StartedAt.Before(f.startedAfter)
 }
 
@@ -48,7 +50,9 @@ func parseMetadata(encoded string) (map[string]string, error) {
 	return metadata, nil
 }
 
-func (a *API) parseFilter(query url.Values) (f filter, err error) {
+func (a *API) parseFilter(r *http.Request) (f filter, err error) {
+	query := r.URL.Query()
+	f.who = caller(r)
 	if f.metadata, err = parseMetadata(query.Get("metadata")); err != nil {
 		return f, err
 	}
@@ -62,7 +66,7 @@ func (a *API) parseFilter(query url.Values) (f filter, err error) {
 		}
 	}
 	if f.template = query.Get("template"); f.template != "" {
-		if t, err := a.Templates.Find(f.template); err == nil {
+		if t, err := a.Templates.Find(f.who, f.template); err == nil {
 			f.template = t.ID
 		}
 	}
@@ -77,7 +81,7 @@ func (a *API) parseFilter(query url.Values) (f filter, err error) {
 func started(s sandbox.Sandbox) cursor { return cursorAt(s.StartedAt, s.ID) }
 
 func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
-	f, err := a.parseFilter(r.URL.Query())
+	f, err := a.parseFilter(r)
 	if err != nil {
 		return err
 	}
@@ -95,7 +99,7 @@ func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
 
 // listRunning is the first version of list, which has no pages and no paused sandboxes.
 func (a *API) listRunning(w http.ResponseWriter, r *http.Request, _ string) error {
-	f, err := a.parseFilter(r.URL.Query())
+	f, err := a.parseFilter(r)
 	if err != nil {
 		return err
 	}

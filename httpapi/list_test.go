@@ -23,7 +23,7 @@ func BenchmarkPausedRecords(b *testing.B) {
 		var writers sync.WaitGroup
 		for i := range count {
 			writers.Go(func() {
-				s := sandbox.Sandbox{ID: fmt.Sprint("id", i), State: sandbox.Paused, StartedAt: time.Now(), Snapshot: fmt.Sprint("snapshot", i)}
+				s := sandbox.Sandbox{ID: fmt.Sprint("id", i), Spec: sandbox.Spec{Team: "team"}, State: sandbox.Paused, StartedAt: time.Now(), Snapshot: fmt.Sprint("snapshot", i)}
 				if err := sandbox.Table(db).Put(s.ID, s); err != nil {
 					b.Error(err)
 				}

@@ -17,12 +17,13 @@ import (
 
 // networkFields are the fields of E2B's network options that are enforced.
 type networkFields struct {
-	AllowPublicTraffic   *bool    `json:"allowPublicTraffic,omitempty"`
-	ExposeLocalhostPorts *bool    `json:"exposeLocalhostPorts,omitempty"`
-	MaskRequestHost      string   `json:"maskRequestHost,omitempty"`
-	HTTPSPorts           []int    `json:"httpsPorts,omitempty"`
-	AllowOut             []string `json:"allowOut,omitempty"`
-	DenyOut              []string `json:"denyOut,omitempty"`
+	AllowPublicTraffic   *bool     `json:"allowPublicTraffic,omitempty"`
+	ExposeLocalhostPorts *bool     `json:"exposeLocalhostPorts,omitempty"`
+	MaskRequestHost      string    `json:"maskRequestHost,omitempty"`
+	HTTPSPorts           []int     `json:"httpsPorts,omitempty"`
+	AllowOut             []string  `json:"allowOut,omitempty"`
+	DenyOut              []string  `json:"denyOut,omitempty"`
+	DNSServers           *[]string `json:"dnsServers,omitempty"`
 	// AllowInternetAccess stands beside these in an update, and outside them in a create.
 	AllowInternetAccess *bool `json:"allow_internet_access,omitempty"`
 }
@@ -64,38 +65,60 @@ func (n *networkOptions) ingress() (i sandbox.Ingress, err error) {
 	}, nil
 }
 
-func parseRanges(field string, texts []string) (ranges []netip.Prefix, err error) {
-	if len(texts) > network.MaxEgressRanges {
-		return nil, badRequest("network.%s has %d entries, and the limit is %d", field, len(texts), network.MaxEgressRanges)
+func parseRange(text string) (netip.Prefix, error) {
+	if address, err := netip.ParseAddr(text); err == nil {
+		return address.Prefix(address.BitLen())
 	}
-	for _, text := range texts {
-		prefix, err := netip.ParsePrefix(text)
-		if address, notOne := netip.ParseAddr(text); notOne == nil {
-			prefix, err = address.Prefix(address.BitLen())
-		}
-		if err != nil || field == "allowOut" && !prefix.Addr().Is4() {
-			return nil, badRequest("network.%s takes IPv4 addresses and ranges, not %.80q; agentenv does not support domains yet", field, text)
-		}
-		ranges = append(ranges, prefix)
-	}
-	return ranges, nil
+	return netip.ParsePrefix(text)
 }
 
 func (n *networkOptions) egress(allowInternet *bool) (e network.Egress, err error) {
-	e.Offline = isFalse(allowInternet)
-	if e.Allow, err = parseRanges("allowOut", n.AllowOut); err == nil {
-		e.Deny, err = parseRanges("denyOut", n.DenyOut)
+	if e.Offline = isFalse(allowInternet); max(len(n.AllowOut), len(n.DenyOut)) > network.MaxEgressRanges {
+		return e, badRequest("network.allowOut and denyOut can each have %d entries", network.MaxEgressRanges)
 	}
-	return e, err
+	for _, text := range n.AllowOut {
+		if prefix, err := parseRange(text); err == nil && prefix.Addr().Is4() {
+			e.Allow = append(e.Allow, prefix)
+		} else if domain, ok := network.ParseDomain(text); ok {
+			e.Domains = append(e.Domains, domain)
+		} else {
+			return e, badRequest("network.allowOut takes IPv4 addresses and ranges, names, *.suffix and *, not %.80q", text)
+		}
+	}
+	for _, text := range n.DenyOut {
+		prefix, err := parseRange(text)
+		if err != nil {
+			return e, badRequest("network.denyOut takes only addresses and ranges, not %.80q", text)
+		}
+		e.Deny = append(e.Deny, prefix)
+	}
+	if len(e.Domains) > 0 && !e.DeniesAll() {
+		return e, badRequest("domains in network.allowOut would restrict nothing unless denyOut has 0.0.0.0/0")
+	}
+	if n.DNSServers != nil {
+		servers := []netip.Addr{}
+		for _, text := range *n.DNSServers {
+			server, _ := netip.ParseAddr(text)
+			if servers = append(servers, server); !server.Is4() || len(servers) > network.MaxNameServers {
+				return e, badRequest("network.dnsServers takes up to %d IPv4 addresses, and has %.80q", network.MaxNameServers, text)
+			}
+		}
+		e.DNS = &servers
+	}
+	return e, nil
 }
 
 func describeNetwork(s sandbox.Sandbox) networkFields {
 	asGiven := func(p netip.Prefix) string { return strings.TrimSuffix(p.String(), "/32") }
-	return networkFields{
+	fields := networkFields{
 		AllowPublicTraffic: new(!s.Ingress.Private), ExposeLocalhostPorts: new(!s.Ingress.HideLoopback),
 		MaskRequestHost: s.Ingress.MaskHost, HTTPSPorts: s.Ingress.TLSPorts,
-		AllowOut: renderAll(s.Egress.Allow, asGiven), DenyOut: renderAll(s.Egress.Deny, asGiven),
+		AllowOut: append(renderAll(s.Egress.Allow, asGiven), s.Egress.Domains...), DenyOut: renderAll(s.Egress.Deny, asGiven),
 	}
+	if s.Egress.DNS != nil {
+		fields.DNSServers = new(renderAll(*s.Egress.DNS, netip.Addr.String))
+	}
+	return fields
 }
 
 // updateNetwork replaces the whole egress policy. Ingress is fixed at create.
@@ -104,7 +127,7 @@ func (a *API) updateNetwork(w http.ResponseWriter, r *http.Request, id string) e
 	if err != nil {
 		return err
 	}
-	if err := req.refuseAllBut("allowOut", "denyOut", "allow_internet_access"); err != nil {
+	if err := req.refuseAllBut("allowOut", "denyOut", "dnsServers", "allow_internet_access"); err != nil {
 		return err
 	}
 	policy, err := req.egress(req.AllowInternetAccess)

@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	"gopkg.in/yaml.v3"
+
+	"agentenv/auth"
 )
 
 type schema struct {
@@ -78,7 +80,8 @@ func TestOpenAPIHasEveryField(t *testing.T) {
 	for name, value := range map[string]any{
 		"Error": Error{}, "Create": createRequest{}, "Network": networkFields{}, "Connection": Connection{}, "Listed": Listed{},
 		"Detail": Detail{}, "Forked": Forked{}, "Metric": metric{}, "LogEntry": logEntry{}, "Snapshot": Snapshot{},
-		"Build": buildInfo{}, "Template": Template{}, "Reserve": reserveRequest{}, "Reserved": Reserved{}, "Recipe": BuildRequest{}, "BuildStatus": BuildStatus{},
+		"Build": buildInfo{}, "Template": Template{}, "Quota": auth.Quota{}, "Team": Team{}, "Key": NewKey{},
+		"Reserve": reserveRequest{}, "Reserved": Reserved{}, "Recipe": BuildRequest{}, "BuildStatus": BuildStatus{},
 	} {
 		var served []string
 		for _, field := range reflect.VisibleFields(reflect.TypeOf(value)) {

@@ -40,12 +40,13 @@ const (
 
 // proxy carries traffic into sandboxes. It buffers neither direction and sets no deadline on a stream.
 type proxy struct {
+	api       *API
 	sandboxes *sandbox.Manager
 	transport *http.Transport
 }
 
-func newProxy(sandboxes *sandbox.Manager) *proxy {
-	p := &proxy{sandboxes: sandboxes}
+func newProxy(a *API) *proxy {
+	p := &proxy{api: a, sandboxes: a.Sandboxes}
 	p.transport = &http.Transport{
 		DialContext: p.dial,
 		// A guest's certificate names nothing that could be checked, and the link never leaves the host.
@@ -83,6 +84,12 @@ type proxyError struct {
 }
 
 func (e proxyError) write(w http.ResponseWriter, r *http.Request) {
+	if e.Code != http.StatusBadGateway {
+		visitOf(r.Context()).refusal = &Error{Code: e.Code}
+	}
+	if e.Code == http.StatusTooManyRequests {
+		w.Header().Set("Retry-After", "1")
+	}
 	if r.Method != http.MethodGet || !strings.HasPrefix(r.Header.Get("Accept"), "text/html") {
 		_ = writeJSON(w, e.Code, e)
 		return
@@ -111,6 +118,9 @@ func (p *proxy) target(r *http.Request) (id, port string, found bool) {
 	}
 	// With one URL for all sandboxes, only its signature says whose a file is.
 	if signed, ok := parseSignedURL(r); ok {
+		if p.api.failuresOf(r).Tokens() < 1 { // the search is too dear for a source that keeps failing
+			return "", envd, true
+		}
 		for _, s := range p.sandboxes.List(func(s *sandbox.Sandbox) bool { return signed.signedWith(s.AccessToken) }) {
 			id = s.ID
 		}
@@ -132,7 +142,7 @@ func (p *proxy) serve(w http.ResponseWriter, r *http.Request) bool {
 		proxyError{SandboxID: id, Code: http.StatusBadRequest, Message: "The port must be from 1 to 65535"}.write(w, r)
 	case port == guest.EnvdPort && allowBrowsers(w, r):
 	case id == "":
-		writeError(w, r, errBadSignature)
+		writeError(w, r, p.api.fail(w, r, errBadSignature))
 	default:
 		p.admit(w, r, id, int(port))
 	}
@@ -145,7 +155,22 @@ func (p *proxy) admit(w http.ResponseWriter, r *http.Request, id string, port in
 		notRunning(id).write(w, r)
 		return
 	}
+	visitOf(r.Context()).who.Team = s.Team
 	proven, refusal := authorize(r, s, port)
+	if refusal != nil {
+		refusal = p.api.fail(w, r, refusal)
+	} else {
+		// Anyone can call a public port, so those calls must not use up the owner's own.
+		secret := proven && (port == guest.EnvdPort || s.Ingress.Private || sameToken(r.Header.Get(TokenHeader), s.AccessToken))
+		defer keepOpen(r.Context(), secret)()
+		for of, limit := range map[string]int{"sandbox " + s.ID: maxSandboxStreams, "team " + s.Team: maxTeamStreams} {
+			if key := fmt.Sprint("streams ", of, secret); p.api.underWay.enter(key, limit) {
+				defer p.api.underWay.leave(key)
+			} else {
+				proven, refusal = false, refuse(http.StatusTooManyRequests, "Too many requests are under way for this sandbox or its team")
+			}
+		}
+	}
 	if refusal != nil && port == guest.EnvdPort {
 		writeError(w, r, refusal) // in envd's shape
 		return

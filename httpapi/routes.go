@@ -7,6 +7,7 @@ import (
 
 	"github.com/julienschmidt/httprouter"
 
+	"agentenv/auth"
 	"agentenv/internal/timing"
 )
 
@@ -20,7 +21,7 @@ type route struct {
 
 // routes are those of docs/openapi.yaml. Of those with a {ref}, the first that fits is taken.
 func (a *API) routes() []route {
-	return []route{
+	routes := []route{
 		{http.MethodPost, "/sandboxes", a.create(v1Timeout)},
 		{http.MethodPost, "/v2/sandboxes", a.create(v2Timeout)},
 		{http.MethodGet, "/sandboxes", a.listRunning},
@@ -46,15 +47,31 @@ func (a *API) routes() []route {
 		{http.MethodGet, "/templates/{ref}/tags", a.onTemplate(listTags)},
 		{http.MethodGet, "/templates/{ref}/builds", a.onTemplate(a.listBuilds)},
 		{http.MethodPost, "/v3/templates", a.reserveBuild},
-		{http.MethodGet, "/templates/{ref}/files/{hash}", a.uploadLink},
+		{http.MethodGet, "/templates/{ref}/files/{hash}", needs(auth.Member, a.uploadLink)},
 		{http.MethodPost, "/v2/templates/{ref}/builds/{buildID}", a.startBuild},
 		{http.MethodGet, "/templates/{ref}/builds/{buildID}/status", a.buildStatus},
 		{http.MethodPost, "/templates/tags", a.assignTags},
 		{http.MethodDelete, "/templates/tags", a.removeTags},
 		{http.MethodDelete, "/templates/{ref}", a.deleteTemplate},
-		{http.MethodGet, "/metrics", a.serverMetrics},
-		{http.MethodPost, "/gc", a.collect},
+		{http.MethodGet, "/metrics", ofTheHost(a.serverMetrics)},
+		{http.MethodPost, "/gc", ofTheHost(a.collect)},
+		{http.MethodGet, "/teams", a.listTeams},
+		{http.MethodPost, "/teams", forOperator(a.createTeam)},
+		{http.MethodPut, "/teams/{id}/quota", forOperator(a.setQuota)},
+		{http.MethodGet, "/api-keys", needs(auth.Admin, a.listKeys)},
+		{http.MethodPost, "/api-keys", needs(auth.Admin, a.createKey)},
+		{http.MethodDelete, "/api-keys/{id}", needs(auth.Admin, a.revokeKey)},
 	}
+	// By their form, so that a new route is guarded without anyone thinking of it.
+	for i, rt := range routes {
+		if strings.Contains(rt.path, "/sandboxes/{id}") {
+			routes[i].handle = a.ofOwnSandbox(rt.handle)
+		}
+		if rt.method != http.MethodGet {
+			routes[i].handle = needs(auth.Member, routes[i].handle)
+		}
+	}
+	return routes
 }
 
 // unserved names the feature of E2B's that a route belongs to, if agentenv lacks it.

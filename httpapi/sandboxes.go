@@ -4,16 +4,20 @@ import (
 	"net/http"
 	"time"
 
+	"agentenv/auth"
 	"agentenv/sandbox"
 )
 
 // MaxFork is the most children that one fork can have.
 const MaxFork = 256
 
-func (a *API) get(w http.ResponseWriter, _ *http.Request, id string) error {
+func (a *API) get(w http.ResponseWriter, r *http.Request, id string) error {
 	s, err := a.Sandboxes.Get(id)
 	if err != nil {
 		return err
+	}
+	if !caller(r).Is(auth.Member) {
+		s.AccessToken = "" // with it, anyone can run commands
 	}
 	return writeJSON(w, http.StatusOK, detail(s))
 }
@@ -31,7 +35,7 @@ func (a *API) connect(w http.ResponseWriter, r *http.Request, id string) error {
 	if err != nil {
 		return err
 	}
-	timeout, err := a.timeout(req.Timeout, v2Timeout)
+	timeout, err := a.timeout(r, req.Timeout, v2Timeout)
 	if err != nil {
 		return err
 	}
@@ -59,7 +63,7 @@ func (a *API) rollBack(w http.ResponseWriter, r *http.Request, id string) error 
 	if err != nil {
 		return err
 	}
-	timeout, err := a.timeout(req.Timeout, 0)
+	timeout, err := a.timeout(r, req.Timeout, 0)
 	if err != nil {
 		return err
 	}
@@ -131,7 +135,7 @@ func (a *API) fork(w http.ResponseWriter, r *http.Request, id string) error {
 	if err != nil {
 		return err
 	}
-	timeout, err := a.timeout(req.Timeout, v2Timeout)
+	timeout, err := a.timeout(r, req.Timeout, v2Timeout)
 	if err != nil {
 		return err
 	}
@@ -151,6 +155,7 @@ func (a *API) fork(w http.ResponseWriter, r *http.Request, id string) error {
 		if child.Err != nil {
 			results[i].Error = toError(child.Err)
 		} else {
+			made(r, child.Sandbox.ID)
 			results[i].Sandbox = new(connection(child.Sandbox))
 		}
 	}

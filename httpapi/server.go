@@ -5,9 +5,11 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"log/slog"
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"agentenv/auth"
@@ -23,11 +25,15 @@ type Config struct {
 	Launcher  *sandbox.Launcher
 	Replays   *Replays
 	Collector *sandbox.Collector
-	Keys      *auth.Keys
+	Teams     *auth.Teams
+	Audit     *slog.Logger
 	Records   io.WriterTo
 	// MaxTimeout is the furthest that a deadline can be set from now.
 	MaxTimeout time.Duration
-	Status     func(context.Context) (Status, error)
+	// RequestsPerSecond bounds the control requests of all teams, unless it is zero. One waits for its turn for up to Queue.
+	RequestsPerSecond int
+	Queue             time.Duration
+	Status            func(context.Context) (Status, error)
 	// Alive returns a line about the server once that is seen not to be stuck.
 	Alive   func() (string, error)
 	Metrics http.Handler
@@ -41,51 +47,88 @@ type API struct {
 	secret string
 	// answering is held shared by each control request.
 	answering sync.RWMutex
+
+	failures, refusals, rates buckets
+	underWay                  counts
+	unrecorded                atomic.Int64
 }
 
 // New returns the API.
 func New(config Config) *API {
-	return &API{Config: config, proxy: newProxy(config.Sandboxes), secret: ids.Hex(32)}
+	a := &API{Config: config, secret: ids.Hex(32)}
+	a.proxy = newProxy(a)
+	return a
 }
 
 // Public returns the handler for the network. The key is checked before routing, so no route can be without it.
 func (a *API) Public() http.Handler {
 	router := newRouter(a.routes())
-	return a.front(func(w http.ResponseWriter, r *http.Request) {
+	return a.front(func(w http.ResponseWriter, r *http.Request, v *visit) (err error) {
 		// Prometheus can send a bearer token, and not every version another header.
 		bearer, _ := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
-		switch key := cmp.Or(r.Header.Get("X-API-Key"), bearer); {
-		case key == "":
-			writeError(w, r, refuse(http.StatusUnauthorized, "an API key is required in the X-API-Key header; agentenv env on the host makes one"))
-		case !a.Keys.Valid(key):
-			writeError(w, r, refuse(http.StatusUnauthorized, "the API key is not valid"))
-		default:
-			router.ServeHTTP(w, r)
+		key := cmp.Or(r.Header.Get("X-API-Key"), bearer)
+		if key == "" {
+			return a.fail(w, r, refuse(http.StatusUnauthorized, "an API key is required in the X-API-Key header; agentenv env on the host makes one"))
+		} else if v.who, err = a.Teams.Identify(key); err != nil {
+			return a.fail(w, r, refuse(http.StatusUnauthorized, "%v", err))
 		}
+		defer keepOpen(r.Context(), true)()
+		if !a.underWay.enter("calls "+v.who.Team, maxTeamCalls) {
+			return refuse(http.StatusTooManyRequests, "the team has %d requests under way already", maxTeamCalls)
+		}
+		defer a.underWay.leave("calls " + v.who.Team)
+		if err := a.pace(r.Context(), v.who.Team); err != nil {
+			return err
+		}
+		// Again, since the key may have been revoked during that wait.
+		if _, err := a.Teams.Identify(key); err != nil {
+			return refuse(http.StatusUnauthorized, "%v", err)
+		}
+		body := &metered{ReadCloser: r.Body, places: &a.underWay, key: "bodies " + v.who.Team}
+		defer body.leave()
+		r.Body = body
+		a.answer(router, w, r)
+		return nil
 	})
 }
 
 // Admin returns the handler for the local socket, whose file permissions stand in for a key.
 func (a *API) Admin() http.Handler {
-	return a.front(newRouter(append(a.routes(), a.adminRoutes()...)).ServeHTTP)
+	router := newRouter(append(a.routes(), a.adminRoutes()...))
+	return a.front(func(w http.ResponseWriter, r *http.Request, v *visit) error {
+		v.who = auth.Root
+		a.answer(router, w, r)
+		return nil
+	})
+}
+
+func (a *API) answer(router http.Handler, w http.ResponseWriter, r *http.Request) {
+	a.answering.RLock()
+	defer a.answering.RUnlock()
+	router.ServeHTTP(w, r)
 }
 
 // front sends traffic for a sandbox to the proxy, and the rest to control.
-func (a *API) front(control http.HandlerFunc) http.Handler {
+func (a *API) front(control func(http.ResponseWriter, *http.Request, *visit) error) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		r, v := withVisit(r)
+		var err error
 		switch {
 		case a.proxy.serve(w, r): // first, because a sandbox has a /health too
+			if v.refusal == nil {
+				return
+			}
 		case r.Method == http.MethodGet && r.URL.Path == "/health":
 			w.WriteHeader(http.StatusNoContent)
 		case r.Method == http.MethodPut && strings.HasPrefix(r.URL.Path, uploadsPath):
-			if err := a.upload(w, r); err != nil {
-				writeError(w, r, err)
-			}
+			err = a.upload(w, r, v)
 		default:
-			a.answering.RLock()
-			defer a.answering.RUnlock()
-			control(w, r)
+			err = control(w, r, v)
 		}
+		if err != nil {
+			writeError(w, r, err)
+		}
+		a.audit(r, v)
 	})
 }
 

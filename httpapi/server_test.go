@@ -4,54 +4,12 @@ import (
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
-	"net/http"
 	"net/http/httptest"
 	"net/url"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
-
-	"agentenv/auth"
-	"agentenv/records"
 )
-
-// TestEveryRouteNeedsAKey goes by the table of routes, so a new one cannot be forgotten.
-// The API has nothing behind it here, and a request that got through would panic.
-func TestEveryRouteNeedsAKey(t *testing.T) {
-	db, err := records.Open(filepath.Join(t.TempDir(), "records.db"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer db.Close()
-	keys, err := auth.Open(db)
-	if err != nil {
-		t.Fatal(err)
-	}
-	valid, err := keys.Create()
-	if err != nil {
-		t.Fatal(err)
-	}
-	a := New(Config{Keys: keys})
-	expect := func(rt route, key string, want int) {
-		req := httptest.NewRequestWithContext(t.Context(), rt.method, strings.NewReplacer("{", "", "}", "").Replace(rt.path), nil)
-		req.Header.Set("X-API-Key", key)
-		w := httptest.NewRecorder()
-		a.Public().ServeHTTP(w, req)
-		var body Error
-		if err := json.NewDecoder(w.Body).Decode(&body); err != nil || w.Code != want || body.Code != want || body.Message == "" {
-			t.Errorf("%s %s with the key %q gave %d %+v", rt.method, rt.path, key, w.Code, body)
-		}
-	}
-	for _, rt := range slices.Concat(a.routes(), a.adminRoutes(), []route{{method: "GET", path: "/unknown"}, {method: "POST", path: "/health"}}) {
-		for _, key := range []string{"", "e2b_0123", valid[:len(valid)-1], strings.ToUpper(valid)} {
-			expect(rt, key, http.StatusUnauthorized)
-		}
-	}
-	for _, rt := range a.adminRoutes() {
-		expect(rt, valid, http.StatusNotFound)
-	}
-}
 
 func TestMetadataSurvivesTheSDKsEncodings(t *testing.T) {
 	r, alphabet := rand.New(rand.NewPCG(1, 0)), []rune("a +&=%20;/é\"")

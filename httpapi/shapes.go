@@ -48,6 +48,7 @@ type Listed struct {
 	ExpiresAt               *time.Time `json:"expiresAt"`
 	EnvdUnresponsiveAtPause bool       `json:"envdUnresponsiveAtPause,omitempty"`
 	// These are our extensions. Reason says why a lost sandbox was lost.
+	Team     string `json:"team"`
 	ParentID string `json:"parentID,omitempty"`
 	Reason   string `json:"reason,omitempty"`
 	// SavedAt is the time of the pause or snapshot that a rollback goes back to.
@@ -57,7 +58,7 @@ type Listed struct {
 func listed(s sandbox.Sandbox) Listed {
 	l := Listed{
 		summary: summarize(s), State: s.State, StartedAt: s.StartedAt, EndAt: s.EndAt,
-		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, ParentID: s.ParentID, Reason: s.Reason, SavedAt: s.Saved.At,
+		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, Team: s.Team, ParentID: s.ParentID, Reason: s.Reason, SavedAt: s.Saved.At,
 		EnvdUnresponsiveAtPause: s.State == sandbox.Paused && s.Saved.Silent,
 	}
 	if s.Retention != 0 {
@@ -72,7 +73,7 @@ func listed(s sandbox.Sandbox) Listed {
 // Detail is the answer to get.
 type Detail struct {
 	Listed
-	EnvdAccessToken     string        `json:"envdAccessToken"`
+	EnvdAccessToken     string        `json:"envdAccessToken,omitempty"`
 	AllowInternetAccess bool          `json:"allowInternetAccess"`
 	Lifecycle           lifecycle     `json:"lifecycle"`
 	Network             networkFields `json:"network"`

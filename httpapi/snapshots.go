@@ -40,27 +40,22 @@ func (a *API) snapshot(w http.ResponseWriter, r *http.Request, id string) error 
 	if err != nil {
 		return err
 	}
-	var name templates.Name
-	if req.Name != "" {
-		if name, err = templates.ParseName(req.Name); err != nil {
-			return err
-		}
-	}
-	t, err := a.Templates.Snapshot(r.Context(), id, name, isFalse(req.Memory))
+	t, err := a.Templates.Snapshot(r.Context(), id, req.Name, isFalse(req.Memory))
 	if err != nil {
 		return notFoundIfPaused(err)
 	}
+	made(r, newestBuild(t).snapshot().SnapshotID)
 	return writeJSON(w, http.StatusCreated, newestBuild(t).snapshot())
 }
 
 func (a *API) listSnapshots(w http.ResponseWriter, r *http.Request, _ string) error {
 	query := r.URL.Query()
-	source, name := query.Get("sandboxID"), templates.SplitName(query.Get("name"))
+	source, name := query.Get("sandboxID"), templates.SplitName(caller(r), query.Get("name"))
 	var found []taggedBuild
-	for _, t := range a.Templates.List() {
+	for _, t := range a.Templates.List(caller(r)) {
 		for _, b := range t.Builds {
 			if b.SandboxID != "" && (source == "" || source == b.SandboxID) &&
-				(name.Name == "" || name.Name == t.Name || name.Name == t.ID) && (name.Tag == "" || slices.Contains(b.Tags, name.Tag)) {
+				(name.Name == "" || name.Name == t.Name && name.Team == t.Team || name.Name == t.ID) && (name.Tag == "" || slices.Contains(b.Tags, name.Tag)) {
 				found = append(found, taggedBuild{t, b})
 			}
 		}

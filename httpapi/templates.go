@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"agentenv/auth"
 	"agentenv/sandbox"
 	"agentenv/templates"
 )
@@ -61,19 +62,19 @@ type Template struct {
 	CreatedBy     *struct{}  `json:"createdBy"`
 }
 
-func (a *API) describeTemplate(t templates.Template) Template {
+func (a *API) describeTemplate(who auth.Caller, t templates.Template) Template {
 	build := t.Default()
 	info := Template{
-		TemplateID: t.ID, buildSizes: sizesOf(build), Names: []string{}, Aliases: []string{}, IsDefault: t.Name == templates.Base,
+		TemplateID: t.ID, buildSizes: sizesOf(build), Names: []string{}, Aliases: []string{}, IsDefault: t.Name == templates.Base, Public: t.Team == auth.SharedTeam,
 		BuildStatus: templates.Ready, BuildCount: len(t.Builds), CreatedAt: t.CreatedAt, UpdatedAt: newestBuild(t).build.CreatedAt,
 	}
 	if t.Name != "" {
-		info.Names, info.Aliases = []string{templates.Team + "/" + t.Name}, []string{t.Name}
+		info.Names, info.Aliases = []string{t.Team + "/" + t.Name}, []string{t.Name}
 	}
 	if slices.Contains(build.Tags, templates.DefaultTag) {
 		info.DefaultBuild = new(describeBuild(build))
 	}
-	for _, s := range a.Sandboxes.List(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID }) {
+	for _, s := range a.Sandboxes.List(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID && who.Owns(s.Team) }) {
 		if info.SpawnCount++; info.LastSpawnedAt == nil || s.StartedAt.After(*info.LastSpawnedAt) {
 			info.LastSpawnedAt = &s.StartedAt
 		}
@@ -82,8 +83,8 @@ func (a *API) describeTemplate(t templates.Template) Template {
 }
 
 // madeFromImages leaves out the templates that are only snapshots, which have a list of their own.
-func (a *API) madeFromImages() []templates.Template {
-	return slices.DeleteFunc(a.Templates.List(), func(t templates.Template) bool {
+func (a *API) madeFromImages(r *http.Request) []templates.Template {
+	return slices.DeleteFunc(a.Templates.List(caller(r)), func(t templates.Template) bool {
 		return !slices.ContainsFunc(t.Builds, func(b templates.Build) bool { return b.SandboxID == "" })
 	})
 }
@@ -91,17 +92,17 @@ func (a *API) madeFromImages() []templates.Template {
 func created(t templates.Template) cursor { return cursorAt(t.CreatedAt, t.ID) }
 
 func (a *API) listTemplates(w http.ResponseWriter, r *http.Request, _ string) error {
-	return writePage(w, r.URL.Query(), a.madeFromImages(), created, a.describeTemplate)
+	return writePage(w, r.URL.Query(), a.madeFromImages(r), created, func(t templates.Template) Template { return a.describeTemplate(caller(r), t) })
 }
 
 // listAllTemplates is the first version of the list, which has no pages.
-func (a *API) listAllTemplates(w http.ResponseWriter, _ *http.Request, _ string) error {
-	return writeAll(w, a.madeFromImages(), created, a.describeTemplate)
+func (a *API) listAllTemplates(w http.ResponseWriter, r *http.Request, _ string) error {
+	return writeAll(w, a.madeFromImages(r), created, func(t templates.Template) Template { return a.describeTemplate(caller(r), t) })
 }
 
 func (a *API) onTemplate(answer func(http.ResponseWriter, *http.Request, templates.Template) error) handler {
 	return func(w http.ResponseWriter, r *http.Request, ref string) error {
-		t, err := a.Templates.Find(ref)
+		t, err := a.Templates.Find(caller(r), ref)
 		if err != nil {
 			return err
 		}
@@ -109,12 +110,12 @@ func (a *API) onTemplate(answer func(http.ResponseWriter, *http.Request, templat
 	}
 }
 
-func (a *API) getTemplate(w http.ResponseWriter, _ *http.Request, t templates.Template) error {
-	return writeJSON(w, http.StatusOK, a.describeTemplate(t))
+func (a *API) getTemplate(w http.ResponseWriter, r *http.Request, t templates.Template) error {
+	return writeJSON(w, http.StatusOK, a.describeTemplate(caller(r), t))
 }
 
 func getAlias(w http.ResponseWriter, _ *http.Request, t templates.Template) error {
-	return writeJSON(w, http.StatusOK, map[string]any{"templateID": t.ID, "public": false})
+	return writeJSON(w, http.StatusOK, map[string]any{"templateID": t.ID, "public": t.Team == auth.SharedTeam})
 }
 
 func listTags(w http.ResponseWriter, _ *http.Request, t templates.Template) error {
@@ -133,11 +134,11 @@ func (a *API) listBuilds(w http.ResponseWriter, r *http.Request, t templates.Tem
 		wanted := strings.Join(r.URL.Query()[filter], ",")
 		return wanted == "" || slices.ContainsFunc(strings.Split(wanted, ","), func(v string) bool { return slices.Contains(values, v) })
 	}
-	builds := slices.Concat(renderAll(t.Builds, describeBuild), renderAll(a.Templates.Builder.Unbuilt(t), describeJob))
+	builds := slices.Concat(renderAll(t.Builds, describeBuild), renderAll(a.Templates.Builder.Unbuilt(caller(r), t), describeJob))
 	builds = slices.DeleteFunc(builds, func(b buildInfo) bool { return !admits("statuses", b.Status) || !admits("tags", b.Tags...) })
 	return writePage(w, r.URL.Query(), builds, func(b buildInfo) cursor { return cursorAt(b.CreatedAt, b.BuildID) }, func(b buildInfo) buildInfo { return b })
 }
 
-func (a *API) deleteTemplate(w http.ResponseWriter, _ *http.Request, ref string) error {
-	return noContent(w, a.Templates.Delete(ref))
+func (a *API) deleteTemplate(w http.ResponseWriter, r *http.Request, ref string) error {
+	return noContent(w, a.Templates.Delete(caller(r), ref))
 }

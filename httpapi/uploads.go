@@ -12,10 +12,11 @@ import (
 	"strings"
 	"time"
 
+	"agentenv/auth"
 	"agentenv/templates"
 )
 
-// uploadsPath starts the links to which the SDKs send archives, without a key. The rest is TEMPLATE/HASH/EXPIRY.
+// uploadsPath starts the links to which the SDKs send archives, without a key. The rest is TEMPLATE/HASH/EXPIRY/KEY_ID.
 const uploadsPath = "/uploads/"
 
 // UploadLink says whether an archive is here, and where to send it.
@@ -33,29 +34,39 @@ func (a *API) sign(path string) string {
 
 func (a *API) uploadLink(w http.ResponseWriter, r *http.Request, templateID string) error {
 	hash := r.PathValue("hash")
-	present, err := a.Templates.Builder.HasUpload(templateID, hash)
+	present, err := a.Templates.Builder.HasUpload(caller(r), templateID, hash)
 	if err != nil {
 		return err
 	}
-	link := url.URL{Scheme: "http", Host: r.Host, Path: fmt.Sprintf("%s%s/%s/%d", uploadsPath, templateID, hash, time.Now().Add(templates.UploadTime).Unix())}
+	link := url.URL{Scheme: "http", Host: r.Host, Path: fmt.Sprintf("%s%s/%s/%d/%s", uploadsPath, templateID, hash, time.Now().Add(templates.UploadTime).Unix(), caller(r).KeyID)}
 	if link.RawQuery = "signature=" + a.sign(link.Path); r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https" {
 		link.Scheme = "https"
 	}
 	return writeJSON(w, http.StatusCreated, UploadLink{present, link.String()})
 }
 
-func (a *API) upload(w http.ResponseWriter, r *http.Request) error {
+func (a *API) upload(w http.ResponseWriter, r *http.Request, v *visit) (err error) {
 	if !sameToken(r.URL.Query().Get("signature"), a.sign(r.URL.Path)) {
-		return refuse(http.StatusUnauthorized, "the link is not valid, or is from before the server's restart; build again")
+		return a.fail(w, r, refuse(http.StatusUnauthorized, "the link is not valid, or is from before the server's restart; build again"))
 	}
 	parts := strings.Split(strings.TrimPrefix(r.URL.Path, uploadsPath), "/")
 	if expiry, _ := strconv.ParseInt(parts[2], 10, 64); expiry < time.Now().Unix() {
 		return refuse(http.StatusUnauthorized, "the link has expired; build again")
 	}
+	if v.who = auth.Root; parts[3] != "" {
+		if v.who, err = a.Teams.Recall(parts[3]); err != nil {
+			return refuse(http.StatusUnauthorized, "%v", err)
+		}
+	}
+	defer keepOpen(r.Context(), true)()
+	if !a.underWay.enter("uploads "+v.who.Team, maxTeamUploads) {
+		return refuse(http.StatusTooManyRequests, "the team has %d uploads under way already", maxTeamUploads)
+	}
+	defer a.underWay.leave("uploads " + v.who.Team)
 	if r.ContentLength < 0 {
 		return refuse(http.StatusLengthRequired, "an upload needs a Content-Length")
 	}
-	return a.Templates.Builder.Upload(parts[0], parts[1], unstalled{r.Body, http.NewResponseController(w)}, r.ContentLength)
+	return a.Templates.Builder.Upload(r.Context(), v.who, parts[0], parts[1], unstalled{r.Body, http.NewResponseController(w)}, r.ContentLength)
 }
 
 // unstalled fails a body that stops arriving.

@@ -26,6 +26,7 @@ type Image struct {
 	ID string `json:"id"`
 	// Origin is repository@digest, or empty for an import from files.
 	Origin     string   `json:"origin,omitempty"`
+	Tenant     string   `json:"tenant,omitempty"`
 	Env        []string `json:"env,omitempty"`
 	User       string   `json:"user,omitempty"`
 	WorkingDir string   `json:"workingDir,omitempty"`

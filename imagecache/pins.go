@@ -110,7 +110,7 @@ func (c *Cache) Pin(ctx context.Context, pin Pin) (Pin, error) {
 	p := &pinned{Pin: pin, Files: map[string]int{}}
 	_ = d.eachSpan(func(l *remoteLayer, i int) error { p.Files[l.spanFile(i)] = l.Spans[i].Size; return nil })
 	if ref, err := ParseReference(pin.Name); err == nil {
-		p.Files[tagFile(ref)] = 0
+		p.Files[tagFile("", ref)] = 0
 	}
 	if err := c.admitPin(p); err != nil {
 		return pin, err

@@ -28,6 +28,8 @@ type Remote struct {
 	Reference string `json:"reference"`
 	// Auth, if set, is kept for as long as the image is. Without it the host's Docker configuration applies.
 	Auth *authn.AuthConfig `json:"auth,omitempty"`
+	// Tenant is empty for the operator. Any other gets none of the host's logins, and a cache of its own within the one limit.
+	Tenant string `json:"tenant,omitempty"`
 	// Refresh asks the registry even for a tag that has been resolved before.
 	Refresh bool `json:"refresh,omitempty"`
 }
@@ -53,7 +55,9 @@ func hashOf(parts ...string) string {
 }
 
 // tagFile has the ID of the image that a reference was last resolved to.
-func tagFile(ref name.Reference) string { return tagsDir + "/" + hashOf(ref.Name()) }
+func tagFile(tenant string, ref name.Reference) string {
+	return tagsDir + "/" + hashOf(tenant, ref.Name())
+}
 
 // Pull adds an image from a registry under a lease. It streams only the layers that have no index yet.
 func (c *Cache) Pull(ctx context.Context, r Remote, lease string) (Image, error) {
@@ -62,19 +66,19 @@ func (c *Cache) Pull(ctx context.Context, r Remote, lease string) (Image, error)
 		return Image{}, err
 	}
 	var id string
-	if !r.Refresh && readDocument(c.cached.Path(tagFile(ref)), &id) == nil {
+	if !r.Refresh && readDocument(c.cached.Path(tagFile(r.Tenant, ref)), &id) == nil {
 		if image, err := c.lease(lease, id); err == nil {
-			c.cached.Touch(tagFile(ref), 0, 0, false)
+			c.cached.Touch(tagFile(r.Tenant, ref), 0, 0, false)
 			return image, nil
 		}
 	}
-	image, err := c.pull(ctx, ref, r.Auth, lease)
+	image, err := c.pull(ctx, ref, r, lease)
 	if err == nil && r.Auth != nil {
 		err = writeDocument(c.loginPath(image.ID), r.Auth)
 		c.dropDevice(image.ID)
 	}
 	if err == nil {
-		err = putDocument(c.cached, tagFile(ref), image.ID)
+		err = putDocument(c.cached, tagFile(r.Tenant, ref), image.ID)
 	}
 	if err != nil {
 		return image, fmt.Errorf("pull %s: %w", ref, err)
@@ -82,8 +86,8 @@ func (c *Cache) Pull(ctx context.Context, r Remote, lease string) (Image, error)
 	return image, nil
 }
 
-func (c *Cache) pull(ctx context.Context, ref name.Reference, login *authn.AuthConfig, lease string) (Image, error) {
-	repo := registry.Repository{Repository: ref.Context(), Login: login}
+func (c *Cache) pull(ctx context.Context, ref name.Reference, r Remote, lease string) (Image, error) {
+	repo := registry.Repository{Repository: ref.Context(), Login: r.Auth, Tenant: r.Tenant}
 	found, err := c.registries.Load().Resolve(ctx, repo, ref.Identifier())
 	if err == nil {
 		err = checkConfig(found.Config, len(found.Layers))
@@ -91,7 +95,7 @@ func (c *Cache) pull(ctx context.Context, ref name.Reference, login *authn.AuthC
 	if err != nil {
 		return Image{}, err
 	}
-	index := imageIndex{Image: Image{Origin: repo.Digest(found.Digest).Name()}, Layers: make([]string, len(found.Layers))}
+	index := imageIndex{Image: Image{Origin: repo.Digest(found.Digest).Name(), Tenant: r.Tenant}, Layers: make([]string, len(found.Layers))}
 	g, indexing := errgroup.WithContext(ctx)
 	g.SetLimit(2 * maxScans)
 	for n, descriptor := range found.Layers {
@@ -119,7 +123,7 @@ func (c *Cache) repositoryOf(image Image) (repo registry.Repository, err error) 
 	if err != nil {
 		return repo, fmt.Errorf("the index of image %s is damaged: %w", image.ID, err)
 	}
-	repo.Repository = origin.Context()
+	repo.Repository, repo.Tenant = origin.Context(), image.Tenant
 	if err = readDocument(c.loginPath(image.ID), &repo.Login); errors.Is(err, fs.ErrNotExist) {
 		err = nil
 	}

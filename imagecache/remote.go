@@ -43,7 +43,7 @@ func (c *Cache) openRemoteLayers(index imageIndex) (layers []content, err error)
 }
 
 func (l *remoteLayer) size() int64           { return l.Size() }
-func (l *remoteLayer) spanFile(i int) string { return spanFile(&l.Spans[i]) }
+func (l *remoteLayer) spanFile(i int) string { return spanFile(l.repo.Tenant, &l.Spans[i]) }
 
 // enter notes a read of span i. It returns the length of the streak that this is part of, and whether it has made that longer.
 func (l *remoteLayer) enter(i int) (streak int, grown bool) {

@@ -69,7 +69,7 @@ type layerSource struct {
 
 func newLayerSource(repo registry.Repository, d v1.Descriptor) layerSource {
 	l := layerSource{repo: repo, digest: d.Digest.String(), toc: d.Annotations[estargz.TOCJSONDigestAnnotation], size: d.Size}
-	l.streamKey, l.tocKey = hashOf(repo.RegistryStr(), l.digest), hashOf(repo.RegistryStr(), l.digest, l.toc)
+	l.streamKey, l.tocKey = hashOf(repo.Tenant, repo.RegistryStr(), l.digest), hashOf(repo.Tenant, repo.RegistryStr(), l.digest, l.toc)
 	return l
 }
 
@@ -135,7 +135,7 @@ func (c *Cache) scanLayer(ctx context.Context, l layerSource) error {
 	defer windows.Discard()
 	ctx, cancel := context.WithCancel(ctx)
 	cut := make(chan scanned, 1)
-	stream := &unpacked{cache: c, spans: cut, packed: l.size, diffID: sha256.New(), table: layerTable{Digest: l.digest}}
+	stream := &unpacked{tenant: l.repo.Tenant, cache: c, spans: cut, packed: l.size, diffID: sha256.New(), table: layerTable{Digest: l.digest}}
 	go func() {
 		defer close(cut)
 		stream.table.Codec, stream.end = c.cutLayer(ctx, l, windows, cut)
@@ -178,6 +178,7 @@ func (c *Cache) cutLayer(ctx context.Context, l layerSource, windows io.Writer, 
 
 // unpacked reads the spans of a scan as one stream, and on the way makes their table and offers them to the cache.
 type unpacked struct {
+	tenant string
 	cache  *Cache
 	spans  <-chan scanned
 	end    error // set before spans is closed
@@ -202,7 +203,7 @@ func (u *unpacked) Read(p []byte) (int, error) {
 		next.span.Sum = sum[:]
 		u.diffID.Write(next.data)
 		u.table.Spans, u.rest = append(u.table.Spans, next.span), next.data
-		_ = u.cache.putSpan(spanFile(&next.span), next.data) // one that has no room is fetched when it is read
+		_ = u.cache.putSpan(spanFile(u.tenant, &next.span), next.data) // one that has no room is fetched when it is read
 	}
 	n := copy(p, u.rest)
 	u.rest, u.offset = u.rest[n:], u.offset+int64(n)

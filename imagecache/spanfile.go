@@ -23,7 +23,8 @@ var (
 	errDamagedSpan = errors.New("a cached span is damaged")
 )
 
-func spanFile(s *spans.Span) string { return spansDir + "/" + s.Name() }
+// spanFile keeps tenants apart, since a table of contents can claim any hash and would then be given that span.
+func spanFile(tenant string, s *spans.Span) string { return spansDir + "/" + hashOf(tenant, s.Name()) }
 
 // partSum covers the file's name too, so that one span cannot pass for another.
 func partSum(name string, part []byte) uint32 {

@@ -7,18 +7,24 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"agentenv/auth"
 )
 
 // Limits decide when the host is full.
 type Limits struct {
 	// MaxRunning bounds the sandboxes that run at once. Paused ones do not count.
 	MaxRunning int
+	// MaxVCPUs bounds their CPUs together. Zero is no bound.
+	MaxVCPUs int
+	// Quota, if set, returns a team's.
+	Quota func(team string) auth.Quota
 	// No sandbox starts while the host has less available memory than this, or the filesystem of DataDir less free space.
 	MinFreeMemoryMiB, MinFreeDiskMiB int
 	DataDir                          string
 	// MemoryOvercommit bounds the RAM of all running guests, as a multiple of the host's. Zero is no bound.
 	MemoryOvercommit float64
-	// Queue is how long a start waits for memory before it is refused.
+	// Queue is how long a start waits for room before it is refused.
 	Queue time.Duration
 }
 
@@ -32,8 +38,45 @@ type admission struct {
 	// reserve is the disk space that is kept for pauses.
 	reserve atomic.Int64
 
-	mu                   sync.Mutex
-	running, promisedMiB int
+	// stored measures a team's use of the disk.
+	stored func(ctx context.Context, team string) (int64, error)
+
+	mu     sync.Mutex
+	all    Load
+	byTeam map[string]Load
+}
+
+// Load is what runs.
+type Load struct {
+	Sandboxes int `json:"sandboxes"`
+	VCPUs     int `json:"vcpus"`
+	MemoryMiB int `json:"memoryMiB"`
+}
+
+func (s Shape) load() Load { return Load{1, s.VCPUs, s.MemoryMiB} }
+
+func (l Load) plus(sign int, other Load) Load {
+	return Load{l.Sandboxes + sign*other.Sandboxes, l.VCPUs + sign*other.VCPUs, l.MemoryMiB + sign*other.MemoryMiB}
+}
+
+// exceeds names the part of a quota that the load is over, if any.
+func (l Load) exceeds(q auth.Quota) string {
+	for _, part := range []struct {
+		used, limit int
+		unit        string
+	}{{l.Sandboxes, q.Sandboxes, "running sandboxes"}, {l.VCPUs, q.VCPUs, "CPUs"}, {l.MemoryMiB, q.MemoryMiB, "MiB of memory"}} {
+		if part.limit > 0 && part.used > part.limit {
+			return fmt.Sprintf("%d %s", part.limit, part.unit)
+		}
+	}
+	return ""
+}
+
+func (a *admission) quota(team string) auth.Quota {
+	if a.Quota == nil {
+		return auth.Quota{}
+	}
+	return a.Quota(team)
 }
 
 // Harnesses look for these words, and then wait for room instead of failing.
@@ -41,24 +84,6 @@ const fullWords = "you have reached the maximum number of concurrent sandboxes"
 
 // floorMiB is the available memory below which nothing starts. It grows with the host, since a large one can fill faster.
 func (a *admission) floorMiB(host Memory) int { return max(a.MinFreeMemoryMiB, host.TotalMiB/16) }
-
-func (a *admission) awaitMemory(ctx context.Context) (Memory, error) {
-	for deadline := time.Now().Add(a.Queue); ; {
-		host := a.memory()
-		if host.AvailableMiB >= a.floorMiB(host) {
-			return host, nil
-		}
-		if time.Now().After(deadline) {
-			return host, fmt.Errorf("%w: %s for its memory: %d MiB are available, and limits.min_free_memory_mib or a 16th of the host keeps %d free",
-				ErrFull, fullWords, host.AvailableMiB, a.floorMiB(host))
-		}
-		select {
-		case <-time.After(queuePoll):
-		case <-ctx.Done():
-			return host, context.Cause(ctx)
-		}
-	}
-}
 
 // diskShortage says why the disk cannot take so much more, if it cannot.
 func (a *admission) diskShortage(moreMiB int) string {
@@ -71,43 +96,93 @@ func (a *admission) diskShortage(moreMiB int) string {
 	return ""
 }
 
-// RoomFor refuses a file that would eat into what sandboxes need of the disk.
-func (m *Manager) RoomFor(bytes int64) error {
+// RoomFor refuses a file that would eat into what sandboxes need of the disk, or that its team may not store.
+func (m *Manager) RoomFor(ctx context.Context, team string, bytes int64) error {
 	if shortage := m.admission.diskShortage(int(bytes >> 20)); shortage != "" {
 		return fmt.Errorf("%w: %s", syscall.ENOSPC, shortage)
 	}
-	return nil
+	return m.admission.checkStored(ctx, team, bytes)
 }
 
-func (a *admission) admit(ctx context.Context, memoryMiB int) error {
-	if shortage := a.diskShortage(0); shortage != "" {
-		return fmt.Errorf("%w: %s for its disk: %s", ErrFull, fullWords, shortage)
+// MeasureStoredWith must be called before any operation, if there are quotas.
+func (m *Manager) MeasureStoredWith(stored func(ctx context.Context, team string) (int64, error)) {
+	m.admission.stored = stored
+}
+
+func (a *admission) checkStored(ctx context.Context, team string, more int64) error {
+	limit := int64(a.quota(team).StoredMiB)
+	if limit == 0 {
+		return nil
 	}
-	host, err := a.awaitMemory(ctx)
-	if err != nil {
-		return err
+	stored, err := a.stored(ctx, team)
+	if err == nil && stored+more >= limit<<20 {
+		err = fmt.Errorf("%w of %d MiB stored: it has %d; kill sandboxes, or delete snapshots and templates", ErrQuota, limit, stored>>20)
 	}
+	return err
+}
+
+// admit counts a VM, after waiting a little for room if need be. It is to replace one of the load less.
+func (a *admission) admit(ctx context.Context, team string, vm, less Load) error {
+	if over := vm.exceeds(a.quota(team)); over != "" {
+		return fmt.Errorf("a sandbox of this size is %w of %s", ErrQuota, over)
+	}
+	for deadline := time.Now().Add(a.Queue); ; {
+		reason := a.tryAdmit(team, vm, less)
+		if reason == "" {
+			return nil
+		} else if !time.Now().Before(deadline) {
+			return fmt.Errorf("%w: %s %s", ErrFull, fullWords, reason)
+		}
+		select {
+		case <-time.After(queuePoll):
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+func (a *admission) tryAdmit(team string, vm, less Load) (refusal string) {
+	shortage, host, quota := a.diskShortage(0), a.memory(), a.quota(team)
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.running >= a.MaxRunning {
-		return fmt.Errorf("%w: %s (%d); pause or kill some, or raise limits.max_running", ErrFull, fullWords, a.MaxRunning)
+	all, over := a.all.plus(1, vm).plus(-1, less), a.byTeam[team].plus(1, vm).plus(-1, less).exceeds(quota)
+	switch {
+	case vm == less:
+	case over != "":
+		return fmt.Sprintf("for the team's quota of %s; pause or kill some", over)
+	case shortage != "":
+		return "for its disk: " + shortage
+	case host.AvailableMiB < a.floorMiB(host):
+		return fmt.Sprintf("for its memory: %d MiB are available, and limits.min_free_memory_mib or a 16th of the host keeps %d free", host.AvailableMiB, a.floorMiB(host))
+	case all.Sandboxes > a.MaxRunning:
+		return fmt.Sprintf("(%d); pause or kill some, or raise limits.max_running", a.MaxRunning)
+	case a.MaxVCPUs != 0 && all.VCPUs > a.MaxVCPUs:
+		return fmt.Sprintf("for its CPUs: guests would have %d, and limits.max_vcpus is %d", all.VCPUs, a.MaxVCPUs)
+	case a.MemoryOvercommit != 0 && float64(all.MemoryMiB) > a.MemoryOvercommit*float64(host.TotalMiB):
+		return fmt.Sprintf("for its memory: guests would have %d MiB, and limits.memory_overcommit allows %g times the host's %d", all.MemoryMiB, a.MemoryOvercommit, host.TotalMiB)
 	}
-	if a.MemoryOvercommit != 0 && float64(a.promisedMiB+memoryMiB) > a.MemoryOvercommit*float64(host.TotalMiB) {
-		return fmt.Errorf("%w: %s for its memory: guests would have %d MiB, and limits.memory_overcommit allows %g times the host's %d",
-			ErrFull, fullWords, a.promisedMiB+memoryMiB, a.MemoryOvercommit, host.TotalMiB)
-	}
-	a.running, a.promisedMiB = a.running+1, a.promisedMiB+memoryMiB
-	return nil
+	a.all, a.byTeam[team] = a.all.plus(1, vm), a.byTeam[team].plus(1, vm)
+	return ""
 }
 
-// add counts a sandbox that was not admitted here, or with -1 one that has stopped.
-func (a *admission) add(sign, memoryMiB int) {
+// add counts a VM that was not admitted here, or with -1 one that has stopped.
+func (a *admission) add(sign int, team string, vm Load) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.running, a.promisedMiB = a.running+sign, a.promisedMiB+sign*memoryMiB
+	a.all, a.byTeam[team] = a.all.plus(sign, vm), a.byTeam[team].plus(sign, vm)
 }
 
-// Admit counts a VM that is no sandbox against the host's limits, until release is called.
-func (m *Manager) Admit(ctx context.Context, memoryMiB int) (release func(), err error) {
-	return func() { m.admission.add(-1, memoryMiB) }, m.admission.admit(ctx, memoryMiB)
+// Load returns what a team runs.
+func (m *Manager) Load(team string) Load {
+	m.admission.mu.Lock()
+	defer m.admission.mu.Unlock()
+	return m.admission.byTeam[team]
+}
+
+// Admit counts a VM that is no sandbox against the limits, until release is called.
+func (m *Manager) Admit(ctx context.Context, team string, shape Shape) (release func(), err error) {
+	if err = m.admission.checkStored(ctx, team, 0); err == nil {
+		err = m.admission.admit(ctx, team, shape.load(), Load{})
+	}
+	return func() { m.admission.add(-1, team, shape.load()) }, err
 }

@@ -17,6 +17,9 @@ func (m *Manager) branch(ctx context.Context, id string, diskOnly bool) (source 
 	snapshot = ids.New()
 	m.collector.Hold(snapshot)
 	err = m.on(ctx, id, capture, func(ctx context.Context, e *entry) error {
+		if err := m.admission.checkStored(ctx, e.record.Team, 0); err != nil {
+			return err
+		}
 		defer timing.Begin(ctx, timing.Frozen)()
 		source = e.record
 		source.Saved = Saved{At: time.Now().UTC()}

@@ -11,6 +11,15 @@ func (m *Manager) Get(id string) (Sandbox, error) {
 	return record, record.missing(id)
 }
 
+// TeamOf returns whose a sandbox is, even a lost one.
+func (m *Manager) TeamOf(id string) string {
+	_, record, _ := m.lookUp(id)
+	return record.Team
+}
+
+// NoSandbox is the error for a sandbox that does not exist, or that the caller must not know of.
+func NoSandbox(id string) error { return Sandbox{}.missing(id) }
+
 // List returns the running and paused sandboxes that match, in no order.
 func (m *Manager) List(match func(*Sandbox) bool) []Sandbox {
 	return m.ListWithLost(func(s *Sandbox) bool { return s.State != Lost && match(s) })

@@ -145,6 +145,9 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 	if edit != nil {
 		edit(&after)
 	}
+	if lifetime := m.admission.quota(after.Team).Lifetime(); after.State == Running && lifetime > 0 && after.EndAt.Sub(after.StartedAt) > lifetime && !after.EndAt.Equal(before.EndAt) {
+		after.EndAt = after.StartedAt.Add(lifetime)
+	}
 	var change string
 	if after.State != before.State || ev == rollBack {
 		change = "sandbox " + after.describeChange(ev, before.State)
@@ -173,7 +176,7 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 
 // apply makes memory, the VM and the timer agree with a record.
 func (m *Manager) apply(e *entry, record Sandbox, vm machine) {
-	old, oldMiB := e.vm, e.record.MemoryMiB
+	old, oldLoad := e.vm, e.record.load()
 	m.mu.Lock()
 	m.reorderLocked(e, record)
 	e.record, e.vm = record, vm
@@ -186,7 +189,7 @@ func (m *Manager) apply(e *entry, record Sandbox, vm machine) {
 	m.mu.Unlock()
 	if old != vm && old != nil {
 		old.Kill()
-		m.admission.add(-1, oldMiB)
+		m.admission.add(-1, record.Team, oldLoad)
 	}
 	if old != vm && vm != nil {
 		m.work.Go(func() { m.watch(record.ID, vm) })

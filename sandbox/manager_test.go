@@ -54,9 +54,9 @@ func (w *world) checkAtRest() {
 	if len(paged) != len(stored) || !slices.IsSortedFunc(paged, func(a, b Sandbox) int { return b.Place().Compare(a.Place()) }) {
 		w.t.Errorf("the pages have %d of %d sandboxes, or are out of order", len(paged), len(stored))
 	}
-	if len(stored) != len(w.entries) || w.admission.running != len(slots) || !maps.Equal(holds, w.collector.held()) {
+	if len(stored) != len(w.entries) || w.admission.all.Sandboxes != len(slots) || !maps.Equal(holds, w.collector.held()) {
 		w.t.Errorf("%d records for %d sandboxes; %d counted for %d running; holds %v, want %v",
-			len(stored), len(w.entries), w.admission.running, len(slots), w.collector.held(), holds)
+			len(stored), len(w.entries), w.admission.all.Sandboxes, len(slots), w.collector.held(), holds)
 	}
 }
 

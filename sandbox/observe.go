@@ -22,7 +22,7 @@ func observe(operation, id string, began time.Time, result *error) {
 	switch err := *result; {
 	case err == nil:
 		outcome = "ok"
-	case errors.Is(err, ErrFull):
+	case errors.Is(err, ErrFull), errors.Is(err, ErrQuota):
 		outcome = "full"
 	case wrongState, errors.Is(err, ErrNotFound), errors.Is(err, context.Canceled):
 		outcome = "refused"

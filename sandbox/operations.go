@@ -20,6 +20,9 @@ const killPatience = 10 * time.Second
 // If ctx has ended by the time it runs, it is killed again, since nobody would learn its ID.
 func (m *Manager) Create(ctx context.Context, snapshot string, spec Spec, timeout time.Duration) (_ Sandbox, err error) {
 	defer observe("create", "", time.Now(), &err)
+	if err := m.admission.checkStored(ctx, spec.Team, 0); err != nil {
+		return Sandbox{}, err
+	}
 	return m.create(ctx, snapshot, Sandbox{Spec: spec}, timeout)
 }
 
@@ -57,9 +60,11 @@ func (s Sandbox) lastSaved() Origin { return Origin{Snapshot: s.Snapshot, Saved:
 func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o ConnectOptions) error {
 	s := e.record
 	shape := *cmp.Or(from.Shape, &s.Shape)
+	var replaced Load
 	if e.vm != nil {
-		m.admission.add(1, shape.MemoryMiB)
-	} else if err := m.admission.admit(ctx, shape.MemoryMiB); err != nil {
+		replaced = s.load()
+	}
+	if err := m.admission.admit(ctx, s.Team, shape.load(), replaced); err != nil {
 		return err
 	}
 	env := map[string]string{}
@@ -81,7 +86,7 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 		}
 	}
 	if err != nil {
-		m.admission.add(-1, shape.MemoryMiB)
+		m.admission.add(-1, s.Team, shape.load())
 	}
 	return err
 }

@@ -43,7 +43,7 @@ func Open(db *records.DB, launcher *Launcher, limits Limits) (*Manager, error) {
 
 func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*Manager, error) {
 	m := &Manager{
-		engine: engine, table: Table(db), collector: collector, admission: admission{Limits: limits, memory: HostMemory},
+		engine: engine, table: Table(db), collector: collector, admission: admission{Limits: limits, memory: HostMemory, byTeam: map[string]Load{}},
 		stopping: make(chan struct{}), entries: map[string]*entry{}, running: map[*entry]bool{},
 	}
 	all, err := m.table.All()
@@ -67,7 +67,7 @@ func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*
 			<-e.turn
 			continue
 		}
-		m.admission.add(1, record.MemoryMiB)
+		m.admission.add(1, record.Team, record.load())
 		// The earlier process may have died in a capture or a change of rules. Operations wait for this; traffic does not.
 		m.work.Go(func() {
 			defer func() { <-e.turn }()

@@ -112,6 +112,7 @@ type Shape struct {
 
 // Spec is what a create decides. A fork inherits all of it.
 type Spec struct {
+	Team       string `json:"team"`
 	TemplateID string `json:"templateID"`
 	Alias      string `json:"alias,omitempty"`
 	Shape
@@ -145,6 +146,7 @@ type Ingress struct {
 var (
 	ErrNotFound     = errors.New("not found")
 	ErrFull         = errors.New("the host is full")
+	ErrQuota        = errors.New("over the team's quota")
 	ErrIncompatible = errors.New("the snapshot cannot run on this host")
 	ErrUnresponsive = errors.New("the guest does not answer")
 	ErrPausedSilent = errors.New("its guest was not answering when it was paused")

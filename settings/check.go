@@ -47,6 +47,16 @@ func (s *Settings) complete() error {
 		require(subnet.Addr().Is4() && subnet.Bits() <= 24, "network.subnet must be an IPv4 range of /24 or larger"),
 		require(len(dns) <= 2 && !slices.ContainsFunc(dns, func(a netip.Addr) bool { return !a.Is4() || a.IsLoopback() }),
 			"network.dns takes up to two IPv4 addresses, and none on loopback"),
+		require(len(s.Network.Open) <= 64 && !slices.ContainsFunc(s.Network.Open, func(p netip.Prefix) bool { return !p.Addr().Is4() }),
+			"network.open takes up to 64 IPv4 ranges, such as 10.1.2.0/24 or 10.1.2.3/32"),
+		between("network.max_mbit", s.Network.MaxMbit, 0, 100000), between("network.max_connections", s.Network.MaxConnections, 0, 1<<16),
+		between("limits.max_vcpus", s.Limits.MaxVCPUs, 0, 1<<20), between("limits.max_connections", s.Limits.MaxConnections, 16, 1<<20),
+		between("limits.requests_per_second", s.Limits.RequestsPerSecond, 0, 1<<30),
+		require(s.TLS.Domain == "" || validDomain.MatchString(s.TLS.Domain), "tls.domain must be a name in lower case with a dot and no port, such as sandboxes.example, not %q", s.TLS.Domain),
+		absolute("tls.cert_file", s.TLS.CertFile, false), absolute("tls.key_file", s.TLS.KeyFile, false),
+		require(s.TLS.CertFile == "" || s.TLS.KeyFile != "" && s.TLS.Domain != "", "tls.cert_file needs tls.key_file and tls.domain"),
+		require(s.TLS.KeyFile == "" || s.TLS.CertFile != "", "tls.key_file needs tls.cert_file"),
+		hosts("registries.internal", validHost, slices.DeleteFunc(slices.Clone(s.Registries.Internal), isRange)...),
 		require(s.Cache.MaxSize >= 16<<20, "cache.max_size must be at least 16MiB"),
 		between("builds.parallel", s.Builds.Parallel, 1, 256),
 		between("builds.timeout_seconds", s.Builds.TimeoutSeconds, 1, 7*24*3600),
@@ -58,6 +68,13 @@ func (s *Settings) complete() error {
 }
 
 var validListen = regexp.MustCompile(`^([\w.-]*|\[[\w:.]+\]):\d{1,5}$`)
+
+var validDomain = regexp.MustCompile(`^([a-z0-9-]{1,63}\.){1,8}[a-z][a-z0-9-]{0,62}$`)
+
+func isRange(text string) bool {
+	_, err := netip.ParsePrefix(text)
+	return err == nil
+}
 
 const hostPattern = `^([a-zA-Z0-9][\w.-]*|\[[\w:.]+\])(:\d{1,5})?`
 

@@ -35,13 +35,19 @@ type Settings struct {
 	// lines has the line of each setting that the file has.
 	lines map[string]int
 
-	Listen     string `toml:"listen"`
-	DataDir    string `toml:"data_dir"`
-	RunDir     string `toml:"run_dir"`
-	VMM        string `toml:"vmm"`
-	Supervisor string `toml:"supervisor"`
-	LogLevel   string `toml:"log_level"`
+	Listen       string `toml:"listen"`
+	InsecureHTTP bool   `toml:"insecure_http"`
+	DataDir      string `toml:"data_dir"`
+	RunDir       string `toml:"run_dir"`
+	VMM          string `toml:"vmm"`
+	Supervisor   string `toml:"supervisor"`
+	LogLevel     string `toml:"log_level"`
 
+	TLS struct {
+		Domain   string `toml:"domain"`
+		CertFile string `toml:"cert_file"`
+		KeyFile  string `toml:"key_file"`
+	} `toml:"tls"`
 	Sandbox struct {
 		CPUs                int            `toml:"cpus"`
 		MemoryMiB           int            `toml:"memory_mib"`
@@ -53,6 +59,9 @@ type Settings struct {
 	} `toml:"sandbox"`
 	Limits struct {
 		MaxRunning         int     `toml:"max_running"`
+		MaxVCPUs           int     `toml:"max_vcpus"`
+		MaxConnections     int     `toml:"max_connections"`
+		RequestsPerSecond  int     `toml:"requests_per_second"`
 		MaxTimeoutSeconds  int     `toml:"max_timeout_seconds"`
 		MinFreeMemoryMiB   int     `toml:"min_free_memory_mib"`
 		MinFreeDiskMiB     int     `toml:"min_free_disk_mib"`
@@ -61,8 +70,12 @@ type Settings struct {
 		PauseUnderPressure bool    `toml:"pause_under_pressure"`
 	} `toml:"limits"`
 	Network struct {
-		Subnet netip.Prefix `toml:"subnet"`
-		DNS    []netip.Addr `toml:"dns"`
+		Subnet         netip.Prefix   `toml:"subnet"`
+		DNS            []netip.Addr   `toml:"dns"`
+		Open           []netip.Prefix `toml:"open"`
+		MaxMbit        int            `toml:"max_mbit"`
+		MaxConnections int            `toml:"max_connections"`
+		PassFirewall   bool           `toml:"pass_firewall"`
 	} `toml:"network"`
 	Cache struct {
 		MaxSize Size `toml:"max_size"`
@@ -76,6 +89,7 @@ type Settings struct {
 	} `toml:"builds"`
 	Registries struct {
 		PlainHTTP     []string            `toml:"plain_http"`
+		Internal      []string            `toml:"internal"`
 		CAFile        string              `toml:"ca_file"`
 		DockerConfig  string              `toml:"docker_config"`
 		OutageSeconds int                 `toml:"outage_seconds"`
@@ -100,6 +114,8 @@ func defaults() Settings {
 	s.Limits.MinFreeMemoryMiB, s.Limits.MinFreeDiskMiB = 256, 1024
 	s.Cache.MaxSize, s.Cache.MinFree, s.Registries.OutageSeconds = 50<<30, 2<<30, 120
 	s.Builds.Parallel, s.Builds.TimeoutSeconds, s.Builds.MaxCacheSize, s.Builds.MaxUploadsSize = 8, 2*3600, 20<<30, 10<<30
+	s.Limits.MaxConnections, s.Limits.RequestsPerSecond = 65536, 10000
+	s.Network.MaxMbit, s.Network.MaxConnections, s.Network.PassFirewall = 1000, 4096, true
 	s.Network.Subnet = netip.MustParsePrefix("10.213.0.0/16")
 	s.Setup.DebianMirror, s.Setup.DebianSecurityMirror = "http://deb.debian.org/debian", "http://deb.debian.org/debian-security"
 	return s

@@ -20,13 +20,13 @@ func sizeOnDisk(path string) int64 {
 	return (info.Size() + BlockSize - 1) / BlockSize * BlockSize
 }
 
-// Shares measures a list of snapshots. One that does not exist takes nothing.
+// Shares measures a list of snapshots, and of slots for their disks. One that does not exist takes nothing.
 func (s *Store) Shares(list []string) []Share {
 	listed := map[string][]*layer{}
 	for _, id := range list {
 		listed[id] = nil
 	}
-	used := map[*layer]bool{}
+	used, tops := map[*layer]bool{}, map[string]int64{}
 	use := func(layers []*layer) {
 		for _, l := range layers {
 			used[l] = true
@@ -44,7 +44,9 @@ func (s *Store) Shares(list []string) []Share {
 	}
 	for _, sl := range slots {
 		sl.mu.RLock()
-		if sl.view != nil {
+		if _, ok := listed[sl.name]; ok && sl.view != nil {
+			listed[sl.name], tops[sl.name] = slices.Concat(sl.memory.layers, sl.disk.layers), sl.top.storedBytes()
+		} else if sl.view != nil {
 			use(slices.Concat(sl.memory.layers, sl.disk.layers))
 		}
 		sl.mu.RUnlock()
@@ -52,6 +54,7 @@ func (s *Store) Shares(list []string) []Share {
 	shares, counted := make([]Share, len(list)), map[*layer]bool{}
 	for i, id := range list {
 		share := &shares[i]
+		share.Bytes = tops[id]
 		for _, l := range listed[id] {
 			if !counted[l] {
 				size := sizeOnDisk(l.path)

@@ -21,6 +21,7 @@ const maxMaking = 256
 type Automatic struct {
 	// Source is the image's full reference, or its ID.
 	Source string `json:"source"`
+	Team   string `json:"team"`
 	Build
 	usedAt time.Time
 }
@@ -94,7 +95,7 @@ func (as *automatics) drop(match func(*Automatic) bool) error {
 		if !match(&a) {
 			continue
 		}
-		id := automaticID(a.Source, sizeOf(a.Shape))
+		id := automaticID(a.Team, a.Source, sizeOf(a.Shape))
 		if err := as.table.Delete(id); err != nil {
 			return err
 		}
@@ -106,32 +107,32 @@ func (as *automatics) drop(match func(*Automatic) bool) error {
 	return nil
 }
 
-func automaticID(source string, size Size) string {
-	sum := sha256.Sum256(fmt.Append(nil, source, " ", size))
+func automaticID(team, source string, size Size) string {
+	sum := sha256.Sum256(fmt.Append(nil, team, " ", source, " ", size))
 	return hex.EncodeToString(sum[:10])
 }
 
 // holdOfImage returns the automatic template of a reference to a registry, with its snapshot held.
-func (c *Catalog) holdOfImage(ctx context.Context, reference string, size Size) (Template, Build, error) {
+func (c *Catalog) holdOfImage(ctx context.Context, team, reference string, size Size) (Template, Build, error) {
 	ref, err := imagecache.ParseReference(reference)
 	if err != nil {
 		return Template{}, Build{}, err
 	}
 	size = size.or(c.Defaults)
-	build, err := c.holdAutomatic(ctx, ref.Name(), size, func(ctx context.Context) (Build, error) {
-		image, err := c.holdImage(ctx, Source{Remote: &imagecache.Remote{Reference: reference}})
+	build, err := c.holdAutomatic(ctx, team, ref.Name(), size, func(ctx context.Context) (Build, error) {
+		image, err := c.holdImage(ctx, team, Source{Remote: &imagecache.Remote{Reference: reference}})
 		return buildOf(image, size), err
 	})
-	return Template{ID: automaticID(ref.Name(), size), Name: reference}, build, err
+	return Template{ID: automaticID(team, ref.Name(), size), Name: reference}, build, err
 }
 
 // holdResized returns a build that is only an image, which the caller holds, in another size.
-func (c *Catalog) holdResized(ctx context.Context, build Build, size Size) (Build, error) {
+func (c *Catalog) holdResized(ctx context.Context, team string, build Build, size Size) (Build, error) {
 	if build.Image == "" {
 		return build, fmt.Errorf("%w size: a snapshot cannot be resized, and this one has %d CPUs, %d MiB of memory and %d MiB of disk",
 			ErrInvalid, build.VCPUs, build.MemoryMiB, build.DiskMiB)
 	}
-	return c.holdAutomatic(ctx, build.Image, size, func(context.Context) (Build, error) {
+	return c.holdAutomatic(ctx, team, build.Image, size, func(context.Context) (Build, error) {
 		c.collector.Hold(build.Image)
 		return Build{Image: build.Image, Shape: size.shape(build.Root)}, nil
 	})
@@ -139,7 +140,7 @@ func (c *Catalog) holdResized(ctx context.Context, build Build, size Size) (Buil
 
 // holdAutomatic finds or makes an automatic template. begin gives the start of its build, with the image held.
 // The making goes on if the caller leaves, and the caller's retry joins it.
-func (c *Catalog) holdAutomatic(ctx context.Context, source string, size Size, begin func(context.Context) (Build, error)) (Build, error) {
+func (c *Catalog) holdAutomatic(ctx context.Context, team, source string, size Size, begin func(context.Context) (Build, error)) (Build, error) {
 	if err := size.Check(); err != nil {
 		return Build{}, err
 	}
@@ -147,8 +148,10 @@ func (c *Catalog) holdAutomatic(ctx context.Context, source string, size Size, b
 	if err != nil {
 		return Build{}, err
 	}
-	as, id := c.automatic, automaticID(source, size)
-	build, m, err := as.holdOrJoin(id, identity.String(), func(m *making) { c.make(context.WithoutCancel(ctx), id, source, m, begin) })
+	as, id := c.automatic, automaticID(team, source, size)
+	build, m, err := as.holdOrJoin(id, identity.String(), func(m *making) {
+		c.make(context.WithoutCancel(ctx), id, Automatic{Team: team, Source: source}, m, begin)
+	})
 	if m == nil {
 		return build, err
 	}
@@ -191,13 +194,14 @@ func (as *automatics) leave(m *making) {
 	}
 }
 
-func (c *Catalog) make(ctx context.Context, id, source string, m *making, begin func(context.Context) (Build, error)) {
+func (c *Catalog) make(ctx context.Context, id string, a Automatic, m *making, begin func(context.Context) (Build, error)) {
 	as := c.automatic
 	build, err := begin(ctx)
 	if err == nil {
 		defer c.collector.Release(build.Image)
 		err = c.fromImage(ctx, build, func(build Build) error {
-			if err := as.put(id, &Automatic{Source: source, Build: build}); err != nil {
+			a.Build = build
+			if err := as.put(id, &a); err != nil {
 				return err
 			}
 			c.collector.Hold(build.Snapshot)
@@ -210,7 +214,7 @@ func (c *Catalog) make(ctx context.Context, id, source string, m *making, begin 
 		err = c.collector.Collect(ctx)
 	}
 	if err != nil {
-		slog.Warn("cannot prepare an image", "image", source, "error", err)
+		slog.Warn("cannot prepare an image", "image", a.Source, "team", a.Team, "error", err)
 	}
 	as.mu.Lock()
 	delete(as.making, id)

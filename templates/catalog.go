@@ -14,8 +14,8 @@ import (
 	"github.com/google/uuid"
 	"golang.org/x/sync/singleflight"
 
+	"agentenv/auth"
 	"agentenv/imagecache"
-	"agentenv/internal/ids"
 	"agentenv/records"
 	"agentenv/sandbox"
 )
@@ -27,6 +27,7 @@ type Config struct {
 	// AutomaticBytes bounds the automatic templates that nothing uses.
 	AutomaticBytes int64
 	Builds         BuildConfig
+	Teams          *auth.Teams
 }
 
 // Catalog is the templates of this host.
@@ -42,6 +43,7 @@ type Catalog struct {
 	rebuilds  singleflight.Group
 	pools     atomic.Pointer[map[string]int]
 	changes   chan struct{}
+	measures  measures
 
 	// writing is held through each change, so that mu need not be held across I/O.
 	writing sync.Mutex
@@ -62,6 +64,7 @@ func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager
 		byID: map[string]Template{}, byName: map[string]string{}, changes: make(chan struct{}, 1),
 	}
 	c.SetPools(nil)
+	sandboxes.MeasureStoredWith(c.Stored)
 	if c.automatic, err = openAutomatics(db, c.collector); err != nil {
 		return nil, err
 	}
@@ -84,12 +87,12 @@ func (c *Catalog) swap(old, t Template) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.byID, old.ID)
-	delete(c.byName, old.Name)
+	delete(c.byName, old.Team+"/"+old.Name)
 	if t.ID != "" {
 		c.byID[t.ID] = t
 	}
 	if t.Name != "" {
-		c.byName[t.Name] = t.ID
+		c.byName[t.Team+"/"+t.Name] = t.ID
 	}
 	for _, b := range t.Builds {
 		c.collector.Hold(b.Snapshot)
@@ -99,34 +102,30 @@ func (c *Catalog) swap(old, t Template) {
 	}
 }
 
-func (c *Catalog) findLocked(name string) Template {
-	return c.byID[cmp.Or(c.byName[name], name)]
-}
-
 // Find returns the template that a reference names, whatever its tag.
-func (c *Catalog) Find(reference string) (Template, error) {
+func (c *Catalog) Find(who auth.Caller, reference string) (Template, error) {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	t := c.findLocked(SplitName(reference).Name)
+	t := c.findLocked(SplitName(who, reference))
 	if t.ID == "" {
 		return t, notFound(reference)
 	}
 	return t, nil
 }
 
-// List returns the templates in no order.
-func (c *Catalog) List() []Template {
+// List returns the templates that a caller can use, in no order.
+func (c *Catalog) List(who auth.Caller) []Template {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	return slices.Collect(maps.Values(c.byID))
+	return slices.DeleteFunc(slices.Collect(maps.Values(c.byID)), func(t Template) bool { return !who.Owns(t.Team) && t.Team != auth.SharedTeam })
 }
 
 // hold resolves a reference and holds its snapshot, which the caller must release.
-func (c *Catalog) hold(reference string) (Template, Build, error) {
-	name := SplitName(reference)
+func (c *Catalog) hold(who auth.Caller, reference string) (Template, Build, error) {
+	name := SplitName(who, reference)
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	t := c.findLocked(name.Name)
+	t := c.findLocked(name)
 	build, ok := t.find(cmp.Or(name.Tag, DefaultTag))
 	switch {
 	case ok:
@@ -146,38 +145,38 @@ func (c *Catalog) hold(reference string) (Template, Build, error) {
 
 // Create starts a sandbox from a template or an image. Zeros in size mean what that has.
 // prepare sees the spec that the template gives, and may complete or refuse it.
-func (c *Catalog) Create(ctx context.Context, reference string, size Size, timeout time.Duration, prepare func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
+func (c *Catalog) Create(ctx context.Context, who auth.Caller, reference string, size Size, timeout time.Duration, prepare func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
 	if err := prepare(new(sandbox.Spec)); err != nil { // before what may be a long pull
 		return sandbox.Sandbox{}, err
 	}
-	t, build, err := c.holdSized(ctx, reference, size)
+	t, build, err := c.holdSized(ctx, who, reference, size)
 	if err != nil {
 		return sandbox.Sandbox{}, err
 	}
 	defer c.collector.Release(build.Snapshot)
-	spec := sandbox.Spec{TemplateID: t.ID, Alias: t.Name, Shape: build.Shape, Env: maps.Clone(build.Env)}
+	spec := sandbox.Spec{Team: who.Team, TemplateID: t.ID, Alias: t.Name, Shape: build.Shape, Env: maps.Clone(build.Env)}
 	if err := prepare(&spec); err != nil {
 		return sandbox.Sandbox{}, err
 	}
 	return c.sandboxes.Create(ctx, build.Snapshot, spec, timeout)
 }
 
-func (c *Catalog) holdSized(ctx context.Context, reference string, size Size) (Template, Build, error) {
+func (c *Catalog) holdSized(ctx context.Context, who auth.Caller, reference string, size Size) (Template, Build, error) {
 	if imagecache.NamesRegistry(reference) {
-		return c.holdOfImage(ctx, reference, size)
+		return c.holdOfImage(ctx, who.Team, reference, size)
 	}
-	t, build, err := c.holdCurrent(ctx, reference)
+	t, build, err := c.holdCurrent(ctx, who, reference)
 	if size = size.or(sizeOf(build.Shape)); err != nil || size == sizeOf(build.Shape) {
 		return t, build, err
 	}
 	defer c.collector.Release(build.Snapshot)
-	build, err = c.holdResized(ctx, build, size)
+	build, err = c.holdResized(ctx, who.Team, build, size)
 	return t, build, err
 }
 
 // holdCurrent is hold, after making a build again, where that is possible, if the VMM or the CPU has changed.
-func (c *Catalog) holdCurrent(ctx context.Context, reference string) (Template, Build, error) {
-	t, build, err := c.hold(reference)
+func (c *Catalog) holdCurrent(ctx context.Context, who auth.Caller, reference string) (Template, Build, error) {
+	t, build, err := c.hold(who, reference)
 	if err != nil || build.VMM == "" {
 		return t, build, err
 	}
@@ -187,23 +186,23 @@ func (c *Catalog) holdCurrent(ctx context.Context, reference string) (Template, 
 	}
 	defer c.collector.Release(build.Snapshot)
 	if err == nil {
-		err = c.rebuild(ctx, t.ID, build)
+		err = c.rebuild(ctx, t, build)
 	}
 	if err != nil {
 		return t, build, err
 	}
-	return c.hold(reference)
+	return c.hold(who, reference)
 }
 
 // rebuild makes a build again for this host's VMM and CPU. It goes on if the caller leaves, and the caller's retry joins it.
-func (c *Catalog) rebuild(ctx context.Context, templateID string, stale Build) error {
+func (c *Catalog) rebuild(ctx context.Context, of Template, stale Build) error {
 	_, err, _ := c.rebuilds.Do(stale.Snapshot, func() (any, error) {
 		remake := c.fromImage
 		if stale.Built != nil {
 			remake = c.Builder.finishAgain
 		}
 		return nil, remake(context.WithoutCancel(ctx), stale, func(fresh Build) error {
-			_, err := c.change(templateID, func(t Template) (Template, error) {
+			_, err := c.change(SplitName(auth.Root, of.Team+"/"+of.ID), func(t Template) (Template, error) {
 				t.Builds = slices.Clone(t.Builds)
 				for i, b := range t.Builds {
 					if b.Snapshot == stale.Snapshot {
@@ -219,12 +218,10 @@ func (c *Catalog) rebuild(ctx context.Context, templateID string, stale Build) e
 }
 
 // change stores what edit makes of a template. edit gets the zero Template if there is none.
-func (c *Catalog) change(name string, edit func(Template) (Template, error)) (Template, error) {
+func (c *Catalog) change(name Name, edit func(Template) (Template, error)) (Template, error) {
 	c.writing.Lock()
 	defer c.writing.Unlock()
-	c.mu.RLock()
-	old := c.findLocked(name)
-	c.mu.RUnlock()
+	old := c.owned(name)
 	t, err := edit(old)
 	if err != nil {
 		return old, err
@@ -241,27 +238,25 @@ func (c *Catalog) change(name string, edit func(Template) (Template, error)) (Te
 	return t, err
 }
 
-// named returns t, or if that is the zero Template a new one. Without a name it is known by its ID alone.
-func (t Template) named(name string) Template {
-	switch {
-	case t.ID != "":
-		return t
-	case name == "":
-		return Template{ID: ids.New(), CreatedAt: time.Now().UTC()}
-	}
-	return Template{ID: idOf(name), Name: name, CreatedAt: time.Now().UTC()}
-}
-
 // add records a build under a name.
 func (c *Catalog) add(name Name, build Build) (Template, error) {
-	return c.change(name.Name, func(t Template) (Template, error) {
+	return c.change(name, func(t Template) (Template, error) {
 		build.ID, build.Tags, build.CreatedAt = uuid.NewString(), []string{cmp.Or(name.Tag, DefaultTag)}, time.Now().UTC()
-		return t.named(name.Name).with(build)
+		return t.named(name).with(build)
 	})
 }
 
 // Snapshot makes a template of a running sandbox, which goes on. The new build is the template's last.
-func (c *Catalog) Snapshot(ctx context.Context, sandboxID string, name Name, diskOnly bool) (t Template, err error) {
+func (c *Catalog) Snapshot(ctx context.Context, sandboxID, reference string, diskOnly bool) (t Template, err error) {
+	owner := auth.Caller{Team: c.sandboxes.TeamOf(sandboxID)}
+	name := SplitName(owner, "")
+	if owner.Team == "" {
+		return t, sandbox.NoSandbox(sandboxID)
+	} else if reference != "" {
+		if name, err = ParseName(owner, reference); err != nil {
+			return t, err
+		}
+	}
 	err = c.sandboxes.Snapshot(ctx, sandboxID, diskOnly, func(source sandbox.Sandbox, snapshot string) (err error) {
 		t, err = c.add(name, Build{Snapshot: snapshot, Shape: source.Shape, SandboxID: source.ID, Env: source.Env})
 		return err
@@ -270,8 +265,8 @@ func (c *Catalog) Snapshot(ctx context.Context, sandboxID string, name Name, dis
 }
 
 // SnapshotOf returns the ID under which the store has what a reference names.
-func (c *Catalog) SnapshotOf(ctx context.Context, reference string) (string, error) {
-	_, build, err := c.holdSized(ctx, reference, Size{})
+func (c *Catalog) SnapshotOf(ctx context.Context, who auth.Caller, reference string) (string, error) {
+	_, build, err := c.holdSized(ctx, who, reference, Size{})
 	if err == nil {
 		c.collector.Release(build.Snapshot)
 	}
@@ -282,7 +277,7 @@ func (c *Catalog) SnapshotOf(ctx context.Context, reference string) (string, err
 func (c *Catalog) RollBack(ctx context.Context, sandboxID, reference string, o sandbox.ConnectOptions, fallback time.Duration) (sandbox.Sandbox, error) {
 	var to sandbox.Origin
 	if reference != "" {
-		_, build, err := c.holdCurrent(ctx, reference)
+		_, build, err := c.holdCurrent(ctx, auth.Caller{Team: c.sandboxes.TeamOf(sandboxID)}, reference)
 		if err != nil {
 			return sandbox.Sandbox{}, err
 		}
@@ -294,11 +289,15 @@ func (c *Catalog) RollBack(ctx context.Context, sandboxID, reference string, o s
 
 // Delete removes a template, or only one build if the reference has a tag and other builds remain.
 // As on E2B, a template cannot be removed while sandboxes made from it exist.
-func (c *Catalog) Delete(reference string) error {
-	name := SplitName(reference)
-	_, err := c.change(name.Name, func(t Template) (Template, error) {
+func (c *Catalog) Delete(who auth.Caller, reference string) error {
+	name, err := c.existing(who, reference)
+	if err != nil {
+		return err
+	}
+	_, err = c.change(name, func(t Template) (Template, error) {
 		build, found := t.find(name.Tag)
-		if t.ID == "" && name.Tag == "" && c.Builder.forget(name.Name, idOf(name.Name)) {
+		if id := c.Builder.unbuilt(name); t.ID == "" && name.Tag == "" && id != "" {
+			c.Builder.forget(id)
 			return t, errOnlyBuilding
 		}
 		if t.ID == "" || name.Tag != "" && !found {

@@ -15,6 +15,7 @@ import (
 	"github.com/google/uuid"
 	"golang.org/x/sync/semaphore"
 
+	"agentenv/auth"
 	"agentenv/records"
 	"agentenv/sandbox"
 )
@@ -28,7 +29,7 @@ const (
 )
 
 const (
-	maxUnfinished = 1024
+	maxUnfinished = 1024 // of one team
 	// Of the finished jobs this many are remembered, and this many with their logs.
 	maxFinished, maxLogs = 4096, 64
 	// UploadTime is how long a job waits for its files and its recipe.
@@ -50,6 +51,7 @@ type BuildConfig struct {
 type Job struct {
 	ID         string   `json:"id"`
 	TemplateID string   `json:"templateID"`
+	Team       string   `json:"team"`
 	Name       string   `json:"name"`
 	Tags       []string `json:"tags"`
 	Size       Size     `json:"size"`
@@ -119,10 +121,10 @@ func (b *Builder) Close() {
 }
 
 // Reserve makes a job, which then waits for its files and its recipe. Zeros in size mean what the host, or the template that it starts from, has.
-func (b *Builder) Reserve(reference string, tags []string, size Size, minFreeMiB int) (Job, error) {
-	name, err := ParseName(reference)
+func (b *Builder) Reserve(who auth.Caller, reference string, tags []string, size Size, minFreeMiB int) (Job, error) {
+	name, err := b.catalog.parseName(who, reference)
 	if err == nil {
-		tags, err = parseTags(name.Name, tags)
+		tags, err = parseTags(name, tags)
 	}
 	if err = cmp.Or(err, size.or(b.catalog.Defaults).Check()); err != nil {
 		return Job{}, err
@@ -133,15 +135,14 @@ func (b *Builder) Reserve(reference string, tags []string, size Size, minFreeMiB
 	if name.Tag != "" || len(tags) == 0 {
 		tags = append(tags, cmp.Or(name.Tag, DefaultTag))
 	}
-	t, _ := b.catalog.Find(name.Name)
-	t, now := t.named(name.Name), time.Now().UTC()
+	t, now := b.catalog.owned(name).named(name), time.Now().UTC()
 	j := &Job{
-		ID: uuid.NewString(), TemplateID: t.ID, Name: cmp.Or(t.Name, t.ID), Tags: slices.Compact(slices.Sorted(slices.Values(tags))),
+		ID: uuid.NewString(), TemplateID: t.ID, Team: t.Team, Name: cmp.Or(t.Name, t.ID), Tags: slices.Compact(slices.Sorted(slices.Values(tags))),
 		Size: size, MinFreeMiB: minFreeMiB, Status: Waiting, CreatedAt: now, UpdatedAt: now,
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.tidyLocked() >= maxUnfinished {
+	if b.tidyLocked(); b.countLocked(j.Team, Waiting, Building) >= maxUnfinished {
 		return Job{}, fmt.Errorf("%w: you have reached the maximum number of concurrent builds (%d)", sandbox.ErrFull, maxUnfinished)
 	}
 	if err := b.table.Put(j.ID, *j); err != nil {
@@ -151,8 +152,9 @@ func (b *Builder) Reserve(reference string, tags []string, size Size, minFreeMiB
 	return *j, nil
 }
 
-// tidyLocked gives up the jobs whose clients have, forgets old ones, and counts the unfinished.
-func (b *Builder) tidyLocked() (unfinished int) {
+// tidyLocked gives up the jobs whose clients have, and forgets old ones.
+func (b *Builder) tidyLocked() {
+	var unfinished int
 	var old []string
 	for i, j := range slices.SortedFunc(maps.Values(b.jobs), func(x, y *Job) int { return y.UpdatedAt.Compare(x.UpdatedAt) }) {
 		if j.Status == Waiting && time.Since(j.CreatedAt) > UploadTime {
@@ -168,7 +170,15 @@ func (b *Builder) tidyLocked() (unfinished int) {
 		}
 	}
 	b.deleteLocked(old)
-	return unfinished
+}
+
+func (b *Builder) countLocked(team string, statuses ...string) (n int) {
+	for _, j := range b.jobs {
+		if j.Team == team && slices.Contains(statuses, j.Status) {
+			n++
+		}
+	}
+	return n
 }
 
 func (b *Builder) deleteLocked(ids []string) {
@@ -181,7 +191,7 @@ func (b *Builder) deleteLocked(ids []string) {
 }
 
 // HasUpload reports whether a template's archive is here, and keeps it for the jobs that wait.
-func (b *Builder) HasUpload(templateID, hash string) (bool, error) {
+func (b *Builder) HasUpload(who auth.Caller, templateID, hash string) (bool, error) {
 	if !validHash.MatchString(hash) {
 		return false, fmt.Errorf("%w hash %.200q: use up to 128 letters and digits", ErrInvalid, hash)
 	}
@@ -189,7 +199,7 @@ func (b *Builder) HasUpload(templateID, hash string) (bool, error) {
 	defer b.mu.Unlock()
 	name, err := uploadName(templateID, hash), fmt.Errorf("a build of template %.64q that waits for files was %w", templateID, sandbox.ErrNotFound)
 	for _, j := range b.jobs {
-		if j.TemplateID == templateID && j.Status == Waiting {
+		if j.TemplateID == templateID && j.Status == Waiting && who.Owns(j.Team) {
 			if err = nil; len(j.wants) < maxSteps && !slices.Contains(j.wants, name) {
 				j.wants = append(j.wants, name)
 			}
@@ -199,14 +209,14 @@ func (b *Builder) HasUpload(templateID, hash string) (bool, error) {
 }
 
 // Upload stores an archive that HasUpload was asked about.
-func (b *Builder) Upload(templateID, hash string, content io.Reader, size int64) error {
-	if !validHash.MatchString(templateID) || !validHash.MatchString(hash) {
-		return fmt.Errorf("%w name of an upload", ErrInvalid)
+func (b *Builder) Upload(ctx context.Context, who auth.Caller, templateID, hash string, content io.Reader, size int64) error {
+	if _, err := b.HasUpload(who, templateID, hash); err != nil {
+		return err
 	}
 	if size > b.uploads.limit {
 		return fmt.Errorf("the archive is %w: it has %d bytes, and builds.max_uploads_size is %d", ErrTooLarge, size, b.uploads.limit)
 	}
-	if err := b.catalog.sandboxes.RoomFor(size); err != nil {
+	if err := b.catalog.sandboxes.RoomFor(ctx, who.Team, size); err != nil {
 		return err
 	}
 	wanted := map[string]bool{}
@@ -220,18 +230,18 @@ func (b *Builder) Upload(templateID, hash string, content io.Reader, size int64)
 	return b.uploads.put(uploadName(templateID, hash), content, size, wanted)
 }
 
-func (b *Builder) jobLocked(templateID, id string) (*Job, error) {
-	if j := b.jobs[id]; j != nil && j.TemplateID == templateID {
+func (b *Builder) jobLocked(who auth.Caller, templateID, id string) (*Job, error) {
+	if j := b.jobs[id]; j != nil && j.TemplateID == templateID && who.Owns(j.Team) {
 		return j, nil
 	}
 	return nil, fmt.Errorf("build %.64q of template %.200q was %w", id, templateID, sandbox.ErrNotFound)
 }
 
 // Start gives a job its recipe, and returns at once.
-func (b *Builder) Start(templateID, id string, recipe Recipe) error {
+func (b *Builder) Start(who auth.Caller, templateID, id string, recipe Recipe) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	j, err := b.jobLocked(templateID, id)
+	j, err := b.jobLocked(who, templateID, id)
 	if err != nil {
 		return err
 	} else if j.Status != Waiting {
@@ -241,15 +251,23 @@ func (b *Builder) Start(templateID, id string, recipe Recipe) error {
 		b.endLocked(j, "", err)
 		return err
 	}
+	key := keyOf(j.TemplateID, j.Size, j.MinFreeMiB, recipe)
+	r, running := b.runs[key], 0
+	for _, other := range b.runs {
+		if other.job.Team == j.Team {
+			running++
+		}
+	}
+	if limit := b.catalog.Teams.Quota(j.Team).Builds; r == nil && limit > 0 && running >= limit {
+		return fmt.Errorf("%w: you have reached the maximum number of concurrent builds for the team's quota of %d", sandbox.ErrFull, limit)
+	}
 	j.Status, j.UpdatedAt = Building, time.Now().UTC()
 	if err := b.table.Put(id, *j); err != nil {
 		j.Status = Waiting
 		return err
 	}
-	key := keyOf(j.TemplateID, j.Size, j.MinFreeMiB, recipe)
-	r := b.runs[key]
 	if r == nil {
-		r = &run{Builder: b, job: *j, recipe: recipe, log: new(buildLog)}
+		r = &run{Builder: b, who: who, job: *j, recipe: recipe, log: new(buildLog)}
 		var ctx context.Context
 		ctx, r.cancel = context.WithCancelCause(context.Background())
 		b.runs[key] = r
@@ -284,16 +302,16 @@ func (b *Builder) endLocked(j *Job, step string, err error) {
 }
 
 // Status returns a job, and a page of its log.
-func (b *Builder) Status(templateID, id string, offset, limit int) (Job, []LogEntry, error) {
+func (b *Builder) Status(who auth.Caller, templateID, id string, offset, limit int) (Job, []LogEntry, error) {
 	var found Job
 	b.mu.Lock()
-	j, err := b.jobLocked(templateID, id)
+	j, err := b.jobLocked(who, templateID, id)
 	if err == nil {
 		found = *j
 	}
 	b.mu.Unlock()
 	// The template knows better if the server died just after the build, or has forgotten the job.
-	t, _ := b.catalog.Find(templateID)
+	t, _ := b.catalog.Find(who, templateID)
 	if _, built := t.find(id); built && found.Status != Building {
 		found.ID, found.TemplateID, found.Status, found.Reason, err = id, t.ID, Ready, "", nil
 	}
@@ -301,11 +319,11 @@ func (b *Builder) Status(templateID, id string, offset, limit int) (Job, []LogEn
 }
 
 // Unbuilt lists a template's jobs that have given no build, or none yet.
-func (b *Builder) Unbuilt(t Template) (jobs []Job) {
+func (b *Builder) Unbuilt(who auth.Caller, t Template) (jobs []Job) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, j := range b.jobs {
-		if j.TemplateID == t.ID && j.Status != Ready {
+		if j.TemplateID == t.ID && j.Status != Ready && who.Owns(j.Team) {
 			if _, built := t.find(j.ID); !built {
 				jobs = append(jobs, *j)
 			}
@@ -314,27 +332,30 @@ func (b *Builder) Unbuilt(t Template) (jobs []Job) {
 	return jobs
 }
 
-// forget ends the jobs of templates, and drops what they have cached. It reports whether there was a job.
-func (b *Builder) forget(templateIDs ...string) bool {
+// unbuilt returns the ID of a template that has only jobs, or else the empty one.
+func (b *Builder) unbuilt(n Name) string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	var known []string
 	for _, j := range b.jobs {
-		if slices.Contains(templateIDs, j.TemplateID) {
-			known = append(known, j.ID)
+		if (j.TemplateID == n.id() || j.TemplateID == n.Name) && n.who.Owns(j.Team) {
+			return j.TemplateID
 		}
 	}
-	b.deleteLocked(known)
+	return ""
+}
+
+// forget ends a template's jobs, and drops what they have cached.
+func (b *Builder) forget(templateID string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.deleteLocked(slices.DeleteFunc(slices.Collect(maps.Keys(b.jobs)), func(id string) bool { return b.jobs[id].TemplateID != templateID }))
 	for key, r := range b.runs {
-		if slices.Contains(templateIDs, r.job.TemplateID) {
+		if r.job.TemplateID == templateID {
 			r.cancel(errDeleted)
 			delete(b.runs, key)
 		}
 	}
-	for _, id := range templateIDs {
-		if b.uploads.removeOf(id); b.steps.disown(id) != nil {
-			slog.Warn("the cached steps of a deleted template stay until they are evicted", "template_id", id)
-		}
+	if b.uploads.removeOf(templateID); b.steps.disown(templateID) != nil {
+		slog.Warn("the cached steps of a deleted template stay until they are evicted", "template_id", templateID)
 	}
-	return known != nil
 }

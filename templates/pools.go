@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"time"
 
+	"agentenv/auth"
 	"agentenv/sandbox"
 )
 
@@ -53,7 +54,7 @@ func (c *Catalog) KeepPools(ctx context.Context) {
 func (c *Catalog) fillPools(ctx context.Context) (err error) {
 	wanted, builds := map[string]int{}, map[string]Build{}
 	for reference, n := range c.Pools() {
-		_, build, missing := c.holdSized(ctx, reference, Size{})
+		_, build, missing := c.holdSized(ctx, auth.Root, reference, Size{})
 		if missing != nil {
 			if !errors.Is(missing, sandbox.ErrUnavailable) {
 				err = errors.Join(err, missing)

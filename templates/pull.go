@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"syscall"
 
+	"agentenv/auth"
 	"agentenv/guest"
 	"agentenv/imagecache"
 	"agentenv/sandbox"
@@ -25,7 +26,7 @@ type Source struct {
 }
 
 // holdImage adds an image to the cache. The caller must release it.
-func (c *Catalog) holdImage(ctx context.Context, source Source) (imagecache.Image, error) {
+func (c *Catalog) holdImage(ctx context.Context, team string, source Source) (imagecache.Image, error) {
 	if !c.launcher.Installed() {
 		return imagecache.Image{}, sandbox.ErrNotSetUp
 	}
@@ -38,8 +39,12 @@ func (c *Catalog) holdImage(ctx context.Context, source Source) (imagecache.Imag
 	if err != nil {
 		return imagecache.Image{}, err
 	}
+	remote := *source.Remote
+	if remote.Tenant = team; team == auth.DefaultTeam || team == auth.SharedTeam {
+		remote.Tenant = ""
+	}
 	pull := func(lease string) (imagecache.Image, error) {
-		return c.launcher.Images.Pull(ctx, *source.Remote, lease)
+		return c.launcher.Images.Pull(ctx, remote, lease)
 	}
 	image, err := c.collector.AddImage(pull)
 	// Idle templates keep their images' indexes from eviction.
@@ -52,7 +57,7 @@ func (c *Catalog) holdImage(ctx context.Context, source Source) (imagecache.Imag
 		return image, err
 	}
 	// The tag may have moved.
-	if err := c.automatic.drop(func(a *Automatic) bool { return a.Source == ref.Name() && a.Image != image.ID }); err != nil {
+	if err := c.automatic.drop(func(a *Automatic) bool { return a.Team == team && a.Source == ref.Name() && a.Image != image.ID }); err != nil {
 		c.collector.Release(image.ID)
 		return image, err
 	}
@@ -61,14 +66,14 @@ func (c *Catalog) holdImage(ctx context.Context, source Source) (imagecache.Imag
 
 // Pull makes a template of an image. Zeros in size mean the host's defaults. A failure leaves any old build in place.
 func (c *Catalog) Pull(ctx context.Context, reference string, source Source, size Size) (t Template, err error) {
-	name, err := ParseName(reference)
+	name, err := c.parseName(auth.Root, reference)
 	if size = size.or(c.Defaults); err == nil {
 		err = size.Check()
 	}
 	if err != nil {
 		return t, err
 	}
-	image, err := c.holdImage(ctx, source)
+	image, err := c.holdImage(ctx, name.Team, source)
 	if err != nil {
 		return t, err
 	}
@@ -85,12 +90,12 @@ func (c *Catalog) Prefetch(ctx context.Context, remote imagecache.Remote, size S
 	if err := size.or(c.Defaults).Check(); err != nil {
 		return err
 	}
-	image, err := c.holdImage(ctx, Source{Remote: &remote})
+	image, err := c.holdImage(ctx, auth.DefaultTeam, Source{Remote: &remote})
 	if err != nil {
 		return err
 	}
 	defer c.collector.Release(image.ID)
-	_, build, err := c.holdOfImage(ctx, remote.Reference, size)
+	_, build, err := c.holdOfImage(ctx, auth.DefaultTeam, remote.Reference, size)
 	if err == nil {
 		c.collector.Release(build.Snapshot)
 	}
@@ -105,9 +110,9 @@ func (c *Catalog) Pin(ctx context.Context, target imagecache.Remote) (pin imagec
 		c.collector.Hold(pin.Image)
 	} else if imagecache.NamesRegistry(pin.Name) {
 		var image imagecache.Image
-		image, err = c.holdImage(ctx, Source{Remote: &target})
+		image, err = c.holdImage(ctx, auth.DefaultTeam, Source{Remote: &target})
 		pin.Image = image.ID
-	} else if _, build, missing := c.hold(pin.Name); missing != nil {
+	} else if _, build, missing := c.hold(auth.Root, pin.Name); missing != nil {
 		err = missing
 	} else {
 		defer c.collector.Release(build.Snapshot)

@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"time"
 
+	"agentenv/auth"
 	"agentenv/guest"
 	"agentenv/sandbox"
 )
@@ -26,6 +27,7 @@ const (
 // run is one recipe being followed, for all the jobs that have asked for it.
 type run struct {
 	*Builder
+	who    auth.Caller
 	job    Job
 	recipe Recipe
 	log    *buildLog
@@ -98,7 +100,7 @@ func (r *run) findBase(ctx context.Context) error {
 		r.log.say("info", "FROM %s", remote.Reference)
 		wanted := *remote
 		wanted.Refresh = r.recipe.Force || remote.Auth != nil
-		image, err := c.holdImage(ctx, Source{Remote: &wanted})
+		image, err := c.holdImage(ctx, r.job.Team, Source{Remote: &wanted})
 		if err != nil {
 			return err
 		}
@@ -110,7 +112,7 @@ func (r *run) findBase(ctx context.Context) error {
 		return nil
 	}
 	r.log.say("info", "FROM the template %s", r.recipe.Template)
-	_, base, err := c.hold(r.recipe.Template)
+	_, base, err := c.hold(r.who, r.recipe.Template)
 	if err != nil {
 		return err
 	}
@@ -125,7 +127,7 @@ func (r *run) findBase(ctx context.Context) error {
 // awaitRoom counts the build as a sandbox of its size.
 func (r *run) awaitRoom(ctx context.Context) (release func(), err error) {
 	for told := false; ; told = true {
-		if release, err = r.catalog.sandboxes.Admit(ctx, r.shape.MemoryMiB); !errors.Is(err, sandbox.ErrFull) {
+		if release, err = r.catalog.sandboxes.Admit(ctx, r.job.Team, r.shape); !errors.Is(err, sandbox.ErrFull) {
 			return release, err
 		}
 		if !told {
@@ -161,7 +163,7 @@ func (r *run) cached(ctx context.Context, title string, s Step, do func(context.
 	c := r.catalog
 	scope := r.scope
 	scope.Home = ""
-	key := keyOf(cmp.Or(r.disk, r.image), r.shape.DiskMiB, scope, s.Type, s.Args, s.FilesHash)
+	key := keyOf(r.job.Team, cmp.Or(r.disk, r.image), r.shape.DiskMiB, scope, s.Type, s.Args, s.FilesHash)
 	release, err := r.steps.claim(ctx, key)
 	if err != nil {
 		return err
@@ -183,13 +185,16 @@ func (r *run) cached(ctx context.Context, title string, s Step, do func(context.
 	}
 	c.collector.Release(r.disk)
 	r.disk, r.scope.Home, r.stamp = after.Snapshot, after.Home, r.stamp.Add(-time.Microsecond)
-	after.UsedAt = r.stamp
+	after.Team, after.UsedAt = r.job.Team, r.stamp
 	return r.steps.put(ctx, key, after, r.job.TemplateID)
 }
 
 // execute returns the step with its snapshot held. Only the disk is kept, so a step sees the same whether those before it were cached or not.
 func (r *run) execute(ctx context.Context, s Step, do func(context.Context, *guest.Client) error) (after CachedStep, err error) {
-	if err = r.needVM(ctx); err == nil {
+	if err = r.catalog.sandboxes.RoomFor(ctx, r.job.Team, 0); err == nil {
+		err = r.needVM(ctx)
+	}
+	if err == nil {
 		err = r.vm.Work(ctx, do)
 	}
 	if err == nil {
@@ -224,10 +229,10 @@ func (r *run) finalize(ctx context.Context) error {
 	}
 	r.shape.Root.User, r.shape.Root.WorkingDir = r.scope.User, r.scope.Dir
 	build := Build{Shape: r.shape, Built: &Built{Key: keyOf(r.disk, r.shape, r.scope, r.start, r.job.MinFreeMiB), Env: r.scope.Env, Start: r.start}}
-	t, _ := r.catalog.Find(r.job.TemplateID)
+	t, _ := r.catalog.Find(r.who, r.job.TemplateID)
 	forced := slices.ContainsFunc(r.recipe.Steps, func(s Step) bool { return s.Force })
 	if same := t.withKey(build.Built.Key); same >= 0 && !forced {
-		if _, again, err := r.catalog.hold(t.ID + ":" + t.Builds[same].ID); err == nil {
+		if _, again, err := r.catalog.hold(r.who, t.ID+":"+t.Builds[same].ID); err == nil {
 			defer r.catalog.collector.Release(again.Snapshot)
 			r.log.say("info", "CACHED The template has this build already")
 			return r.record(ctx, again)
@@ -250,7 +255,8 @@ func (r *run) close() []*Job {
 
 // record gives a build the IDs and tags of all the members.
 func (r *run) record(ctx context.Context, build Build) error {
-	_, err := r.catalog.change(r.job.Name, func(t Template) (Template, error) {
+	name := SplitName(r.who, r.job.Team+"/"+r.job.Name)
+	_, err := r.catalog.change(name, func(t Template) (Template, error) {
 		members := r.close()
 		if ctx.Err() != nil {
 			return t, context.Cause(ctx)
@@ -267,7 +273,7 @@ func (r *run) record(ctx context.Context, build Build) error {
 				build.Built.OtherIDs = slices.Concat(others[max(0, len(others)+1-maxOtherIDs):], []string{j.ID})
 			}
 		}
-		return t.named(r.job.Name).with(build)
+		return t.named(name).with(build)
 	})
 	return err
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"slices"
 	"time"
+
+	"agentenv/auth"
 )
 
 // spare is a snapshot that can be made again.
@@ -78,7 +80,7 @@ func (c *Catalog) trim(ctx context.Context, budget int64) (reserved int64, err e
 // dropOrphans drops the other sizes of templates that are gone, which no create can ask for any more.
 func (c *Catalog) dropOrphans() error {
 	named := map[string]bool{}
-	for _, t := range c.List() {
+	for _, t := range c.List(auth.Root) {
 		for _, b := range t.Builds {
 			named[b.Image] = true
 		}
@@ -104,10 +106,10 @@ func (c *Catalog) Forget(ctx context.Context, damaged []string) error {
 	for _, snapshot := range damaged {
 		errs = append(errs, c.launcher.DropBlank(snapshot))
 	}
-	for _, t := range c.List() {
+	for _, t := range c.List(auth.Root) {
 		for _, b := range t.Builds {
 			if b.Image != "" && slices.Contains(damaged, b.Snapshot) {
-				errs = append(errs, c.rebuild(ctx, t.ID, b))
+				errs = append(errs, c.rebuild(ctx, t, b))
 			}
 		}
 	}

@@ -20,6 +20,7 @@ const (
 // CachedStep is the disk after a step of a build. Its key covers the disk before, the step and its scope.
 type CachedStep struct {
 	Snapshot string `json:"snapshot"`
+	Team     string `json:"team"`
 	// Home is that of the scope's user.
 	Home string `json:"home"`
 	// Templates have used it. It goes with the last of them.

@@ -6,20 +6,21 @@ import (
 	"slices"
 	"strings"
 
+	"agentenv/auth"
 	"agentenv/sandbox"
 )
 
-// parseTags takes tags of the template called name, each alone or after that name.
-func parseTags(name string, given []string) (tags []string, err error) {
+// parseTags takes tags of a template, each alone or after its name.
+func parseTags(name Name, given []string) (tags []string, err error) {
 	for _, text := range given {
 		tag := strings.ToLower(text)
 		if strings.Contains(text, ":") {
-			n, err := ParseName(text)
+			n, err := ParseName(name.who, text)
 			if err != nil {
 				return nil, err
 			}
-			if tag = n.Tag; n.Name != name {
-				return nil, fmt.Errorf("%w tag %.200q: it names another template than %q", ErrInvalid, text, name)
+			if tag = n.Tag; n.Name != name.Name {
+				return nil, fmt.Errorf("%w tag %.200q: it names another template than %q", ErrInvalid, text, name.Name)
 			}
 		}
 		if err := checkTag(tag); err != nil {
@@ -35,12 +36,12 @@ func notFound(reference string) error {
 }
 
 // Tag gives the build that target names more tags, which it takes from the template's other builds. It returns them as stored.
-func (c *Catalog) Tag(target string, given []string) (build Build, tags []string, err error) {
-	name := SplitName(target)
-	if tags, err = parseTags(name.Name, given); err != nil {
-		return build, nil, err
+func (c *Catalog) Tag(who auth.Caller, target string, given []string) (build Build, tags []string, err error) {
+	name, refused := c.existing(who, target)
+	if tags, err = parseTags(name, given); refused != nil || err != nil {
+		return build, nil, cmp.Or(refused, err)
 	}
-	_, err = c.change(name.Name, func(t Template) (Template, error) {
+	_, err = c.change(name, func(t Template) (Template, error) {
 		var found bool
 		if build, found = t.find(cmp.Or(name.Tag, DefaultTag)); !found {
 			return t, notFound(target)
@@ -52,16 +53,16 @@ func (c *Catalog) Tag(target string, given []string) (build Build, tags []string
 }
 
 // Untag removes tags. One that the template lacks is passed over.
-func (c *Catalog) Untag(reference string, given []string) error {
-	name := SplitName(reference)
-	tags, err := parseTags(name.Name, given)
-	if err != nil {
+func (c *Catalog) Untag(who auth.Caller, reference string, given []string) error {
+	name, refused := c.existing(who, reference)
+	tags, err := parseTags(name, given)
+	if err := cmp.Or(refused, err); err != nil {
 		return err
 	}
 	if slices.Contains(tags, DefaultTag) {
 		return fmt.Errorf("%w tag: %q cannot be removed", ErrInvalid, DefaultTag)
 	}
-	_, err = c.change(name.Name, func(t Template) (Template, error) {
+	_, err = c.change(name, func(t Template) (Template, error) {
 		if t.ID == "" {
 			return t, notFound(reference)
 		}

@@ -2,16 +2,10 @@
 package templates
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
-	"strings"
 	"time"
-
-	"github.com/google/uuid"
 
 	"agentenv/sandbox"
 )
@@ -21,8 +15,6 @@ const (
 	Base = "base"
 	// Interpreter is the one that the code interpreter's SDKs ask for.
 	Interpreter = "code-interpreter-v1"
-	// Team is the one team that everything belongs to. References may start with it.
-	Team = "default"
 	// DefaultTag is the tag meant by a reference without one.
 	DefaultTag = "default"
 
@@ -38,6 +30,7 @@ var (
 // Template is a named snapshot, in one or more builds. Values share their slices, which must not be changed.
 type Template struct {
 	ID   string `json:"id"`
+	Team string `json:"team"`
 	Name string `json:"name,omitempty"`
 	// Builds has the newest last. A build goes when it loses its last tag, but for the newest few that a recipe made.
 	Builds    []Build   `json:"builds"`
@@ -102,7 +95,7 @@ func (t Template) Reference(tag string) string {
 	if t.Name == "" {
 		return t.ID + ":" + tag
 	}
-	return Team + "/" + t.Name + ":" + tag
+	return t.Team + "/" + t.Name + ":" + tag
 }
 
 // Default returns the build with the default tag, or else the newest.
@@ -163,46 +156,4 @@ func (t Template) with(build Build) (Template, error) {
 		return t, fmt.Errorf("%w tag: a template can have %d; remove some", ErrInvalid, maxTags)
 	}
 	return t, nil
-}
-
-// idOf is the ID of a template that is yet to be made, which a build has to give out in advance.
-func idOf(name string) string {
-	sum := sha256.Sum256([]byte(Team + "/" + name))
-	return hex.EncodeToString(sum[:10])
-}
-
-// Name is a reference, [team/]name[:tag], taken apart.
-type Name struct {
-	Name string
-	Tag  string // empty if the reference has none
-}
-
-// SplitName takes a reference apart without judging it.
-func SplitName(reference string) Name {
-	name, tag, _ := strings.Cut(strings.TrimPrefix(strings.ToLower(reference), Team+"/"), ":")
-	return Name{name, tag}
-}
-
-var (
-	validName = regexp.MustCompile(`^[a-z0-9_-]{1,128}$`)
-	validTag  = regexp.MustCompile(`^[a-z0-9._-]{1,128}$`)
-)
-
-// ParseName checks a reference that is to name a new build.
-func ParseName(reference string) (Name, error) {
-	n := SplitName(reference)
-	if !validName.MatchString(n.Name) {
-		return n, fmt.Errorf("%w name %.200q: use up to 128 letters, digits, hyphens and underscores, then optionally :tag", ErrInvalid, reference)
-	}
-	if strings.Contains(reference, ":") {
-		return n, checkTag(n.Tag)
-	}
-	return n, nil
-}
-
-func checkTag(tag string) error {
-	if !validTag.MatchString(tag) || uuid.Validate(tag) == nil {
-		return fmt.Errorf("%w tag %.200q: use up to 128 letters, digits, dots, hyphens and underscores, but not a UUID", ErrInvalid, tag)
-	}
-	return nil
 }

@@ -99,7 +99,7 @@ func newBench(t *testing.T, driver func(agentenv string) vmunit.Driver) *bench {
 }
 
 func (b *bench) openPool(keep ...string) {
-	b.config.Network = must(network.NewHost(netip.MustParsePrefix("10.214.0.0/24"), nil))(b.t)
+	b.config.Network = must(network.NewHost(network.Config{Subnet: netip.MustParsePrefix("10.214.0.0/24")}))(b.t)
 	b.pool = must(vmunit.NewPool(context.Background(), b.config, keep))(b.t)
 	b.engine = sandbox.NewEngine(b.pool, b.store, 5*time.Minute)
 }

@@ -5,16 +5,20 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"strings"
 
 	"github.com/spf13/cobra"
 
+	"agentenv/auth"
+	"agentenv/certs"
 	"agentenv/httpapi"
 )
 
 const sdkConnections = 20000
 
 func (a *app) envCommand() *cobra.Command {
-	return &cobra.Command{
+	var team string
+	cmd := &cobra.Command{
 		Use: "env", Short: "Make an API key and print the variables for the E2B SDKs", Args: cobra.NoArgs,
 		Example: `  eval "$(sudo agentenv env)"`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -29,16 +33,40 @@ func (a *app) envCommand() *cobra.Command {
 			if net.ParseIP(host).IsUnspecified() {
 				host = "127.0.0.1"
 			}
-			key, err := post[httpapi.NewKey](cmd.Context(), a.admin(), httpapi.AdminKeys, nil)
+			key, err := post[httpapi.NewKey](cmd.Context(), a.admin(), keysPath, auth.Key{Team: team, Role: auth.Member, Name: "agentenv env"})
 			if err != nil {
 				return err
 			}
-			base := "http://" + net.JoinHostPort(host, port)
-			// Without a domain the SDKs would build sandboxes' host names under E2B's.
-			fmt.Printf("export E2B_API_KEY=%s\nexport E2B_API_URL=%s\nexport E2B_SANDBOX_URL=%[2]s\nexport E2B_DOMAIN=localhost:%s\n", key.Key, base, port)
+			fmt.Printf("export E2B_API_KEY=%s\n", key.Secret)
+			if status.Domain != "" {
+				fmt.Printf("export E2B_DOMAIN=%s\n", strings.TrimSuffix(status.Domain+":"+port, ":443"))
+			} else {
+				// Without a domain the SDKs would build sandboxes' host names under E2B's.
+				fmt.Printf("export E2B_API_URL=http://%s\nexport E2B_SANDBOX_URL=http://%[1]s\nexport E2B_DOMAIN=localhost:%s\n", net.JoinHostPort(host, port), port)
+			}
 			// Each open command holds a connection, and by default the SDKs have 200 for all sandboxes together.
 			fmt.Printf("export E2B_MAX_CONNECTIONS=%d\nexport E2B_ENVD_RPC_CONNECTIONS=%[1]d\n", sdkConnections)
 			return nil
+		},
+	}
+	cmd.Flags().StringVar(&team, "team", auth.DefaultTeam, "the `team` of which the key is a member")
+	return cmd
+}
+
+func (a *app) caCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "ca", Short: "Print the certificate of the server's own CA, for clients to trust", Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if t := a.settings.TLS; t.Domain == "" || t.CertFile != "" {
+				return errors.New("the server has a CA of its own only with tls.domain, and without tls.cert_file")
+			}
+			// It is made when the server starts, which this call may be the first to cause.
+			if err := a.admin().do(cmd.Context(), http.MethodGet, "/health", nil); err != nil {
+				return err
+			}
+			pem, err := certs.LocalCA(a.settings.Data(tlsDir), a.settings.TLS.Domain)
+			fmt.Print(string(pem))
+			return err
 		},
 	}
 }

@@ -40,6 +40,9 @@ func (a *app) api() *client {
 	if base := os.Getenv("E2B_API_URL"); base != "" {
 		return &client{http: http.DefaultClient, base: strings.TrimSuffix(base, "/"), key: os.Getenv("E2B_API_KEY")}
 	}
+	if domain, key := os.Getenv("E2B_DOMAIN"), os.Getenv("E2B_API_KEY"); domain != "" && key != "" && !strings.HasPrefix(domain, "localhost") {
+		return &client{http: http.DefaultClient, base: "https://api." + domain, key: key}
+	}
 	return a.admin()
 }
 

@@ -12,6 +12,7 @@ import (
 	"agentenv/httpapi"
 	"agentenv/setup"
 	"agentenv/vmunit"
+	"agentenv/vmunit/network"
 )
 
 func describeVMM(v vmunit.Identity) string {
@@ -80,6 +81,7 @@ func (a *app) checkChoices(ctx context.Context, r *report, c choices) {
 		defer supervisor.Close()
 	}
 	r.check("supervisor: "+supervisor.Name(), err)
+	r.check("firewall: no other is seen to drop the guests' packets", network.CheckFirewall(ctx, a.settings.Network.PassFirewall))
 	if len(c.resolvers) == 0 {
 		r.note(noDNSWarning)
 	} else {

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"agentenv/auth"
 	"agentenv/guest/interpreter"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
@@ -29,7 +30,7 @@ func (c *client) makeInterpreter(ctx context.Context, files string) (err error) 
 	if err != nil {
 		return err
 	}
-	job, err := post[httpapi.Reserved](ctx, c, "/v3/templates", map[string]any{"name": templates.Interpreter, "memoryMB": interpreter.MemoryMiB})
+	job, err := post[httpapi.Reserved](ctx, c, "/v3/templates", map[string]any{"name": auth.SharedTeam + "/" + templates.Interpreter, "memoryMB": interpreter.MemoryMiB})
 	if err != nil {
 		return err
 	}

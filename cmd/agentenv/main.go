@@ -48,7 +48,7 @@ func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use: "agentenv", Short: "MicroVM sandboxes that pause, resume and fork, driven by E2B's SDKs", Version: version,
 		Long: "agentenv runs sandboxes as microVMs that pause, resume and fork, and serves E2B's API.\n" +
-			"Commands on sandboxes call the server at E2B_API_URL with E2B_API_KEY, or else this host's, which needs root.",
+			"Commands on sandboxes call the server at E2B_API_URL or E2B_DOMAIN with E2B_API_KEY, or else this host's, which needs root.",
 		SilenceUsage: true, SilenceErrors: true, PersistentPreRunE: a.loadSettings, DisableAutoGenTag: true,
 	}
 	root.PersistentFlags().StringVar(&a.configFile, "config", "", "settings `file` (default "+settings.DefaultFile+")")
@@ -61,9 +61,10 @@ func (a *app) rootCommand() *cobra.Command {
 	}
 	group("From any machine:",
 		a.runCommand(), a.execCommand(), a.shellCommand(), a.cpCommand(), a.lsCommand(), a.topCommand(), a.logsCommand(),
-		a.pauseCommand(), a.resumeCommand(), a.forkCommand(), a.rollbackCommand(), a.rmCommand(), a.snapshotCommand(), a.templateCommand(), a.gcCommand())
+		a.pauseCommand(), a.resumeCommand(), a.forkCommand(), a.rollbackCommand(), a.rmCommand(), a.snapshotCommand(), a.templateCommand(), a.gcCommand(),
+		a.teamCommand(), a.keyCommand())
 	group("On the host:",
-		a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.envCommand(), a.statusCommand(), a.pullCommand(), a.cacheCommand(), a.restartStoreCommand(), a.fsckCommand(), a.benchCommand())
+		a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.envCommand(), a.caCommand(), a.statusCommand(), a.pullCommand(), a.cacheCommand(), a.restartStoreCommand(), a.fsckCommand(), a.benchCommand())
 	root.AddCommand(
 		storeCommand(), imagesCommand(), unmountCommand(), jailCommand(), qemuCommand(),
 		a.bootCommand(), a.shutdownCommand(), a.generatorCommand(), a.dataDirCommand(), manualCommand())

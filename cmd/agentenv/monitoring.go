@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"agentenv/auth"
 	"agentenv/httpapi"
 	"agentenv/sandbox"
 )
@@ -27,13 +28,13 @@ func (s *server) count(state sandbox.State) int {
 // alive takes each lock that all requests need. It leaves the helpers out, since a restart would not cure them.
 func (s *server) alive() (summary string, err error) {
 	s.pool.Find("")
-	summary = fmt.Sprintf("%d running and %d paused sandboxes, %d templates", s.count(sandbox.Running), s.count(sandbox.Paused), len(s.config.Templates.List()))
+	summary = fmt.Sprintf("%d running and %d paused sandboxes, %d templates", s.count(sandbox.Running), s.count(sandbox.Paused), len(s.config.Templates.List(auth.Root)))
 	return summary, s.db.Ping()
 }
 
 func (s *server) status(ctx context.Context) (status httpapi.Status, err error) {
 	status = httpapi.Status{
-		PID: os.Getpid(), Release: version, Listen: s.listen, Supervisor: s.supervisor.Name(), SetUp: s.config.Launcher.Installed(),
+		PID: os.Getpid(), Release: version, Listen: s.listen, Domain: s.settings.TLS.Domain, Supervisor: s.supervisor.Name(), SetUp: s.config.Launcher.Installed(),
 		Running: s.count(sandbox.Running), Paused: s.count(sandbox.Paused), Slots: s.pool.Usage(),
 		Pools: s.config.Templates.Pools(), Standby: s.engine.Standing(),
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"agentenv/auth"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
 	"agentenv/templates"
@@ -54,7 +55,7 @@ func (a *app) pullCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, args []string) error {
 			title := "Preparing " + args[0]
 			if cmd.Flags().Changed("name") {
-				if _, err := templates.ParseName(name); err != nil {
+				if _, err := templates.ParseName(auth.Root, name); err != nil {
 					return err
 				}
 				title = fmt.Sprintf("Making the template %s from %s", name, args[0])
@@ -62,7 +63,7 @@ func (a *app) pullCommand() *cobra.Command {
 			return step(title, func() error { return a.admin().pull(cmd.Context(), args[0], name, size) })
 		},
 	}
-	cmd.Flags().StringVar(&name, "name", "", "the template's `name`, optionally with :tag")
+	cmd.Flags().StringVar(&name, "name", "", "the template's `name`, optionally with team/ and :tag; every team can use those of shared/")
 	cmd.Flags().IntVar(&size.VCPUs, "cpus", 0, "CPUs of each sandbox (default: the setting sandbox.cpus)")
 	cmd.Flags().IntVar(&size.MemoryMiB, "memory", 0, "memory in `MiB` (default: the setting sandbox.memory_mib)")
 	cmd.Flags().IntVar(&size.DiskMiB, "disk", 0, "writable disk in `MiB` (default: the setting sandbox.disk_mib)")

@@ -19,7 +19,7 @@ func (s *server) configureImages(ctx context.Context) error {
 	r := s.settings.Registries
 	s.imageConfig = imagecache.Config{
 		MaxBytes: int64(s.settings.Cache.MaxSize), MinFreeBytes: int64(s.settings.Cache.MinFree),
-		Registries: registry.Config{PlainHTTP: r.PlainHTTP, Mirrors: r.Mirrors, Outage: time.Duration(r.OutageSeconds) * time.Second},
+		Registries: registry.Config{PlainHTTP: r.PlainHTTP, Internal: r.Internal, Mirrors: r.Mirrors, Outage: time.Duration(r.OutageSeconds) * time.Second},
 	}
 	if r.CAFile != "" {
 		pem, err := os.ReadFile(r.CAFile)

@@ -5,8 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	"log/slog"
 	"net/http"
+	"strings"
 	"sync"
 	"time"
 
@@ -31,13 +33,14 @@ func (a *app) serveCommand() *cobra.Command {
 			"When it is told to stop, it leaves sandboxes running under systemd, and pauses them where there is no systemd.",
 	}
 	listen := cmd.Flags().String("listen", "", "`address` and port to listen on, in place of the setting")
+	insecure := cmd.Flags().Bool("insecure-http", false, "allow plain HTTP on an address other than loopback")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		ctx := cmd.Context()
 		sockets, err := passedSockets()
 		if err != nil {
 			return err
 		}
-		s, err := a.openOn(ctx, &sockets, *listen)
+		s, err := a.openOn(ctx, &sockets, *listen, *insecure)
 		if err != nil {
 			sockets.refuse(ctx, err)
 			return err
@@ -52,12 +55,16 @@ func (a *app) serveCommand() *cobra.Command {
 	return cmd
 }
 
-func (a *app) openOn(ctx context.Context, sockets *sockets, listen string) (*server, error) {
+func (a *app) openOn(ctx context.Context, sockets *sockets, listen string, insecure bool) (*server, error) {
 	if err := a.loadSettings(nil, nil); err != nil {
 		return nil, err
 	}
 	a.settings.Listen = cmp.Or(listen, a.settings.Listen)
 	if err := sockets.complete(ctx, &a.settings, listen != "" || a.settings.Has("listen")); err != nil {
+		return nil, err
+	}
+	a.settings.InsecureHTTP = a.settings.InsecureHTTP || insecure
+	if err := sockets.secure(&a.settings); err != nil {
 		return nil, err
 	}
 	return openServer(ctx, &a.settings, sockets.admin != nil)
@@ -139,9 +146,26 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 
 func newHTTPServer(h http.Handler) *http.Server {
 	return &http.Server{
-		Handler: h, ReadHeaderTimeout: 30 * time.Second, MaxHeaderBytes: 256 << 10,
+		Handler: h, ReadHeaderTimeout: 30 * time.Second, MaxHeaderBytes: 64 << 10, ConnContext: httpapi.WithConnection,
+		// One upload that its guest does not read must leave room for the connection's other streams.
+		HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams: 1000, MaxReceiveBufferPerStream: 256 << 10, MaxReceiveBufferPerConnection: 4<<20 - 1, MaxReadFrameSize: 64 << 10,
+			SendPingTimeout: 2 * time.Minute, WriteByteTimeout: 10 * time.Minute,
+		},
 		// Longer than the SDKs keep an idle connection, so that they never write to one that we have closed.
 		IdleTimeout: 620 * time.Second,
-		ErrorLog:    slog.NewLogLogger(slog.Default().Handler(), slog.LevelWarn),
+		ErrorLog:    log.New(serverErrors{}, "", 0),
 	}
+}
+
+// serverErrors keeps what any stranger can cause, such as a failed handshake, out of the usual log.
+type serverErrors struct{}
+
+func (serverErrors) Write(p []byte) (int, error) {
+	text, level := strings.TrimSpace(string(p)), slog.LevelDebug
+	if strings.Contains(text, "panic") || strings.Contains(text, "Accept error") {
+		level = slog.LevelWarn
+	}
+	slog.Log(context.Background(), level, text)
+	return len(p), nil
 }

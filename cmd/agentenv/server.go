@@ -13,6 +13,7 @@ import (
 	"agentenv/auth"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
+	"agentenv/internal/journal"
 	"agentenv/records"
 	"agentenv/sandbox"
 	"agentenv/settings"
@@ -153,7 +154,10 @@ func (s *server) openHelper(ctx context.Context, role, description string) (*hel
 }
 
 func (s *server) openSlots(ctx context.Context) error {
-	host, err := network.NewHost(s.settings.Network.Subnet, s.resolvers)
+	n := s.settings.Network
+	host, err := network.NewHost(network.Config{
+		Subnet: n.Subnet, Resolvers: s.resolvers, Open: n.Open, MaxMbit: n.MaxMbit, MaxConnections: n.MaxConnections, PassFirewall: n.PassFirewall,
+	})
 	if err != nil {
 		return err
 	}
@@ -187,7 +191,8 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	}
 	c.Collector, c.Status, c.Alive, c.Metrics = sandbox.NewCollector(s.store, s.images), s.status, s.alive, s.metrics()
 	c.Records, c.MaxTimeout = s.db, time.Duration(limits.MaxTimeoutSeconds)*time.Second
-	if c.Keys, err = auth.Open(s.db); err != nil {
+	c.RequestsPerSecond, c.Queue, c.Audit = limits.RequestsPerSecond, time.Duration(limits.QueueSeconds)*time.Second, slog.New(journal.NewHandler(slog.LevelInfo))
+	if c.Teams, err = auth.Open(s.db); err != nil {
 		return err
 	}
 	if c.Replays, err = httpapi.OpenReplays(s.db); err != nil {
@@ -200,7 +205,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	}
 	if c.Sandboxes, err = sandbox.Open(s.db, c.Launcher, sandbox.Limits{
 		MaxRunning: limits.MaxRunning, MinFreeMemoryMiB: limits.MinFreeMemoryMiB, MinFreeDiskMiB: limits.MinFreeDiskMiB, DataDir: s.settings.DataDir,
-		MemoryOvercommit: limits.MemoryOvercommit, Queue: time.Duration(limits.QueueSeconds) * time.Second,
+		MemoryOvercommit: limits.MemoryOvercommit, Queue: c.Queue, MaxVCPUs: limits.MaxVCPUs, Quota: c.Teams.Quota,
 	}); err != nil {
 		return err
 	}
@@ -210,7 +215,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	})
 	builds := s.settings.Builds
 	c.Templates, err = templates.Open(s.db, c.Launcher, c.Sandboxes, templates.Config{
-		Defaults: defaults, AutomaticBytes: imagecache.Config{MaxBytes: int64(s.settings.Cache.MaxSize)}.TemplateBytes(),
+		Teams: c.Teams, Defaults: defaults, AutomaticBytes: imagecache.Config{MaxBytes: int64(s.settings.Cache.MaxSize)}.TemplateBytes(),
 		Builds: templates.BuildConfig{
 			UploadsDir: s.settings.Data("uploads"), UploadBytes: int64(builds.MaxUploadsSize), StepBytes: int64(builds.MaxCacheSize),
 			Parallel: builds.Parallel, Timeout: time.Duration(builds.TimeoutSeconds) * time.Second,
@@ -234,6 +239,7 @@ func (s *server) startBackground(starting context.Context) error {
 		wg.Go(func() { s.config.Sandboxes.RelievePressure(ctx) })
 	}
 	wg.Go(func() { s.attendImages(ctx) })
+	wg.Go(func() { s.mendNetwork(ctx) })
 	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
 	s.onClose(func() { cancel(); wg.Wait() })
 	if s.config.Launcher.Installed() {
@@ -244,4 +250,20 @@ func (s *server) startBackground(starting context.Context) error {
 		slog.Error("not every sandbox could be resumed after the store's restart", "error", err)
 	}
 	return nil
+}
+
+// mendNetwork looks now and then, since a firewall tells nobody that it has been reloaded.
+func (s *server) mendNetwork(ctx context.Context) {
+	for failing := false; ; {
+		select {
+		case <-time.After(2 * time.Second):
+		case <-ctx.Done():
+			return
+		}
+		err := s.pool.Network.Mend()
+		if err != nil && !failing {
+			slog.Warn("cannot put the network rules back", "error", err)
+		}
+		failing = err != nil
+	}
 }

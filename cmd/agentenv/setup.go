@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"agentenv/auth"
 	"agentenv/guest/kernel"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
@@ -176,7 +177,7 @@ func (a *app) installGuest(ctx context.Context, files string) error {
 		return err
 	}
 	return step("Making the template "+templates.Base, func() error {
-		return a.admin().importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.BaseFile), "LANG=C.UTF-8"), templates.Base, templates.Size{})
+		return a.admin().importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.BaseFile), "LANG=C.UTF-8"), auth.SharedTeam+"/"+templates.Base, templates.Size{})
 	})
 }
 

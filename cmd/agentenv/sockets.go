@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
@@ -12,10 +13,13 @@ import (
 
 	"github.com/coreos/go-systemd/v22/activation"
 
+	"agentenv/certs"
 	"agentenv/httpapi"
 	"agentenv/settings"
 	"agentenv/vmunit"
 )
+
+const tlsDir = "tls"
 
 // refusalTime is how long a server that cannot start says so, before systemd tries another.
 const refusalTime = 5 * time.Second
@@ -71,6 +75,30 @@ func (s *sockets) complete(ctx context.Context, config *settings.Settings, liste
 func sameAddress(have net.Addr, want *net.TCPAddr) bool {
 	tcp, ok := have.(*net.TCPAddr)
 	return ok && tcp.Port == want.Port && (tcp.IP.Equal(want.IP) || want.IP == nil && tcp.IP.IsUnspecified())
+}
+
+// secure bounds the public sockets' connections, and puts TLS on them or else sees that they may do without.
+func (s *sockets) secure(config *settings.Settings) (err error) {
+	var source certs.Source
+	if t := config.TLS; t.CertFile != "" {
+		source, err = certs.FromFiles(t.Domain, t.CertFile, t.KeyFile)
+	} else if t.Domain != "" {
+		if err = makeFolders(config); err == nil {
+			source, err = certs.FromLocalCA(config.Data(tlsDir), t.Domain)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	door := &httpapi.Door{Max: config.Limits.MaxConnections}
+	for i, l := range s.public {
+		if s.public[i] = door.Guard(l); source != nil {
+			s.public[i] = tls.NewListener(s.public[i], &tls.Config{GetCertificate: source, NextProtos: []string{"h2", "http/1.1"}, MinVersion: tls.VersionTLS12})
+		} else if tcp, ok := l.Addr().(*net.TCPAddr); ok && !tcp.IP.IsLoopback() && !config.InsecureHTTP {
+			return fmt.Errorf("on %s keys would cross the network in the clear; set tls.domain, or else insecure_http = true", tcp)
+		}
+	}
+	return nil
 }
 
 // refuse answers the requests that wait in systemd's sockets, which would otherwise hang. Only root is told the cause.

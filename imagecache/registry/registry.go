@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
@@ -23,6 +24,8 @@ import (
 type Config struct {
 	// PlainHTTP has the hosts that are spoken to without TLS. One without a port stands for all its ports.
 	PlainHTTP []string `json:"plainHTTP,omitempty"`
+	// Internal has more hosts, and ranges, that may be reached though they are not on the internet. Those above and the mirrors may too.
+	Internal []string `json:"internal,omitempty"`
 	// CAs has certificates in PEM that are trusted besides the system's.
 	CAs string `json:"cas,omitempty"`
 	// Mirrors has for a registry the places to try before it, each as host[/prefix].
@@ -39,6 +42,8 @@ type Repository struct {
 	name.Repository
 	// Login, if set, is tried before the keychain's.
 	Login *authn.AuthConfig
+	// Tenant is set for a team that must have neither the host's logins nor what others have fetched.
+	Tenant string
 	// Direct leaves the mirrors out.
 	Direct bool
 }
@@ -47,7 +52,9 @@ type Repository struct {
 type Client struct {
 	config   Config
 	keychain Keychain
-	base     *http.Transport
+	// public is base, but reaches only the internet and the allowed ranges.
+	base, public *http.Transport
+	ranges       []netip.Prefix
 	// Fetched counts the bytes of blobs.
 	Fetched *atomic.Int64
 
@@ -81,7 +88,7 @@ func NewClient(config Config, keychain Keychain, fetched *atomic.Int64) (*Client
 		mirrors[parsed.Name()] = places
 	}
 	config.Mirrors = mirrors
-	return &Client{
+	c := &Client{
 		config: config, keychain: keychain, Fetched: fetched, sessions: map[sessionKey]*session{}, hosts: map[string]*host{},
 		base: &http.Transport{
 			Proxy: http.ProxyFromEnvironment, TLSClientConfig: &tls.Config{RootCAs: roots}, ForceAttemptHTTP2: true,
@@ -89,11 +96,16 @@ func NewClient(config Config, keychain Keychain, fetched *atomic.Int64) (*Client
 			HTTP2:               &http.HTTP2Config{SendPingTimeout: 15 * time.Second},
 			MaxIdleConnsPerHost: 32, MaxIdleConns: 512, IdleConnTimeout: time.Minute, DisableCompression: true,
 		},
-	}, nil
+	}
+	c.fence()
+	return c, nil
 }
 
 // Close drops the connections that are not in use.
-func (c *Client) Close() { c.base.CloseIdleConnections() }
+func (c *Client) Close() {
+	c.base.CloseIdleConnections()
+	c.public.CloseIdleConnections()
+}
 
 func mirrored(place, path string) (name.Repository, error) {
 	if host, _, _ := strings.Cut(place, "/"); !IsHost(host) {
@@ -107,9 +119,11 @@ func IsHost(part string) bool {
 	return part == "localhost" || strings.ContainsAny(part, ".:") && strings.Trim(part, ".:") == part
 }
 
-func (c *Client) isPlain(hostPort string) bool {
+func (c *Client) isPlain(hostPort string) bool { return lists(c.config.PlainHTTP, hostPort) }
+
+func lists(hosts []string, hostPort string) bool {
 	host, _, err := net.SplitHostPort(hostPort)
-	return slices.ContainsFunc(c.config.PlainHTTP, func(listed string) bool {
+	return slices.ContainsFunc(hosts, func(listed string) bool {
 		return strings.EqualFold(listed, hostPort) || err == nil && strings.EqualFold(strings.Trim(listed, "[]"), host)
 	})
 }
@@ -152,9 +166,9 @@ func (c *Client) places(r Repository) []Repository {
 			continue
 		}
 		if time.Since(c.hostLocked(mirror.RegistryStr()).lastFailure) < shunned {
-			bad = append(bad, Repository{Repository: mirror})
+			bad = append(bad, Repository{Repository: mirror, Tenant: r.Tenant})
 		} else {
-			good = append(good, Repository{Repository: mirror})
+			good = append(good, Repository{Repository: mirror, Tenant: r.Tenant})
 		}
 	}
 	return slices.Concat(good, []Repository{r}, bad)

@@ -16,9 +16,9 @@ import (
 )
 
 type sessionKey struct {
-	repository string
-	login      authn.AuthConfig
-	stored     bool // the login came with the image, not from the keychain
+	repository, tenant string
+	login              authn.AuthConfig
+	stored             bool // the login came with the image, not from the keychain
 }
 
 // session is a way into one repository. Its transport renews its token.
@@ -46,7 +46,7 @@ func (g guard) RoundTrip(req *http.Request) (*http.Response, error) {
 	} else if req.URL.Scheme == "http" && !plain {
 		return nil, errNotTLS
 	}
-	return g.base.RoundTrip(req)
+	return g.send(g.registry, req)
 }
 
 func (c *Client) session(key sessionKey) *session {
@@ -81,7 +81,7 @@ func (c *Client) open(ctx context.Context, s *session, r Repository) (old bool, 
 		return true, nil
 	}
 	login, authenticator := r.Login, authn.Anonymous
-	if login == nil {
+	if login == nil && r.Tenant == "" {
 		login, s.noKeychain = c.keychain(ctx, r.Name())
 	}
 	if login != nil {
@@ -129,7 +129,7 @@ type request struct {
 
 // ask makes one call to one place. A refusal gets another try with fresh credentials.
 func (c *Client) ask(ctx context.Context, r Repository, req request) (*http.Response, error) {
-	key := sessionKey{repository: r.Name(), stored: r.Login != nil}
+	key := sessionKey{repository: r.Name(), tenant: r.Tenant, stored: r.Login != nil}
 	if key.stored {
 		key.login = *r.Login
 	}

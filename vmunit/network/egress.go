@@ -2,17 +2,26 @@ package network
 
 import (
 	"net/netip"
+	"regexp"
 	"slices"
+	"strings"
 )
 
 // MaxEgressRanges bounds each list of an Egress.
 const MaxEgressRanges = 512
+
+// MaxNameServers bounds Egress.DNS.
+const MaxNameServers = 10
 
 // Egress narrows where one guest may send. Allow beats Deny, and what neither names is allowed.
 // Nothing in it can open the host, private ranges or other sandboxes.
 type Egress struct {
 	Allow []netip.Prefix `json:"allow,omitempty"`
 	Deny  []netip.Prefix `json:"deny,omitempty"`
+	// Domains can be reached on ports 80 and 443, and looked up, though everything is denied. Each is a name, *.suffix or *.
+	Domains []string `json:"domains,omitempty"`
+	// DNS, if set, answers for Domains in place of the host's name servers.
+	DNS *[]netip.Addr `json:"dns,omitempty"`
 	// Offline is a Deny of everything.
 	Offline bool `json:"offline,omitempty"`
 }
@@ -28,12 +37,44 @@ func (e Egress) denied() []netip.Prefix {
 	return slices.DeleteFunc(slices.Clone(e.Deny), func(p netip.Prefix) bool { return !p.Addr().Is4() })
 }
 
-// allowsDNS is false when everything is denied, because queries can carry data out.
-func (e Egress) allowsDNS() bool {
-	return !slices.ContainsFunc(e.denied(), func(p netip.Prefix) bool { return p.Bits() == 0 })
+// DeniesAll reports whether only what is allowed is open. That closes DNS too, because queries can carry data out.
+func (e Egress) DeniesAll() bool {
+	return slices.ContainsFunc(e.denied(), func(p netip.Prefix) bool { return p.Bits() == 0 })
 }
 
-// SetEgress replaces a slot's policy in one step. Open connections are cut if it now denies them.
+// A last label with a letter keeps an address from passing for a name.
+var validName = regexp.MustCompile(`^([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}$`)
+
+func canonical(name string) string { return strings.TrimSuffix(strings.ToLower(name), ".") }
+
+func isName(name string) bool { return len(name) <= 253 && validName.MatchString(name) }
+
+// ParseDomain returns an entry for Domains, or false.
+func ParseDomain(text string) (string, bool) {
+	text = canonical(text)
+	return text, text == "*" || isName(strings.TrimPrefix(text, "*."))
+}
+
+func (e Egress) allowsName(name string) bool {
+	// Lower case is taken only of ASCII, or a Kelvin sign would pass for a k.
+	if strings.ContainsFunc(name, func(r rune) bool { return r > 'z' }) {
+		return false
+	}
+	name = canonical(name)
+	return isName(name) && slices.ContainsFunc(e.Domains, func(domain string) bool {
+		suffix, wild := strings.CutPrefix(domain, "*")
+		return name == domain || wild && strings.HasSuffix(name, suffix)
+	})
+}
+
+// SetEgress replaces a slot's policy. Open connections are cut if it now denies them.
 func (h *Host) SetEgress(ns *Namespace, e Egress) error {
-	return ns.run(func() error { return h.setSlotRules(e) })
+	if err := ns.relay.listen(h, ns, e); err != nil {
+		return err
+	}
+	if err := ns.run(func() error { return h.setSlotRules(e) }); err != nil {
+		return err
+	}
+	ns.relay.follow(e)
+	return nil
 }

@@ -14,7 +14,10 @@ import (
 )
 
 // Namespace is the network namespace of a slot. It has no name and no mount, and goes with the slot's last holder.
-type Namespace struct{ file *os.File }
+type Namespace struct {
+	file  *os.File
+	relay relay
+}
 
 // OpenNamespace opens the namespace of a process, which must not be the caller's own.
 func OpenNamespace(pid int) (*Namespace, error) {
@@ -31,11 +34,14 @@ func OpenNamespace(pid int) (*Namespace, error) {
 	if err != nil {
 		return nil, errors.Join(err, f.Close())
 	}
-	return &Namespace{f}, nil
+	return &Namespace{file: f}, nil
 }
 
 // Close lets go of the namespace.
-func (ns *Namespace) Close() error { return ns.file.Close() }
+func (ns *Namespace) Close() error {
+	ns.relay.close()
+	return ns.file.Close()
+}
 
 func enter(namespace *os.File) error {
 	conn, err := namespace.SyscallConn()
@@ -77,7 +83,7 @@ func (ns *Namespace) run(fn func() error) error {
 func (ns *Namespace) Dial(ctx context.Context, port int) (net.Conn, error) {
 	// The kernel would wait a second to repeat a SYN that a waking guest missed.
 	for patience := 100 * time.Millisecond; ; patience = min(2*patience, 2*time.Second) {
-		conn, err := ns.connect(ctx, port, patience)
+		conn, err := ns.connect(ctx, netip.AddrPortFrom(Guest.Addr(), uint16(port)), patience)
 		if ctx.Err() != nil && err != nil {
 			return nil, context.Cause(ctx)
 		}
@@ -87,8 +93,8 @@ func (ns *Namespace) Dial(ctx context.Context, port int) (net.Conn, error) {
 	}
 }
 
-// connect holds a thread only to make the socket, not while it waits for the guest.
-func (ns *Namespace) connect(ctx context.Context, port int, patience time.Duration) (net.Conn, error) {
+// connect holds a thread only to make the socket, not while it waits for an answer.
+func (ns *Namespace) connect(ctx context.Context, target netip.AddrPort, patience time.Duration) (net.Conn, error) {
 	var fd int
 	if err := ns.run(func() (err error) {
 		fd, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
@@ -98,8 +104,7 @@ func (ns *Namespace) connect(ctx context.Context, port int, patience time.Durati
 	}
 	// Left to grow, the buffer would let one client that stops reading hold several MiB of the host's memory.
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 512<<10)
-	target := netip.AddrPortFrom(Guest.Addr(), uint16(port))
-	err := unix.Connect(fd, &unix.SockaddrInet4{Addr: target.Addr().As4(), Port: port})
+	err := unix.Connect(fd, &unix.SockaddrInet4{Addr: target.Addr().As4(), Port: int(target.Port())})
 	socket := os.NewFile(uintptr(fd), target.String())
 	defer socket.Close()
 	if errors.Is(err, unix.EINPROGRESS) {
@@ -108,7 +113,7 @@ func (ns *Namespace) connect(ctx context.Context, port int, patience time.Durati
 		err = awaitConnected(socket)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("connect to port %d of the guest: %w", port, err)
+		return nil, fmt.Errorf("connect to port %d of the guest: %w", target.Port(), err)
 	}
 	return net.FileConn(socket)
 }

@@ -1,19 +1,23 @@
 // Package network gives each VM a tap in a namespace of its own, with NAT and DNS to the outside
-// and no way to the host, private ranges or other VMs. It is all done in the kernel, so it works
-// while no process of ours runs.
+// and no way to the host, private ranges or other VMs. All but rules by domain is done in the kernel,
+// so it works while no process of ours runs.
 package network
 
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
+
+	"agentenv/internal/inside"
 )
 
 // Every guest has the same view of its network, which is what lets a snapshot run in any slot.
@@ -36,11 +40,26 @@ var (
 	Resolvers = []netip.Addr{netip.MustParseAddr("169.254.77.53"), netip.MustParseAddr("169.254.77.54")}
 )
 
+// Config is the settings of a Host.
+type Config struct {
+	// Slots take two addresses each from Subnet.
+	Subnet    netip.Prefix
+	Resolvers []netip.Addr
+	// Open has ranges that guests may reach though they are not on the internet. The host itself needs its exact address.
+	Open []netip.Prefix
+	// These bound each guest, the first in each direction. Zero is no bound.
+	MaxMbit, MaxConnections int
+	// PassFirewall lets the guests' packets through iptables' policy for forwarding.
+	PassFirewall bool
+}
+
 // Host is the host's side of all slots.
 type Host struct {
-	subnet    netip.Prefix
-	resolvers []netip.Addr
-	isolated  bool
+	Config
+	closed   []netip.Prefix
+	isolated bool
+	// relayed counts the connections of all relays.
+	relayed atomic.Int64
 
 	mu   sync.Mutex
 	used map[int]bool
@@ -50,18 +69,23 @@ type Host struct {
 // MaxLinks bounds the slots of a host, whatever the size of its subnet.
 const MaxLinks = 4096
 
-// NewHost turns on forwarding and sets our nftables table as a whole. Slots take two addresses each from subnet.
-func NewHost(subnet netip.Prefix, resolvers []netip.Addr) (*Host, error) {
-	h := &Host{subnet: subnet.Masked(), resolvers: resolvers, used: map[int]bool{}}
+// NewHost turns on forwarding and sets our nftables table as a whole.
+func NewHost(config Config) (*Host, error) {
+	h := &Host{Config: config, used: map[int]bool{}}
+	h.Subnet = h.Subnet.Masked()
+	h.closed = append(inside.Without(inside.IPv4, h.Open), h.Subnet, netip.PrefixFrom(Gateway, 24))
 	if err := h.setRules(); err != nil {
 		return nil, fmt.Errorf("set the nftables rules (the kernel needs nf_tables with NAT): %w", err)
+	}
+	if err := passFirewall(h.PassFirewall); err != nil {
+		slog.Warn("cannot let the guests' packets through the host's firewall", "error", err)
 	}
 	return h, sysctl("ipv4/ip_forward", "1")
 }
 
 // Isolated returns a Host whose slots have a tap and no way out. It touches nothing of the host's, and so can be used beside a server.
 func Isolated() *Host {
-	return &Host{isolated: true, subnet: netip.PrefixFrom(netip.IPv4Unspecified(), 16), used: map[int]bool{}, next: MaxLinks / 2}
+	return &Host{isolated: true, Config: Config{Subnet: netip.PrefixFrom(netip.IPv4Unspecified(), 16)}, used: map[int]bool{}, next: MaxLinks / 2}
 }
 
 // sysctl writes a setting of the calling thread's namespace.
@@ -85,7 +109,7 @@ func disableIPv6(link string) error {
 func (h *Host) Reserve() (int, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	capacity := min(1<<(31-h.subnet.Bits()), MaxLinks)
+	capacity := min(1<<(31-h.Subnet.Bits()), MaxLinks)
 	for range capacity {
 		n := h.next
 		h.next = (n + 1) % capacity
@@ -94,7 +118,7 @@ func (h *Host) Reserve() (int, error) {
 			return n, nil
 		}
 	}
-	return 0, fmt.Errorf("all %d links of %s are in use", capacity, h.subnet)
+	return 0, fmt.Errorf("all %d links of %s are in use", capacity, h.Subnet)
 }
 
 // Keep marks the number of a link that an earlier process made as taken.
@@ -124,7 +148,7 @@ func removeLink(n int) {
 
 // addresses returns the host's end and the slot's end of link n.
 func (h *Host) addresses(n int) (host, slot netip.Addr) {
-	a := h.subnet.Addr().As4()
+	a := h.Subnet.Addr().As4()
 	a[2], a[3] = a[2]|byte(2*n>>8), a[3]|byte(2*n)
 	host = netip.AddrFrom4(a)
 	return host, host.Next()

@@ -81,7 +81,7 @@ class Specs(KernelSpecManager):
     """Ours by language, then whatever kernels the sandbox has installed."""
 
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
-        if dialect := DIALECTS.get(kernel_name):
+        if dialect := DIALECTS.get(normal(kernel_name)):  # the manager renames python
             return KernelSpec(argv=dialect.argv, language=kernel_name, display_name=kernel_name)
         installed = [KernelSpecManager.get_kernel_spec(self, name) for name in sorted(self.find_kernel_specs())]
         for spec in installed:

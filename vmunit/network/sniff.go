@@ -1,0 +1,47 @@
+package network
+
+import (
+	"bufio"
+	"bytes"
+	"crypto/tls"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+)
+
+// maxOpening bounds what is read of a connection to find whom it is for.
+const maxOpening = 32 << 10
+
+// peek returns the name that hostOf finds, and the bytes that it has read for that.
+func peek(conn io.Reader, hostOf func(io.Reader) string) (name string, read []byte) {
+	var seen bytes.Buffer
+	name = hostOf(io.TeeReader(io.LimitReader(conn, maxOpening), &seen))
+	return name, seen.Bytes()
+}
+
+func hostOfRequest(r io.Reader) string {
+	req, err := http.ReadRequest(bufio.NewReader(r))
+	if err != nil {
+		return ""
+	}
+	name, _, _ := strings.Cut(req.Host, ":")
+	return name
+}
+
+// mute lets the TLS library read a hello, and keeps its answer from the guest.
+type mute struct {
+	net.Conn
+	r io.Reader
+}
+
+func (m mute) Read(p []byte) (int, error) { return m.r.Read(p) }
+func (mute) Write([]byte) (int, error)    { return 0, io.ErrClosedPipe }
+
+func hostOfHello(r io.Reader) (name string) {
+	_ = tls.Server(mute{r: r}, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) { //nolint:noctx // the reader has the deadline
+		name = hello.ServerName
+		return nil, io.EOF
+	}}).Handshake()
+	return name
+}
