@@ -177,7 +177,7 @@ def test_snapshots_templates_top_and_logs(server, sandbox):
     assert server.cli("run", snapshot, "--", "cat", "/dev/shm/note") == "kept"
     server.cli("snapshot", "rm", snapshot)
     assert json.loads(server.cli("snapshot", "ls", "--json")) == []
-    assert re.search(r" base +2 +512 MiB +20.0 GiB +1 ", server.cli("template", "ls"))
+    assert re.search(r" shared/base +2 +512 MiB +20.0 GiB +1 ", server.cli("template", "ls"))
     assert "in use" in server.run("template", "rm", "base").stderr
     assert server.run("template", "list-all").returncode == 1
     server.cli("gc")

@@ -202,9 +202,7 @@ def test_beside_other_firewalls(server, sandbox):
         with server.settings("network.pass_firewall = false"):
             assert fetch(sandbox, [PUBLIC]) == ["-"]
             assert "the chain FORWARD of the table filter drops" in doctor()
-        run(
-            "nft 'table inet theirs { chain out { type filter hook forward priority 0; policy drop; }; }'"
-        )
+        run("nft 'table inet theirs { chain out { type filter hook forward priority 0; policy drop; }; }'")
         assert "the chain out of the table theirs drops" in doctor()
     finally:
         run("nft flush ruleset")

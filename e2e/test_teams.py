@@ -144,6 +144,9 @@ def test_quotas(server, team):
         return member.request("POST", "/v2/sandboxes", {"templateID": "base", **more})
 
     assert create(timeout=3601).status == 400
+    blanks = server.status()["store"]["snapshots"]
+    assert create(memoryMB=1002).status == 403
+    assert server.status()["store"]["snapshots"] <= blanks
     first = member.create()
     first.set_timeout(9000)
     info = first.get_info()

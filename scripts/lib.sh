@@ -32,6 +32,7 @@ in_cache() {
 }
 
 # download_guest_files [FLAG] fetches what agentenv setup needs into the cache, once.
+# shellcheck disable=SC2120
 download_guest_files() {
   agentenv setup "$@" --download "$AGENTENV_CACHE/files" 2>&1 | sed -u '/\.\.\.$/d; /done in 0.0 s$/d' >&2
 }

@@ -197,8 +197,13 @@ func (as *automatics) leave(m *making) {
 func (c *Catalog) make(ctx context.Context, id string, a Automatic, m *making, begin func(context.Context) (Build, error)) {
 	as := c.automatic
 	build, err := begin(ctx)
+	var release func()
 	if err == nil {
 		defer c.collector.Release(build.Image)
+		// Or a team could have VMs of any size started for it.
+		release, err = c.sandboxes.Admit(ctx, a.Team, build.Shape)
+	}
+	if err == nil {
 		err = c.fromImage(ctx, build, func(build Build) error {
 			a.Build = build
 			if err := as.put(id, &a); err != nil {
@@ -208,6 +213,7 @@ func (c *Catalog) make(ctx context.Context, id string, a Automatic, m *making, b
 			m.build = build
 			return nil
 		})
+		release()
 	}
 	if m.err = err; err == nil {
 		// The cache makes room for it before any sandbox can have ended and left it idle.

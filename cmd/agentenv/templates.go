@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"agentenv/auth"
 	"agentenv/httpapi"
 )
 
@@ -41,7 +42,7 @@ func (a *app) templateCommand() *cobra.Command {
 	return parentCommand("template", "List and delete templates",
 		listCommand(a, "List templates, newest first", "/v2/templates", "ID,NAME,CPUS,MEMORY,DISK,SANDBOXES,UPDATED", func(t httpapi.Template) []any {
 			return []any{
-				t.TemplateID, strings.Join(t.Aliases, ","), t.CPUCount, humanBytes(t.MemoryMB << 20), humanBytes(t.DiskSizeMB << 20), t.SpawnCount, localTime(t.UpdatedAt),
+				t.TemplateID, strings.TrimPrefix(strings.Join(t.Names, ","), auth.DefaultTeam+"/"), t.CPUCount, humanBytes(t.MemoryMB << 20), humanBytes(t.DiskSizeMB << 20), t.SpawnCount, localTime(t.UpdatedAt),
 			}
 		}),
 		a.eachCommand("rm", "Delete templates by ID or name, or with NAME:TAG one build", (*client).deleteTemplate))

@@ -16,7 +16,7 @@ const (
 	Source = "agentenv_interpreter"
 	Dir    = "/opt/agentenv/" + Source
 	Start  = Dir + "/start.sh"
-	Ready  = "curl -sf http://127.0.0.1:49999/health"
+	Ready  = "until (: </dev/tcp/127.0.0.1/49999) 2>/dev/null; do sleep 1; done"
 )
 
 //go:embed agentenv_interpreter/*.py agentenv_interpreter/*.sh agentenv_interpreter/*.cjs

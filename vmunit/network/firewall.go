@@ -31,7 +31,7 @@ func (h *Host) Mend() error {
 	if err == nil && !slices.ContainsFunc(chains, func(c *nftables.Chain) bool { return c.Table.Name == tableName }) {
 		err = h.setRules()
 	}
-	return errors.Join(err, sysctl("ipv4/ip_forward", "1"), passFirewall(h.PassFirewall))
+	return errors.Join(err, turnOn("ipv4/ip_forward"), passFirewall(h.PassFirewall))
 }
 
 // passFirewall adds or removes two rules in the chain in which ufw and Docker drop forwarded packets. An accept in our own

@@ -80,7 +80,7 @@ func NewHost(config Config) (*Host, error) {
 	if err := passFirewall(h.PassFirewall); err != nil {
 		slog.Warn("cannot let the guests' packets through the host's firewall", "error", err)
 	}
-	return h, sysctl("ipv4/ip_forward", "1")
+	return h, turnOn("ipv4/ip_forward")
 }
 
 // Isolated returns a Host whose slots have a tap and no way out. It touches nothing of the host's, and so can be used beside a server.
@@ -88,8 +88,9 @@ func Isolated() *Host {
 	return &Host{isolated: true, Config: Config{Subnet: netip.PrefixFrom(netip.IPv4Unspecified(), 16)}, used: map[int]bool{}, next: MaxLinks / 2}
 }
 
-// sysctl writes a setting of the calling thread's namespace.
-func sysctl(name, value string) error {
+// turnOn sets a switch of the calling thread's namespace.
+func turnOn(name string) error {
+	const value = "1"
 	path := "/proc/sys/net/" + name
 	// A container's /proc/sys is often read-only and already right.
 	if old, err := os.ReadFile(path); err == nil && strings.TrimSpace(string(old)) == value {
@@ -99,7 +100,7 @@ func sysctl(name, value string) error {
 }
 
 func disableIPv6(link string) error {
-	if err := sysctl("ipv6/conf/"+link+"/disable_ipv6", "1"); !errors.Is(err, os.ErrNotExist) {
+	if err := turnOn("ipv6/conf/"+link+"/disable_ipv6"); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
 	return nil
@@ -183,7 +184,7 @@ func (h *Host) Connect(n int, ns *Namespace, uid, gid int) error {
 		return errors.Join(
 			bringUp(uplink, netip.PrefixFrom(slotAddr, 31)),
 			netlink.RouteAdd(&netlink.Route{LinkIndex: uplink.Attrs().Index, Gw: hostAddr.AsSlice()}),
-			sysctl("ipv4/ip_forward", "1"),
+			turnOn("ipv4/ip_forward"),
 		)
 	})
 }

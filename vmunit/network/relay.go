@@ -99,7 +99,9 @@ func (r *relay) accept(l *net.TCPListener, serve serveConn) {
 			return
 		} else if err != nil {
 			time.Sleep(100 * time.Millisecond) // out of descriptors
-		} else if !r.start(func(ctx context.Context, f *flow) {
+			continue
+		}
+		if !r.start(func(ctx context.Context, f *flow) {
 			defer conn.Close()
 			defer abortWith(ctx, conn)()
 			serve(ctx, f, conn)

@@ -3,6 +3,7 @@ package network
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"crypto/tls"
 	"io"
 	"net"
@@ -39,9 +40,9 @@ func (m mute) Read(p []byte) (int, error) { return m.r.Read(p) }
 func (mute) Write([]byte) (int, error)    { return 0, io.ErrClosedPipe }
 
 func hostOfHello(r io.Reader) (name string) {
-	_ = tls.Server(mute{r: r}, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) { //nolint:noctx // the reader has the deadline
+	_ = tls.Server(mute{r: r}, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 		name = hello.ServerName
 		return nil, io.EOF
-	}}).Handshake()
+	}}).HandshakeContext(context.Background()) // the reader has the deadline
 	return name
 }

@@ -37,18 +37,20 @@ def bash_assign(name: str, value: str | None) -> str:
     return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
 
 
-def child_kernel(language: str) -> list[str]:
-    return [sys.executable, str(HERE / "child_kernel.py"), language, "-f", "{connection_file}"]
+def kernel(file: str, *args: str) -> list[str]:
+    # ipykernel would load a debugger that no client can reach.
+    run = f"import runpy, sys; sys.modules['debugpy'] = None; runpy.run_path({str(HERE / file)!r}, run_name='kernel')"
+    return [sys.executable, "-P", "-c", run, *args, "-f", "{connection_file}"]
 
 
 DIALECTS = {
     "python": Dialect(
-        [sys.executable, str(HERE / "python_kernel.py"), "-f", "{connection_file}"],
+        kernel("python_kernel.py"),
         python_assign,
         "get_ipython().kernel.reseed()",
         "get_ipython().kernel.warm_up()",
     ),
-    "javascript": Dialect(child_kernel("javascript"), javascript_assign, "__agentenv.reseed();"),
-    "bash": Dialect(child_kernel("bash"), bash_assign, "RANDOM=$SRANDOM"),
+    "javascript": Dialect(kernel("child_kernel.py", "javascript"), javascript_assign, "__agentenv.reseed();"),
+    "bash": Dialect(kernel("child_kernel.py", "bash"), bash_assign, "RANDOM=$SRANDOM"),
 }
 ALIASES = {"js": "javascript", "python3": "python", "sh": "bash"}

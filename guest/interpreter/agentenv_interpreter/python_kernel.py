@@ -60,7 +60,5 @@ class Kernel(IPythonKernel):
         self.shell.display_formatter.format(frame)
 
 
-# As in a notebook, modules come from the working directory and not from beside this file.
-del sys.path[0]
 # A history in SQLite would write to the disk at every cell.
 IPKernelApp.launch_instance([*sys.argv[1:], "--HistoryManager.enabled=False"], kernel_class=Kernel)
