@@ -38,6 +38,9 @@ class WhoCalled(BaseHTTPRequestHandler):
 class Web(ThreadingHTTPServer):
     request_queue_size = 256
 
+    def handle_error(self, *_: object) -> None:
+        pass  # some clients are meant to refuse its certificate
+
     def server_bind(self) -> None:
         TCPServer.server_bind(self)  # the usual one would look its own name up
 

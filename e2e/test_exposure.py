@@ -25,7 +25,7 @@ from e2b import Sandbox, Template
 from websockets.sync.client import connect
 Template.build(Template(file_context_path=".").from_template("base").copy("guest/web.py", "web.py"), "web")
 with Sandbox.create("web") as sandbox:
-    sandbox.commands.run("python3 web.py", background=True)
+    sandbox.commands.run("python3 web.py 0.0.0.0 8080", background=True)
     sandbox.commands.run("until ss -ltn | grep -q :8080; do sleep 0.2; done")
     print(urllib.request.urlopen(f"https://{sandbox.get_host(8080)}/").status)
     with connect(f"wss://{sandbox.get_host(8080)}/") as ws:

@@ -138,6 +138,7 @@ def test_an_update_cuts_only_the_connections_that_it_denies(server, allowed):
         return before != after
 
     sandbox = server.create(network={"allow_out": [allowed, "two.test"], "deny_out": NOTHING})
+    sh(sandbox, "touch cut kept")
     spawn(sandbox, f"curl -sN {allowed}/endless >cut & curl -sN two.test/endless >kept")
     eventually(lambda: grows("cut") and grows("kept"), "both flow")
     sandbox.update_network({"allow_out": ["two.test"], "deny_out": NOTHING})

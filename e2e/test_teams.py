@@ -95,15 +95,17 @@ def test_build_caches_and_private_images_stay_with_their_team(server, team, regi
     assert "[1/1] RUN md5sum /secret" in built(theirs, username="tester", password="hunter2")
     assert "hunter2" not in Path(os.environ["AGENTENV_LOG"]).read_text()
 
-    # A manifest that names the layer, in a registry that then loses it: what others have cached does not stand in.
-    spy, known = team(), layer(("secret", b"known by its digest", {}))
-    assert sh(ours.create(Image(known).push(registry.address, "first")), "cat /secret") == "known by its digest"
-    claimed = Image(known, author="spy").push(registry.address, "claim")
-    for link in (registry.folder / "registry").rglob(f"claim/_layers/sha256/{digest(known.blob)[7:]}/link"):
-        link.unlink()
-    assert sh(ours.create(claimed), "cat /secret") == "known by its digest"
+    # What one team has cached stands in for nothing that another has to fetch, whatever digest that names.
+    direct = Image(private).push(registry.address, "private")
+    for member in (ours, theirs):
+        before = registry.sent()
+        member.create(direct)
+        eventually(lambda before=before: registry.sent() - before >= MIB, "it has fetched the layer itself", 5)
+    claimed = Image(private).push(registry.address, "claim")
+    (link,) = (registry.folder / "registry").rglob(f"claim/_layers/sha256/{digest(private.blob)[7:]}/link")
+    link.unlink()
     with pytest.raises(SandboxException, match="does not have it"):
-        spy.create(claimed)
+        team().create(claimed)
     for member in (ours, theirs):
         delete_templates(member)
 

@@ -20,6 +20,8 @@ type launch struct {
 	shape Shape
 	// fromDisk leaves the snapshot's memory behind. responsive says that its guest answered when it was taken.
 	fromDisk, responsive bool
+	// mustFlush makes it an error if that memory could run here and yet was not flushed.
+	mustFlush bool
 }
 
 func (b *Launcher) launch(ctx context.Context, l launch) (machine, error) {
@@ -56,6 +58,8 @@ func (b *Launcher) restoreOrRestart(ctx context.Context, l launch) (vm *VM, err 
 		}
 		if err == nil {
 			return vm, nil
+		} else if l.mustFlush && !errors.Is(err, ErrIncompatible) {
+			return nil, err
 		}
 		slog.Warn("starting from a disk that could not be flushed first", "unit", l.Description, "error", err)
 	}
@@ -70,7 +74,7 @@ func (b *Launcher) FromImage(ctx context.Context, description, image string, sha
 
 // FromDisk starts a VM afresh from the disk of a snapshot.
 func (b *Launcher) FromDisk(ctx context.Context, description, snapshot string, shape Shape) (*VM, error) {
-	return b.restoreOrRestart(ctx, launch{Launch: Launch{Description: description, Snapshot: snapshot}, shape: shape, fromDisk: true, responsive: true})
+	return b.restoreOrRestart(ctx, launch{Launch: Launch{Description: description, Snapshot: snapshot}, shape: shape, fromDisk: true, responsive: true, mustFlush: true})
 }
 
 // onBlank restores the blank with other content behind its drives, and mounts that. It is as good as a boot, and far quicker.

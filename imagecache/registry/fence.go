@@ -1,8 +1,6 @@
 package registry
 
 import (
-	"fmt"
-	"io/fs"
 	"net"
 	"net/http"
 	"net/netip"
@@ -11,9 +9,10 @@ import (
 	"syscall"
 
 	"agentenv/internal/inside"
+	"agentenv/internal/localrpc"
 )
 
-var errInternal = fmt.Errorf("%w: it is an internal address; to allow it, list its host in registries.internal", fs.ErrInvalid)
+var errInternal = localrpc.Invalid("it is an internal address; to allow it, list its host in registries.internal")
 
 // fence makes the transport for hosts that callers name. It judges each address as it is dialled, so no answer from DNS gets round it.
 func (c *Client) fence() {

@@ -100,7 +100,7 @@ func turnOn(name string) error {
 }
 
 func disableIPv6(link string) error {
-	if err := turnOn("ipv6/conf/"+link+"/disable_ipv6"); !errors.Is(err, os.ErrNotExist) {
+	if err := turnOn("ipv6/conf/" + link + "/disable_ipv6"); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
 	return nil
