@@ -166,7 +166,7 @@ func TestMirrors(t *testing.T) {
 
 func TestTLS(t *testing.T) {
 	w := newWorld(t)
-	w.config.Registries.PlainHTTP = nil
+	w.config.Registries.PlainHTTP, w.config.Registries.Internal = nil, []string{"127.0.0.1"}
 	w.configure()
 	_, err := w.pull(w.small())
 	w.refused(err, fs.ErrInvalid, "registries.plain_http")
