@@ -47,10 +47,11 @@ func (r *runner) memory() error {
 	return t.err
 }
 
-// usage returns a process's resident memory and its CPU time.
-func usage(pid int) (resident int64, cpu time.Duration) {
+// usage returns a process's resident memory, its own and that of files, and its CPU time.
+func usage(pid int) (own, files int64, cpu time.Duration) {
 	statm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/statm", pid))
-	_, _ = fmt.Sscan(string(statm), new(int64), &resident)
+	var resident int64
+	_, _ = fmt.Sscan(string(statm), new(int64), &resident, &files)
 	threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
 	for _, thread := range threads {
 		var ran time.Duration
@@ -58,7 +59,7 @@ func usage(pid int) (resident int64, cpu time.Duration) {
 		_, _ = fmt.Sscan(string(schedstat), &ran)
 		cpu += ran
 	}
-	return resident * int64(os.Getpagesize()), cpu
+	return (resident - files) * int64(os.Getpagesize()), files * int64(os.Getpagesize()), cpu
 }
 
 func (r *runner) services() error {
@@ -70,11 +71,12 @@ func (r *runner) services() error {
 	}
 	status, err := r.status()
 	total := func() (resident int64, cpu time.Duration) {
+		var program int64 // they are one, whose pages they share
 		for _, pid := range append([]int{status.PID}, r.Helpers...) {
-			bytes, ran := usage(pid)
-			resident, cpu = resident+bytes, cpu+ran
+			own, files, ran := usage(pid)
+			resident, program, cpu = resident+own, max(program, files), cpu+ran
 		}
-		return resident, cpu
+		return resident + program, cpu
 	}
 	t.do(func() error { time.Sleep(watch / 2); return err })
 	_, before := total()

@@ -178,7 +178,7 @@ def test_snapshots_templates_top_and_logs(server, sandbox):
     server.cli("snapshot", "rm", snapshot)
     assert json.loads(server.cli("snapshot", "ls", "--json")) == []
     assert re.search(r" shared/base +2 +512 MiB +20.0 GiB +1 ", server.cli("template", "ls"))
-    assert "in use" in server.run("template", "rm", "base").stderr
+    assert "takes an admin key" in server.run("template", "rm", "base").stderr
     assert server.run("template", "list-all").returncode == 1
     server.cli("gc")
 
@@ -204,10 +204,11 @@ def test_prometheus_metrics(server, sandbox):
         return {name.removeprefix("agentenv_"): float(value) for name, value in pairs}
 
     before = scrape()
-    fork(sandbox, 1)[0].pause()
-    server.request("DELETE", "/sandboxes/nosuchsandbox")
+    (child,) = fork(sandbox, 1)
+    child.pause()
+    server.request("POST", f"/sandboxes/{child.sandbox_id}/fork")
     after = scrape()
-    for operation, outcome in (("pause", "ok"), ("fork", "ok"), ("kill", "refused")):
+    for operation, outcome in (("pause", "ok"), ("fork", "ok"), ("fork", "refused")):
         key = f'operation_duration_seconds_count{{operation="{operation}",outcome="{outcome}"}}'
         assert after[key] == before.get(key, 0) + 1
     assert [after[f'sandboxes{{state="{state}"}}'] for state in ("running", "paused")] == [1, 1]

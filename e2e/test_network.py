@@ -131,7 +131,7 @@ def test_a_domain_opens_nothing_else(server):
         assert lookup(sandbox, "a.ok.test") == answer
 
 
-@pytest.mark.parametrize("allowed", ["one.test", PUBLIC])
+@pytest.mark.parametrize("allowed", ["one.test", OTHER])
 def test_an_update_cuts_only_the_connections_that_it_denies(server, allowed):
     def grows(file):
         before, after = sh(sandbox, f"wc -c <{file}; sleep 1; wc -c <{file}").split()

@@ -126,7 +126,7 @@ def test_a_running_sandbox_rolls_back_under_its_own_id(server, sandbox):
 def test_a_host_that_lacks_something_is_told_the_remedy(tmp_path, take_away, settings, words):
     (tmp_path / "config.toml").write_text(f'run_dir = "/run/unused"\n{settings}')
     env = os.environ | {"AGENTENV_CONFIG": str(tmp_path / "config.toml"), "AGENTENV_DATA_DIR": str(tmp_path / "data")}
-    for command in ("serve --listen :0", "doctor"):
+    for command in ("serve --listen :0 --insecure-http", "doctor"):
         script = f'{take_away}; exec "$@" agentenv {command} 2>&1'
         done = subprocess.run(["unshare", "-mn", "sh", "-ec", script], env=env, stdout=subprocess.PIPE, check=False)
         assert done.returncode == 1

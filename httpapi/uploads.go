@@ -19,6 +19,8 @@ import (
 // uploadsPath starts the links to which the SDKs send archives, without a key. The rest is TEMPLATE/HASH/EXPIRY/KEY_ID.
 const uploadsPath = "/uploads/"
 
+const maxDrained = 256 << 20
+
 // UploadLink says whether an archive is here, and where to send it.
 type UploadLink struct {
 	Present bool   `json:"present"`
@@ -66,7 +68,11 @@ func (a *API) upload(w http.ResponseWriter, r *http.Request, v *visit) (err erro
 	if r.ContentLength < 0 {
 		return refuse(http.StatusLengthRequired, "an upload needs a Content-Length")
 	}
-	return a.Templates.Builder.Upload(r.Context(), v.who, parts[0], parts[1], unstalled{r.Body, http.NewResponseController(w)}, r.ContentLength)
+	body := unstalled{r.Body, http.NewResponseController(w)}
+	if err = a.Templates.Builder.Upload(r.Context(), v.who, parts[0], parts[1], body, r.ContentLength); err != nil && r.ContentLength <= maxDrained {
+		_, _ = io.Copy(io.Discard, body) // a sender that is cut off reports its failed write, not our reason
+	}
+	return err
 }
 
 // unstalled fails a body that stops arriving.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+	"regexp"
 	"slices"
 	"time"
 
@@ -74,13 +75,26 @@ func (m *Manager) Metrics(ctx context.Context, id string, from, to int64) ([]gue
 	return a.Samples, err
 }
 
+// afterStarts moves a guest's lines out of the times when it did not run, where the lag of its clock can put them.
+func afterStarts(log, history []guest.LogLine) []guest.LogLine {
+	for i, line := range log {
+		next := slices.IndexFunc(history, func(h guest.LogLine) bool { return h.Time.After(line.Time) })
+		if next >= 0 && isStart.MatchString(history[next].Message) {
+			log[i].Time = history[next].Time
+		}
+	}
+	return log
+}
+
+var isStart = regexp.MustCompile(`^sandbox (created|forked|resumed)`)
+
 // Log returns a sandbox's changes of state, its console and, if its guest can tell, its commands, oldest first.
 func (m *Manager) Log(ctx context.Context, id string) ([]guest.LogLine, error) {
 	s, a, err := m.activity(ctx, id, guest.ActivityQuery{Log: true})
 	if s.State == absent {
 		return nil, err
 	}
-	lines := slices.Concat(s.History, a.Log)
+	lines := slices.Concat(s.History, afterStarts(a.Log, s.History))
 	if _, _, vm := m.lookUp(id); vm != nil {
 		lines = append(lines, vm.Console(ctx)...)
 	}
