@@ -10,7 +10,7 @@ PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build deb install uninstall demo test lint test-go test-e2e test-faults soak test-slow test-images test-interpreter test-harbor bench bench-images fuzz test-install test-lab test-package deps clean
+.PHONY: build deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-harbor bench bench-images fuzz test-install test-lab test-package deps clean
 .NOTPARALLEL:
 
 build:
@@ -56,13 +56,21 @@ test-e2e: deps
 	scripts/with-server npm --prefix e2e/js test
 
 test-faults:
-	scripts/install-deps server python registry
+	scripts/install-deps server python registry cluster
 	CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w' -tags faults -o bin/faults/ ./cmd/...
-	WITH_SERVER_BIN=$(CURDIR)/bin/faults scripts/test-e2e e2e/faults.py
+	WITH_SERVER_BIN=$(CURDIR)/bin/faults scripts/test-e2e e2e/faults.py e2e/cluster/faults_of_bucket.py
 
 soak:
 	scripts/install-deps server python registry
 	WITH_SERVER_DISK_MIB=3072 WITH_SERVER_SETTINGS=$$(<e2e/soak/settings.toml) PYTHONPATH=e2e scripts/with-server $(VENV)/python -m soak $(MINUTES) $(SEED)
+
+test-cluster:
+	scripts/install-deps server python node registry cluster
+	scripts/with-server $(VENV)/pytest -rP e2e/cluster/*_tests.py
+
+soak-cluster:
+	scripts/install-deps server python registry cluster
+	PYTHONPATH=e2e scripts/with-server $(VENV)/python -m cluster.soak $(MINUTES) $(SEED)
 
 test-slow: deps
 	scripts/test-e2e -m slow
@@ -81,7 +89,7 @@ test-harbor:
 
 bench:
 	scripts/with-server agentenv bench --all
-	go test -run '^$$' -bench . ./httpapi
+	go test -run '^$$' -bench . ./httpapi ./cluster
 
 bench-images:
 	scripts/install-deps server python registry images

@@ -39,27 +39,26 @@ func hash(secret string) string {
 
 // CreateKey completes a key that has its team and role, and returns its secret, in the form that older E2B clients insist on.
 func (t *Teams) CreateKey(k Key) (_ Key, secret string, err error) {
-	t.writing.Lock()
-	defer t.writing.Unlock()
-	switch _, err := t.Get(k.Team); {
-	case err != nil:
-		return k, "", err
-	case !slices.Contains(roles, k.Role):
-		return k, "", fmt.Errorf("%w role %.40q: use admin, member or read-only", ErrInvalid, k.Role)
-	case k.expired() || len(k.Name) > 128:
-		return k, "", fmt.Errorf("%w key: it must expire in the future, and have a name of up to 128 bytes", ErrInvalid)
-	case len(t.Keys(k.Team)) >= maxKeys:
-		return k, "", fmt.Errorf("%w key: the team has %d already; revoke some", ErrInvalid, maxKeys)
-	}
 	secret = "e2b_" + ids.Hex(20)
 	k.ID, k.Hint, k.CreatedAt = ids.New(), secret[len(secret)-4:], time.Now().UTC()
-	if err := t.keyTable.Put(hash(secret), k); err != nil {
+	if err := t.keys.Change(func() (string, *Key, error) { return hash(secret), &k, t.checkKey(k) }); err != nil {
 		return k, "", err
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.byHash[hash(secret)] = k
 	return k, secret, nil
+}
+
+func (t *Teams) checkKey(k Key) error {
+	switch _, err := t.Get(k.Team); {
+	case err != nil:
+		return err
+	case !slices.Contains(roles, k.Role):
+		return fmt.Errorf("%w role %.40q: use admin, member or read-only", ErrInvalid, k.Role)
+	case k.expired() || len(k.Name) > 128:
+		return fmt.Errorf("%w key: it must expire in the future, and have a name of up to 128 bytes", ErrInvalid)
+	case len(t.Keys(k.Team)) >= maxKeys:
+		return fmt.Errorf("%w key: the team has %d already; revoke some", ErrInvalid, maxKeys)
+	}
+	return nil
 }
 
 // Keys lists a team's, oldest first.
@@ -89,19 +88,13 @@ func (t *Teams) find(id string) (hash string, k Key) {
 
 // Revoke deletes a key of the caller's team, or for an operator of any. No request is let in with it afterwards.
 func (t *Teams) Revoke(who Caller, id string) error {
-	t.writing.Lock()
-	defer t.writing.Unlock()
-	hash, k := t.find(id)
-	if hash == "" || k.Team != who.Team && !who.Operator() {
-		return fmt.Errorf("that key was %w; give its ID, from agentenv key ls", ErrNotFound)
-	}
-	if err := t.keyTable.Delete(hash); err != nil {
-		return err
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	delete(t.byHash, hash)
-	return nil
+	return t.keys.Change(func() (string, *Key, error) {
+		hash, k := t.find(id)
+		if hash == "" || k.Team != who.Team && !who.Operator() {
+			return "", nil, fmt.Errorf("that key was %w; give its ID, from agentenv key ls", ErrNotFound)
+		}
+		return hash, nil, nil
+	})
 }
 
 func (k Key) caller() (Caller, error) {

@@ -2,6 +2,7 @@ package auth
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"regexp"
@@ -47,28 +48,54 @@ func (q Quota) check() error {
 
 // Teams is the teams and their keys.
 type Teams struct {
-	teamTable records.Table[Team]
-	keyTable  records.Table[Key]
+	teams records.Keeper[Team]
+	keys  records.Keeper[Key]
 
-	// writing is held through each change, so that mu need not be held across I/O.
-	writing sync.Mutex
-	mu      sync.RWMutex
-	byName  map[string]Team
-	byHash  map[string]Key
+	mu     sync.RWMutex
+	byName map[string]Team
+	byHash map[string]Key
 }
 
 // TeamTable is where teams are recorded.
 func TeamTable(db *records.DB) records.Table[Team] { return records.NewTable[Team](db, "teams") }
 
-// Open loads the teams and keys.
-func Open(db *records.DB) (t *Teams, err error) {
-	t = &Teams{teamTable: TeamTable(db), keyTable: KeyTable(db)}
-	if t.byName, err = t.teamTable.All(); err != nil {
-		return nil, err
+// Open loads the teams and keys of a host on its own.
+func Open(db *records.DB) (*Teams, error) {
+	return OpenWith(records.Keep(TeamTable(db)), records.Keep(KeyTable(db)))
+}
+
+// OpenWith follows teams and keys wherever they are kept.
+func OpenWith(teams records.Keeper[Team], keys records.Keeper[Key]) (*Teams, error) {
+	t := &Teams{teams: teams, keys: keys, byName: map[string]Team{DefaultTeam: {Name: DefaultTeam}}, byHash: map[string]Key{}}
+	return t, errors.Join(teams.Follow(into(t, t.byName)), keys.Follow(into(t, t.byHash)))
+}
+
+func into[T any](t *Teams, values map[string]T) func(string, *T) {
+	return func(key string, value *T) {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if delete(values, key); value != nil {
+			values[key] = *value
+		}
 	}
-	t.byName[DefaultTeam] = cmp.Or(t.byName[DefaultTeam], Team{Name: DefaultTeam})
-	t.byHash, err = t.keyTable.All()
-	return t, err
+}
+
+// Absorb moves what a host had on its own to its cluster. A team that both have keeps the cluster's quota, if it has one, and the keys of both.
+func (t *Teams) Absorb(db *records.DB) error {
+	if err := records.Drain(TeamTable(db), func(name string, own Team) error {
+		return t.teams.Change(func() (string, *Team, error) {
+			team := own
+			if theirs, err := t.Get(name); err == nil {
+				team, team.Quota = theirs, cmp.Or(theirs.Quota, own.Quota)
+			}
+			return name, &team, nil
+		})
+	}); err != nil {
+		return err
+	}
+	return records.Drain(KeyTable(db), func(hash string, k Key) error {
+		return t.keys.Change(func() (string, *Key, error) { return hash, &k, nil })
+	})
 }
 
 // NoTeam is the error for a team that does not exist, or that the caller must not know of.
@@ -103,41 +130,26 @@ var validTeam = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
 
 // Create adds a team.
 func (t *Teams) Create(name string, quota Quota) (Team, error) {
-	t.writing.Lock()
-	defer t.writing.Unlock()
-	_, missing := t.Get(name)
-	switch {
-	case !validTeam.MatchString(name) || name == SharedTeam || name == "localhost":
-		return Team{}, fmt.Errorf("%w team name %.64q: use up to 63 lower-case letters, digits, hyphens and underscores, but not %q or %q", ErrInvalid, name, SharedTeam, "localhost")
-	case missing == nil:
-		return Team{}, fmt.Errorf("team %q %w", name, ErrExists)
-	case len(t.byName) >= maxTeams:
-		return Team{}, fmt.Errorf("%w team: there are %d already", ErrInvalid, maxTeams)
-	}
-	return t.put(Team{name, quota, time.Now().UTC()})
+	team := Team{name, quota, time.Now().UTC()}
+	return team, t.teams.Change(func() (string, *Team, error) {
+		switch _, missing := t.Get(name); {
+		case !validTeam.MatchString(name) || name == SharedTeam || name == "localhost":
+			return "", nil, fmt.Errorf("%w team name %.64q: use up to 63 lower-case letters, digits, hyphens and underscores, but not %q or %q", ErrInvalid, name, SharedTeam, "localhost")
+		case missing == nil:
+			return "", nil, fmt.Errorf("team %q %w", name, ErrExists)
+		case len(t.List()) >= maxTeams:
+			return "", nil, fmt.Errorf("%w team: there are %d already", ErrInvalid, maxTeams)
+		}
+		return name, &team, quota.check()
+	})
 }
 
 // SetQuota replaces a team's. What runs already is not stopped.
-func (t *Teams) SetQuota(name string, quota Quota) (Team, error) {
-	t.writing.Lock()
-	defer t.writing.Unlock()
-	team, err := t.Get(name)
-	if err != nil {
-		return team, err
-	}
-	team.Quota = quota
-	return t.put(team)
-}
-
-func (t *Teams) put(team Team) (Team, error) {
-	if err := team.Quota.check(); err != nil {
-		return team, err
-	}
-	if err := t.teamTable.Put(team.Name, team); err != nil {
-		return team, err
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.byName[team.Name] = team
-	return team, nil
+func (t *Teams) SetQuota(name string, quota Quota) (team Team, err error) {
+	err = t.teams.Change(func() (_ string, _ *Team, err error) {
+		team, err = t.Get(name)
+		team.Quota = quota
+		return name, &team, cmp.Or(err, quota.check())
+	})
+	return team, err
 }

@@ -322,6 +322,20 @@ paths:
       x-agentenv-extension: the whole route
       requestBody: { content: { application/json: { schema: { $ref: "#/components/schemas/Quota" } } } }
       responses: *done
+  /nodes:
+    get:
+      summary: List the nodes of the cluster. For the team default
+      x-agentenv-extension: the whole route
+      responses:
+        "200": { description: All of them, content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Node" } } } } }
+        default: *error
+  /nodes/{id}:
+    parameters: *named
+    delete: { summary: Give a lost node up for good. For the operator, x-agentenv-extension: the whole route, responses: *done }
+  /nodes/{id}/drain:
+    parameters: *named
+    post: { summary: Move a node's sandboxes away. For the operator, x-agentenv-extension: the whole route, responses: *done }
+    delete: { summary: Give it sandboxes again. For the operator, x-agentenv-extension: the whole route, responses: *done }
   /api-keys:
     get:
       summary: List a team's keys. For its admins
@@ -398,6 +412,8 @@ components:
         parentID: { type: string, x-agentenv-extension: the sandbox that it was forked from }
         reason: { type: string, x-agentenv-extension: why it was lost }
         savedAt: { type: string, format: date-time, x-agentenv-extension: the pause or snapshot that a rollback goes back to }
+        uploaded: { type: boolean, x-agentenv-extension: whether that is whole in the bucket }
+        node: { type: string, x-agentenv-extension: its node in a cluster }
     Detail:
       allOf: [{ $ref: "#/components/schemas/Listed" }]
       properties:
@@ -438,8 +454,12 @@ components:
         name: *text
         quota: { $ref: "#/components/schemas/Quota" }
         createdAt: *time
-        running: { properties: { sandboxes: *number, vcpus: *number, memoryMiB: *number } }
+        running: &load { properties: { sandboxes: *number, vcpus: *number, memoryMiB: *number } }
         storedMiB: *number
+    Node:
+      properties:
+        { nodeID: *text, name: *text, address: *text, state: { enum: [ready, full, starting, draining, lost] }, vmm: *text,
+          capacity: *load, totalMiB: *number, availableMiB: *number, full: *text, running: *load, paused: *number }
     Key:
       properties:
         { id: *text, key: *text, team: *text, role: { enum: [admin, member, read-only] }, name: *text, hint: *text, createdAt: *time, expiresAt: *time }

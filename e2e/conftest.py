@@ -28,9 +28,17 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.timeout(PATIENCE * (100 if os.environ.get("TEST_FULL") else 5)))
 
 
+def one_host(*_, **__):
+    pytest.skip("from here on it needs the host itself, and a cluster has several")
+
+
+class Cluster(Server):
+    settings = crash = status = layers = vmms = pid_of = cache = one_host
+
+
 @pytest.fixture
 def server():
-    server = Server(dict(os.environ))
+    server = (Cluster if "TEST_CLUSTER" in os.environ else Server)(dict(os.environ))
     with open(os.environ["AGENTENV_LOG"]) as log:
         log.seek(0, os.SEEK_END)
         yield server
@@ -48,7 +56,7 @@ def sandbox(server):
 
 @pytest.fixture
 def bare_registry(tmp_path):
-    with Registry(tmp_path) as registry:
+    with Registry(tmp_path, address=os.environ.get("TEST_CLUSTER", "")) as registry:
         yield registry
 
 

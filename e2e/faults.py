@@ -16,6 +16,9 @@ SERVER = Server(dict(os.environ))
 LOG = Path(os.environ["AGENTENV_LOG"])
 # One program is all three services, so any of them can list all points.
 POINTS = SERVER.call("admin", "/v1/fault", {})
+# The first words of those that cluster/faults_of_bucket.py covers, with the service that has them.
+WITH_A_BUCKET = {"archive": "admin", "stub": "store"}
+OURS = [point for point in POINTS if point.split(".")[0] not in WITH_A_BUCKET]
 SEEDS = itertools.count(1)
 
 
@@ -160,7 +163,7 @@ def baseline(template):
     return settled_census(SERVER)
 
 
-@pytest.mark.parametrize(("fault", "point"), list(itertools.product(["kill", "error"], POINTS)))
+@pytest.mark.parametrize(("fault", "point"), list(itertools.product(["kill", "error"], OURS)))
 def test_a_fault_loses_nothing(point, fault, template, baseline, bare_registry):
     role, scenario = SCENARIOS[point.split(".")[0]]
     try:

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 
+	"agentenv/archive"
 	"agentenv/auth"
+	"agentenv/cluster"
 	"agentenv/httpapi"
 	"agentenv/records"
 	"agentenv/sandbox"
@@ -92,6 +94,9 @@ func ReadRecords(db *records.DB) (*Records, error) {
 		}),
 		read(r, auth.KeyTable(db), "API key", false, nil),
 		read(r, auth.TeamTable(db), "team", false, nil),
+		read(r, archive.Table(db), "uploaded snapshot", false, nil),
+		read(r, archive.IdentityTable(db), "owner of the bucket", false, nil),
+		read(r, cluster.MembershipTable(db), "membership of the cluster", false, nil),
 		read(r, httpapi.ReplayTable(db), "stored answer", true, nil),
 	)
 }

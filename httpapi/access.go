@@ -30,7 +30,7 @@ func ofTheHost(next handler) handler {
 
 func (a *API) ofOwnSandbox(next handler) handler {
 	return func(w http.ResponseWriter, r *http.Request, id string) error {
-		if team := a.Sandboxes.TeamOf(id); team == "" || !caller(r).Owns(team) {
+		if team := a.directory.TeamOf(id); team == "" || !caller(r).Owns(team) {
 			return sandbox.NoSandbox(id)
 		}
 		return next(w, r, id)

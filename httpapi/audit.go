@@ -19,12 +19,16 @@ type visit struct {
 	who     auth.Caller
 	made    []string
 	refusal *Error
+	// hops counts the nodes that it has come through. passed is set once another has answered it, and so recorded it.
+	hops   int
+	passed bool
 }
 
 type visitKey struct{}
 
 func withVisit(r *http.Request) (*http.Request, *visit) {
-	v := new(visit)
+	known, _ := r.Context().Value(viaKey{}).(via)
+	v := &visit{who: *cmp.Or(known.Who, new(auth.Caller)), hops: known.Hops}
 	return r.WithContext(context.WithValue(r.Context(), visitKey{}, v)), v
 }
 
@@ -59,7 +63,7 @@ func (a *API) audit(r *http.Request, v *visit) {
 			return
 		}
 		kind, fields = "refusal", []any{"status", v.refusal.Code}
-	} else if r.Method == http.MethodGet {
+	} else if r.Method == http.MethodGet || v.passed {
 		return
 	}
 	if n := a.unrecorded.Swap(0); n > 0 {

@@ -6,10 +6,12 @@ import (
 	"encoding/json"
 	"maps"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"agentenv/auth"
 	"agentenv/sandbox"
 	"agentenv/templates"
 )
@@ -183,20 +185,24 @@ func (a *API) createOnce(ctx context.Context, key string, req *createRequest, ti
 	request := fingerprint(key, req)
 	return a.Replays.once(key, request, func() (Connection, error) {
 		// The server may have died between making the sandbox and storing the answer.
-		if made := a.Sandboxes.List(func(s *sandbox.Sandbox) bool { return s.Request == request }); made != nil {
-			return connection(made[0]), nil
+		// In a cluster, the key may also have fallen to another node before.
+		made := a.directory.List(func(s *sandbox.Sandbox) bool { return strings.HasPrefix(s.Request, key+" ") })
+		if i := slices.IndexFunc(made, func(s sandbox.Sandbox) bool { return s.Request == request }); i >= 0 {
+			return connection(made[i]), nil
+		} else if slices.ContainsFunc(made, func(s sandbox.Sandbox) bool { return time.Since(s.StartedAt) < replayLife }) && a.Cluster != nil {
+			return Connection{}, errOtherRequest
 		}
 		// A client that leaves can come back for this one, so it is not killed.
 		return a.start(context.WithoutCancel(ctx), req, timeout, request)
 	})
 }
 
-func (a *API) start(ctx context.Context, req *createRequest, timeout time.Duration, request string) (Connection, error) {
+func (a *API) startHere(ctx context.Context, who auth.Caller, req *createRequest, timeout time.Duration, request string) (Connection, error) {
 	size, err := req.size()
 	if err != nil {
 		return Connection{}, err
 	}
-	s, err := a.Templates.Create(ctx, visitOf(ctx).who, req.TemplateID, size, timeout, func(spec *sandbox.Spec) error {
+	s, err := a.Templates.Create(ctx, who, req.TemplateID, size, timeout, func(spec *sandbox.Spec) error {
 		if spec.Request = request; req.AutoResume.Enabled {
 			spec.AutoResume = min(max(timeout, v2Timeout), a.MaxTimeout)
 		}

@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"agentenv/auth"
+	"agentenv/cluster"
 	"agentenv/internal/localrpc"
 	"agentenv/sandbox"
 	"agentenv/templates"
@@ -41,6 +42,9 @@ func toError(err error) *Error {
 	if e, ok := errors.AsType[*Error](err); ok {
 		return e
 	}
+	if e, ok := errors.AsType[*cluster.Refusal](err); ok {
+		return (*Error)(e)
+	}
 	if _, ok := errors.AsType[*sandbox.StateError](err); ok {
 		return refuse(http.StatusConflict, "%v", err)
 	}
@@ -63,6 +67,8 @@ func toError(err error) *Error {
 		{sandbox.ErrUnavailable, http.StatusServiceUnavailable},
 		{sandbox.ErrUnresponsive, http.StatusServiceUnavailable},
 		{localrpc.ErrUnavailable, http.StatusServiceUnavailable},
+		{localrpc.ErrOutage, http.StatusServiceUnavailable},
+		{cluster.ErrState, http.StatusConflict},
 		{localrpc.ErrUnreachable, http.StatusBadGateway},
 		{templates.ErrInvalid, http.StatusBadRequest},
 		{templates.ErrStarted, http.StatusConflict},

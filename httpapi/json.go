@@ -15,22 +15,27 @@ const (
 	bodyTimeout = 30 * time.Second
 )
 
-// readJSON reads a request's body, which may be empty. Unknown fields are ignored, as E2B's are.
-func readJSON[T any](w http.ResponseWriter, r *http.Request) (body T, err error) {
+func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	conn := http.NewResponseController(w)
 	_ = conn.SetReadDeadline(time.Now().Add(bodyTimeout))
 	data, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
 	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
-		return body, refuse(http.StatusRequestEntityTooLarge, "the body is larger than %d bytes", maxBody)
+		return nil, refuse(http.StatusRequestEntityTooLarge, "the body is larger than %d bytes", maxBody)
 	} else if refusal, ok := errors.AsType[*Error](err); ok {
-		return body, refusal
+		return nil, refusal
 	} else if err != nil {
-		return body, badRequest("read the body: %v", err)
+		return nil, badRequest("read the body: %v", err)
 	}
 	// Left in place, the deadline would cancel a slow operation.
 	_ = conn.SetReadDeadline(time.Time{})
+	return data, nil
+}
+
+// readJSON reads a request's body, which may be empty. Unknown fields are ignored, as E2B's are.
+func readJSON[T any](w http.ResponseWriter, r *http.Request) (body T, err error) {
+	data, err := readBody(w, r)
 	if len(bytes.TrimSpace(data)) == 0 {
-		return body, nil
+		return body, err
 	}
 	err = json.Unmarshal(data, &body)
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {

@@ -94,7 +94,7 @@ func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
 		after = &sandbox.Place{UnixNano: p.after.unixNano, ID: p.after.id}
 	}
 	// One more, to know whether there is a next page.
-	return writePage(w, r.URL.Query(), a.Sandboxes.Page(f.match, after, p.direction, p.limit+1), started, listed)
+	return writePage(w, r.URL.Query(), a.directory.Page(f.match, after, p.direction, p.limit+1), started, a.listed)
 }
 
 // listRunning is the first version of list, which has no pages and no paused sandboxes.
@@ -104,5 +104,5 @@ func (a *API) listRunning(w http.ResponseWriter, r *http.Request, _ string) erro
 		return err
 	}
 	f.states = []sandbox.State{sandbox.Running}
-	return writeAll(w, a.Sandboxes.List(f.match), started, listed)
+	return writeAll(w, a.directory.List(f.match), started, a.listed)
 }

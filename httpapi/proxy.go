@@ -121,7 +121,8 @@ func (p *proxy) target(r *http.Request) (id, port string, found bool) {
 		if p.api.failuresOf(r).Tokens() < 1 { // the search is too dear for a source that keeps failing
 			return "", envd, true
 		}
-		for _, s := range p.sandboxes.List(func(s *sandbox.Sandbox) bool { return signed.signedWith(s.AccessToken) }) {
+		_ = p.api.current() // one that is not found is refused below
+		for _, s := range p.api.directory.List(func(s *sandbox.Sandbox) bool { return signed.signedWith(s.AccessToken) }) {
 			id = s.ID
 		}
 		return id, envd, true
@@ -150,9 +151,9 @@ func (p *proxy) serve(w http.ResponseWriter, r *http.Request) bool {
 }
 
 func (p *proxy) admit(w http.ResponseWriter, r *http.Request, id string, port int) {
-	s, err := p.sandboxes.Get(id)
+	s, err := p.api.forTraffic(id)
 	if err != nil {
-		notRunning(id).write(w, r)
+		failure(id, err).write(w, r)
 		return
 	}
 	visitOf(r.Context()).who.Team = s.Team
@@ -175,19 +176,31 @@ func (p *proxy) admit(w http.ResponseWriter, r *http.Request, id string, port in
 		writeError(w, r, refusal) // in envd's shape
 		return
 	}
-	if proven {
-		if s, err = p.sandboxes.Wake(r.Context(), id); err != nil && !errors.Is(err, sandbox.ErrNotFound) {
-			refusal = toError(err)
+	if refusal != nil {
+		failure(id, refusal).write(w, r)
+		return
+	}
+	if err := p.api.routeTraffic(w, r, id, proven, func(r *http.Request) (err error) {
+		if s, err = p.sandboxes.Get(id); proven {
+			s, err = p.sandboxes.Wake(r.Context(), id)
 		}
+		if err == nil && s.State == sandbox.Running {
+			p.forward(w, r, s, port)
+		} else if err == nil {
+			notRunning(id).write(w, r)
+		}
+		return err
+	}); err != nil {
+		failure(id, err).write(w, r)
 	}
-	switch {
-	case refusal != nil:
-		proxyError{SandboxID: id, Code: refusal.Code, Message: refusal.Message}.write(w, r)
-	case s.State != sandbox.Running:
-		notRunning(id).write(w, r)
-	default:
-		p.forward(w, r, s, port)
+}
+
+func failure(id string, err error) proxyError {
+	if errors.Is(err, sandbox.ErrNotFound) {
+		return notRunning(id)
 	}
+	refusal := toError(err)
+	return proxyError{SandboxID: id, Code: refusal.Code, Message: refusal.Message}
 }
 
 func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbox, port int) {
@@ -198,7 +211,7 @@ func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbo
 		ErrorLog:      slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 		Rewrite:       func(pr *httputil.ProxyRequest) { rewrite(pr, s, port) },
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
-			if now, _ := p.sandboxes.Get(s.ID); now.Slot != s.Slot || errors.Is(err, vmunit.ErrStopped) {
+			if now, _ := p.sandboxes.Get(s.ID); r.Context().Err() != nil || now.Slot != s.Slot || errors.Is(err, vmunit.ErrStopped) {
 				notRunning(s.ID).write(w, r)
 				return
 			}

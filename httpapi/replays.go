@@ -18,6 +18,8 @@ const replayLife = 24 * time.Hour
 
 var validIdempotencyKey = regexp.MustCompile(`^[a-z0-9-]{1,255}$`)
 
+var errOtherRequest = &Error{http.StatusConflict, "this Idempotency-Key was used for a different request", "idempotency_request_mismatch"}
+
 // Replay is the outcome of a create that succeeded. One that failed left nothing, and may simply be tried again.
 type Replay struct {
 	Request string      `json:"request"`
@@ -63,7 +65,7 @@ func (r *Replays) once(key, request string, create func() (Connection, error)) (
 	r.mu.Unlock()
 	switch {
 	case seen && earlier.Request != request:
-		return Connection{}, &Error{http.StatusConflict, "this Idempotency-Key was used for a different request", "idempotency_request_mismatch"}
+		return Connection{}, errOtherRequest
 	case seen && earlier.Answer == nil:
 		return Connection{}, &Error{http.StatusConflict, "the request with this Idempotency-Key is still under way", "idempotency_in_progress"}
 	case seen:

@@ -19,11 +19,13 @@ type route struct {
 	handle       handler
 }
 
+const reservePath = "/v3/templates"
+
 // routes are those of docs/openapi.yaml. Of those with a {ref}, the first that fits is taken.
 func (a *API) routes() []route {
 	routes := []route{
-		{http.MethodPost, "/sandboxes", a.create(v1Timeout)},
-		{http.MethodPost, "/v2/sandboxes", a.create(v2Timeout)},
+		{http.MethodPost, "/sandboxes", a.atKeeper(a.create(v1Timeout))},
+		{http.MethodPost, "/v2/sandboxes", a.atKeeper(a.create(v2Timeout))},
 		{http.MethodGet, "/sandboxes", a.listRunning},
 		{http.MethodGet, "/v2/sandboxes", a.list},
 		{http.MethodGet, "/sandboxes/{id}", a.get},
@@ -45,16 +47,20 @@ func (a *API) routes() []route {
 		{http.MethodGet, "/v2/templates/{ref}", a.onTemplate(a.getTemplate)},
 		{http.MethodGet, "/templates/aliases/{ref}", a.onTemplate(getAlias)},
 		{http.MethodGet, "/templates/{ref}/tags", a.onTemplate(listTags)},
-		{http.MethodGet, "/templates/{ref}/builds", a.onTemplate(a.listBuilds)},
-		{http.MethodPost, "/v3/templates", a.reserveBuild},
-		{http.MethodGet, "/templates/{ref}/files/{hash}", needs(auth.Member, a.uploadLink)},
-		{http.MethodPost, "/v2/templates/{ref}/builds/{buildID}", a.startBuild},
-		{http.MethodGet, "/templates/{ref}/builds/{buildID}/status", a.buildStatus},
+		{http.MethodGet, "/templates/{ref}/builds", a.atBuilder(a.onTemplate(a.listBuilds))},
+		{http.MethodPost, reservePath, a.atBuilder(a.reserveBuild)},
+		{http.MethodGet, "/templates/{ref}/files/{hash}", needs(auth.Member, a.atBuilder(a.uploadLink))},
+		{http.MethodPost, "/v2/templates/{ref}/builds/{buildID}", a.atBuilder(a.startBuild)},
+		{http.MethodGet, "/templates/{ref}/builds/{buildID}/status", a.atBuilder(a.buildStatus)},
 		{http.MethodPost, "/templates/tags", a.assignTags},
 		{http.MethodDelete, "/templates/tags", a.removeTags},
-		{http.MethodDelete, "/templates/{ref}", a.deleteTemplate},
+		{http.MethodDelete, "/templates/{ref}", a.atBuilder(a.deleteTemplate)},
 		{http.MethodGet, "/metrics", ofTheHost(a.serverMetrics)},
 		{http.MethodPost, "/gc", ofTheHost(a.collect)},
+		{http.MethodGet, "/nodes", ofTheHost(a.inCluster(a.listNodes))},
+		{http.MethodPost, "/nodes/{id}/drain", forOperator(a.inCluster(a.drainNode))},
+		{http.MethodDelete, "/nodes/{id}/drain", forOperator(a.inCluster(a.undrainNode))},
+		{http.MethodDelete, "/nodes/{id}", forOperator(a.inCluster(a.removeNode))},
 		{http.MethodGet, "/teams", a.listTeams},
 		{http.MethodPost, "/teams", forOperator(a.createTeam)},
 		{http.MethodPut, "/teams/{id}/quota", forOperator(a.setQuota)},
@@ -65,7 +71,7 @@ func (a *API) routes() []route {
 	// By their form, so that a new route is guarded without anyone thinking of it.
 	for i, rt := range routes {
 		if strings.Contains(rt.path, "/sandboxes/{id}") {
-			routes[i].handle = a.ofOwnSandbox(rt.handle)
+			routes[i].handle = a.ofOwnSandbox(a.atOwner(rt))
 		}
 		if rt.method != http.MethodGet {
 			routes[i].handle = needs(auth.Member, routes[i].handle)

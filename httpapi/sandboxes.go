@@ -12,14 +12,14 @@ import (
 const MaxFork = 256
 
 func (a *API) get(w http.ResponseWriter, r *http.Request, id string) error {
-	s, err := a.Sandboxes.Get(id)
+	s, err := a.directory.Get(id)
 	if err != nil {
 		return err
 	}
 	if !caller(r).Is(auth.Member) {
 		s.AccessToken = "" // with it, anyone can run commands
 	}
-	return writeJSON(w, http.StatusOK, detail(s))
+	return writeJSON(w, http.StatusOK, a.detail(s))
 }
 
 func (a *API) kill(w http.ResponseWriter, r *http.Request, id string) error {

@@ -12,7 +12,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"agentenv/archive"
 	"agentenv/auth"
+	"agentenv/cluster"
 	"agentenv/internal/ids"
 	"agentenv/sandbox"
 	"agentenv/templates"
@@ -26,8 +28,11 @@ type Config struct {
 	Replays   *Replays
 	Collector *sandbox.Collector
 	Teams     *auth.Teams
-	Audit     *slog.Logger
-	Records   io.WriterTo
+	// Archive is nil without a bucket, and Cluster on a host that is on its own.
+	Archive *archive.Archive
+	Cluster *cluster.Cluster
+	Audit   *slog.Logger
+	Records io.WriterTo
 	// MaxTimeout is the furthest that a deadline can be set from now.
 	MaxTimeout time.Duration
 	// RequestsPerSecond bounds the control requests of all teams, unless it is zero. One waits for its turn for up to Queue.
@@ -42,7 +47,8 @@ type Config struct {
 // API holds the handlers.
 type API struct {
 	Config
-	proxy *proxy
+	proxy     *proxy
+	directory directory
 	// secret signs the links for uploads.
 	secret string
 	// answering is held shared by each control request.
@@ -55,7 +61,10 @@ type API struct {
 
 // New returns the API.
 func New(config Config) *API {
-	a := &API{Config: config, secret: ids.Hex(32)}
+	a := &API{Config: config, secret: ids.Hex(32), directory: config.Sandboxes}
+	if a.Cluster != nil {
+		a.directory = a.Cluster
+	}
 	a.proxy = newProxy(a)
 	return a
 }
@@ -69,6 +78,8 @@ func (a *API) Public() http.Handler {
 		key := cmp.Or(r.Header.Get("X-API-Key"), bearer)
 		if key == "" {
 			return a.fail(w, r, refuse(http.StatusUnauthorized, "an API key is required in the X-API-Key header; agentenv env on the host makes one"))
+		} else if err := a.current(); err != nil {
+			return err
 		} else if v.who, err = a.Teams.Identify(key); err != nil {
 			return a.fail(w, r, refuse(http.StatusUnauthorized, "%v", err))
 		}
@@ -96,7 +107,11 @@ func (a *API) Public() http.Handler {
 func (a *API) Admin() http.Handler {
 	router := newRouter(append(a.routes(), a.adminRoutes()...))
 	return a.front(func(w http.ResponseWriter, r *http.Request, v *visit) error {
-		v.who = auth.Root
+		if v.who = auth.Root; !strings.HasPrefix(r.URL.Path, "/admin/") && r.URL.Path != "/metrics" {
+			if err := a.current(); err != nil {
+				return err
+			}
+		}
 		a.answer(router, w, r)
 		return nil
 	})
@@ -119,9 +134,13 @@ func (a *API) front(control func(http.ResponseWriter, *http.Request, *visit) err
 				return
 			}
 		case r.Method == http.MethodGet && r.URL.Path == "/health":
-			w.WriteHeader(http.StatusNoContent)
+			if a.Cluster != nil { // so that a load balancer passes over a node that is cut off
+				_, err = a.Cluster.Serving()
+				err = cmp.Or(err, a.Cluster.Ready())
+			}
+			err = noContent(w, err)
 		case r.Method == http.MethodPut && strings.HasPrefix(r.URL.Path, uploadsPath):
-			err = a.upload(w, r, v)
+			err = a.routeUpload(w, r, v)
 		default:
 			err = control(w, r, v)
 		}
@@ -158,5 +177,11 @@ func (a *API) serverMetrics(w http.ResponseWriter, r *http.Request, _ string) er
 }
 
 func (a *API) collect(w http.ResponseWriter, r *http.Request, _ string) error {
-	return noContent(w, a.Collector.Collect(r.Context()))
+	err := a.Collector.Collect(r.Context())
+	if err == nil && a.Archive != nil {
+		if err = a.Archive.Tend(r.Context()); err == nil {
+			err = a.Archive.Sweep(r.Context(), 0)
+		}
+	}
+	return noContent(w, err)
 }

@@ -53,13 +53,21 @@ type Listed struct {
 	Reason   string `json:"reason,omitempty"`
 	// SavedAt is the time of the pause or snapshot that a rollback goes back to.
 	SavedAt time.Time `json:"savedAt,omitzero"`
+	// Uploaded says whether that is whole in the bucket, if there is one.
+	Uploaded *bool  `json:"uploaded,omitempty"`
+	Node     string `json:"node,omitempty"`
 }
 
-func listed(s sandbox.Sandbox) Listed {
+func (a *API) listed(s sandbox.Sandbox) Listed {
 	l := Listed{
 		summary: summarize(s), State: s.State, StartedAt: s.StartedAt, EndAt: s.EndAt,
-		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, Team: s.Team, ParentID: s.ParentID, Reason: s.Reason, SavedAt: s.Saved.At,
+		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, Team: s.Team, ParentID: s.ParentID, Reason: s.Reason, SavedAt: s.Saved.At, Node: s.Node,
 		EnvdUnresponsiveAtPause: s.State == sandbox.Paused && s.Saved.Silent,
+	}
+	if a.Cluster != nil && s.Snapshot != "" {
+		l.Uploaded = new(a.Cluster.Uploaded(s))
+	} else if a.Archive != nil && s.Snapshot != "" {
+		l.Uploaded = new(a.Archive.Has(s.Snapshot))
 	}
 	if s.Retention != 0 {
 		l.PausedRetentionSeconds = new(int64(s.Retention.Seconds()))
@@ -85,9 +93,9 @@ type lifecycle struct {
 	AutoResume bool   `json:"autoResume"`
 }
 
-func detail(s sandbox.Sandbox) Detail {
+func (a *API) detail(s sandbox.Sandbox) Detail {
 	d := Detail{
-		Listed: listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: !s.Egress.Offline, Network: describeNetwork(s),
+		Listed: a.listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: !s.Egress.Offline, Network: describeNetwork(s),
 		Lifecycle: lifecycle{OnTimeout: "kill", AutoResume: s.AutoResume != 0},
 	}
 	if s.State == sandbox.Paused {

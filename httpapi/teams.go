@@ -40,7 +40,7 @@ func (a *API) listTeams(w http.ResponseWriter, r *http.Request, _ string) error 
 			if err != nil {
 				return err
 			}
-			teams = append(teams, Team{t, a.Sandboxes.Load(t.Name), stored >> 20})
+			teams = append(teams, Team{t, a.directory.Load(t.Name), stored >> 20})
 		}
 	}
 	return writeJSON(w, http.StatusOK, teams)

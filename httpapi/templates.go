@@ -74,7 +74,7 @@ func (a *API) describeTemplate(who auth.Caller, t templates.Template) Template {
 	if slices.Contains(build.Tags, templates.DefaultTag) {
 		info.DefaultBuild = new(describeBuild(build))
 	}
-	for _, s := range a.Sandboxes.List(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID && who.Owns(s.Team) }) {
+	for _, s := range a.directory.List(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID && who.Owns(s.Team) }) {
 		if info.SpawnCount++; info.LastSpawnedAt == nil || s.StartedAt.After(*info.LastSpawnedAt) {
 			info.LastSpawnedAt = &s.StartedAt
 		}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 
+	"agentenv/bucket"
 	"agentenv/imagecache/bounded"
 )
 
@@ -22,6 +23,8 @@ type blob struct {
 	Ends []int64 `json:"ends,omitempty"`
 
 	path string
+	// far reads a layer that has only a stub here.
+	far func(context.Context, bucket.Read, []byte) error
 }
 
 func openBlob(folder *bounded.Folder, stem string) (*blob, error) {
@@ -95,18 +98,23 @@ func (w *blobWriter) commit(stem string) error {
 
 func (b *blob) size() int64 { return b.Size }
 
-func (b *blob) readAt(_ context.Context, p []byte, off int64) error {
+func (b *blob) readAt(ctx context.Context, p []byte, off int64) error {
 	f, err := os.Open(b.path)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
+	far, isStub := bucket.ReadStub(f)
 	buffer := buffers.Get().(*[hashedSize]byte)
 	defer buffers.Put(buffer)
 	for len(p) > 0 {
 		index := off / hashedSize
 		part := buffer[:min(hashedSize, b.Size-index*hashedSize)]
-		if err := b.readPart(f, part, index); err != nil {
+		if isStub && b.far != nil {
+			if err := b.far(ctx, bucket.Read{File: far, Offset: index * hashedSize}, part); err != nil {
+				return err
+			}
+		} else if err := b.readPart(f, part, index); err != nil {
 			return fmt.Errorf("%s is damaged: %w", b.path, err)
 		}
 		if sum := sha256.Sum256(part); !bytes.Equal(sum[:], b.Sums[index*sha256.Size:][:sha256.Size]) {

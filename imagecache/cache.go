@@ -17,10 +17,12 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	"agentenv/bucket"
 	"agentenv/imagecache/bounded"
 	"agentenv/imagecache/registry"
 	"agentenv/internal/durable"
 	"agentenv/internal/ids"
+	"agentenv/internal/keyed"
 	"agentenv/internal/localrpc"
 )
 
@@ -46,6 +48,7 @@ type Config struct {
 	MaxBytes     int64           `json:"maxBytes"`
 	MinFreeBytes int64           `json:"minFreeBytes"`
 	Registries   registry.Config `json:"registries"`
+	Bucket       bucket.Config   `json:"bucket,omitzero"`
 }
 
 // TemplateBytes is the part of the limit that automatic templates may have.
@@ -58,7 +61,8 @@ type Cache struct {
 	cached, local *bounded.Folder
 	registries    atomic.Pointer[registry.Client]
 	keychain      keychain
-	gates         gates
+	// gates bound work by a key, so that one registry that stalls holds up no other.
+	gates keyed.Locks
 
 	// life ends the fetches, which go on when the read that began them has left.
 	life context.Context
@@ -74,6 +78,7 @@ type Cache struct {
 
 	holds   holds
 	flights flights
+	chunks  chunks
 
 	opening   singleflight.Group
 	devicesMu sync.Mutex
@@ -157,6 +162,11 @@ func (c *Cache) apply(config Config) error {
 	if err != nil {
 		return err
 	}
+	b, err := bucket.Open(config.Bucket)
+	if err != nil {
+		return err
+	}
+	c.chunks.source.Store(&chunkSource{b, config.Bucket.Outage})
 	if old := c.registries.Swap(client); old != nil {
 		old.Close()
 	}
@@ -199,13 +209,15 @@ type Usage struct {
 	Hits         int64 `json:"hits"`
 	Misses       int64 `json:"misses"`
 	FetchedBytes int64 `json:"fetchedBytes"`
-	Evictions    int64 `json:"evictions"`
-	Pins         []Pin `json:"pins"`
+	// BucketBytes is what reads have fetched from the bucket, compressed.
+	BucketBytes int64 `json:"bucketBytes"`
+	Evictions   int64 `json:"evictions"`
+	Pins        []Pin `json:"pins"`
 }
 
 // Usage returns the present figures.
 func (c *Cache) Usage() Usage {
-	u := Usage{Pins: c.listPins(), LocalBytes: c.local.Usage().Bytes, Hits: c.hits.Load(), Misses: c.misses.Load(), FetchedBytes: c.fetched.Load()}
+	u := Usage{Pins: c.listPins(), LocalBytes: c.local.Usage().Bytes, Hits: c.hits.Load(), Misses: c.misses.Load(), FetchedBytes: c.fetched.Load(), BucketBytes: c.chunks.fetched.Load()}
 	c.configMu.Lock()
 	defer c.configMu.Unlock()
 	cached := c.cached.Usage()

@@ -54,6 +54,9 @@ func (k *Checker) blob(ctx context.Context, b *blob) error {
 	for off := int64(0); off < b.Size && err == nil && ctx.Err() == nil; off += int64(len(buf)) {
 		err = b.readAt(ctx, buf[:min(int64(len(buf)), b.Size-off)], off)
 	}
+	if errors.Is(err, errNoBucket) { // a whole stub is all that the host has to have
+		err = nil
+	}
 	k.blobs[b.path] = err
 	return err
 }

@@ -95,7 +95,9 @@ func (c *Cache) openDevice(folder *bounded.Folder, id string) (*device, error) {
 	for _, key := range index.Layers[len(d.layers):] {
 		if err == nil {
 			var layer *blob
-			layer, err = openBlob(folder, layerStem(key))
+			if layer, err = openBlob(folder, layerStem(key)); err == nil {
+				layer.far = c.ReadFile
+			}
 			d.layers = append(d.layers, layer)
 		}
 	}

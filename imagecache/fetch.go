@@ -83,7 +83,7 @@ func (l *remoteLayer) land(i int, f *flight, data []byte, err error) {
 // fetch gets the spans from first on, one for each flight, with one request.
 func (l *remoteLayer) fetch(first int, run []*flight) {
 	next, last := first, first+len(run)-1
-	leave, err := l.cache.gates.enter(l.cache.life, "fetch "+l.repo.RegistryStr(), maxFetches)
+	leave, err := l.cache.gates.Enter(l.cache.life, "fetch "+l.repo.RegistryStr(), maxFetches)
 	if err == nil {
 		defer leave()
 		err = l.stream(l.Start(first), last, func(i int, data []byte) bool {

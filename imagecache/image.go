@@ -101,7 +101,7 @@ func checkConfig(config *v1.ConfigFile, layers int) error {
 
 // merge makes an image of layers that the caller holds in folder, lowest first, and gives it a lease.
 func (c *Cache) merge(ctx context.Context, folder *bounded.Folder, config *v1.ConfigFile, index imageIndex, lease string) (Image, error) {
-	leave, err := c.gates.enter(ctx, "merge", maxMerges)
+	leave, err := c.gates.Enter(ctx, "merge", maxMerges)
 	if err != nil {
 		return Image{}, err
 	}

@@ -91,7 +91,7 @@ func (c *Cache) listPins() []Pin {
 
 // Pin fetches all of an image, which the caller holds, and keeps it until Unpin. It then needs no registry.
 func (c *Cache) Pin(ctx context.Context, pin Pin) (Pin, error) {
-	leave, err := c.gates.enter(ctx, "pin", 1)
+	leave, err := c.gates.Enter(ctx, "pin", 1)
 	if err != nil {
 		return pin, err
 	}

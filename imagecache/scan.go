@@ -83,7 +83,7 @@ func (l layerSource) files() []string {
 
 // indexLayer returns the key under which a layer is indexed, which it first does if need be.
 func (c *Cache) indexLayer(ctx context.Context, l layerSource) (string, error) {
-	leave, err := c.gates.enter(ctx, l.streamKey, 1)
+	leave, err := c.gates.Enter(ctx, l.streamKey, 1)
 	if err != nil {
 		return "", err
 	}
@@ -95,7 +95,10 @@ func (c *Cache) indexLayer(ctx context.Context, l layerSource) (string, error) {
 			return key, client.Confirm(ctx, l.repo, l.digest)
 		}
 	}
-	leaveRegistry, err := c.gates.enter(ctx, "scan "+l.repo.RegistryStr(), maxScans)
+	if c.borrowIndex(ctx, l.streamKey) {
+		return l.streamKey, client.Confirm(ctx, l.repo, l.digest)
+	}
+	leaveRegistry, err := c.gates.Enter(ctx, "scan "+l.repo.RegistryStr(), maxScans)
 	if err != nil {
 		return "", err
 	}
@@ -110,6 +113,8 @@ func (c *Cache) indexLayer(ctx context.Context, l layerSource) (string, error) {
 	err = c.scanLayer(ctx, l)
 	if errors.Is(err, spans.ErrMalformed) {
 		err = localrpc.Invalid("%v", err)
+	} else if err == nil {
+		c.lendIndex(ctx, l.streamKey)
 	}
 	return l.streamKey, err
 }

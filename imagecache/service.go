@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 
+	"agentenv/bucket"
 	"agentenv/imagecache/registry"
 	"agentenv/internal/localrpc"
 )
@@ -27,6 +28,9 @@ const (
 	callPin       = "/v1/pin"
 	callUnpin     = "/v1/unpin"
 	callClear     = "/v1/clear"
+	callExport    = "/v1/export"
+	callAdopt     = "/v1/adopt"
+	callEvict     = "/v1/evict"
 
 	maxRead = 4 << 20
 )
@@ -35,6 +39,13 @@ type readRequest struct {
 	Image  string `json:"image"`
 	Offset int64  `json:"offset"`
 	Size   int    `json:"size"`
+	// Far, if set, is read instead of an image.
+	Far *bucket.Read `json:"far,omitempty"`
+}
+
+type adoptRequest struct {
+	Shared
+	Lease string `json:"lease"`
 }
 
 type pullRequest struct {
@@ -55,6 +66,9 @@ func (c *Cache) Handler() http.Handler {
 	localrpc.Handle(mux, callPin, c.Pin)
 	localrpc.Command(mux, callUnpin, c.Unpin)
 	localrpc.Command(mux, callClear, c.Clear)
+	localrpc.Query(mux, callExport, c.Export)
+	localrpc.Handle(mux, callAdopt, func(ctx context.Context, r adoptRequest) (Image, error) { return c.Adopt(ctx, r.Shared, r.Lease) })
+	localrpc.Command(mux, callEvict, c.Evict)
 	mux.HandleFunc("POST "+callImport, func(w http.ResponseWriter, r *http.Request) {
 		image, err := c.Import(r.Context(), r.Body, r.URL.Query().Get("lease"))
 		// A sender that is cut off reports its failed write, not our reason.
@@ -69,7 +83,13 @@ func (c *Cache) Handler() http.Handler {
 		}
 		_, _ = io.Copy(io.Discard, r.Body) // only then does the server notice a caller that leaves
 		data := make([]byte, req.Size)
-		if err := c.ReadImage(r.Context(), req.Image, data, req.Offset); err != nil {
+		var err error
+		if req.Far != nil {
+			err = c.ReadFile(r.Context(), *req.Far, data)
+		} else {
+			err = c.ReadImage(r.Context(), req.Image, data, req.Offset)
+		}
+		if err != nil {
 			localrpc.Reply(w, nil, err)
 			return
 		}
@@ -149,9 +169,33 @@ func (c *Client) Usage(ctx context.Context) (Usage, error) {
 	return localrpc.Call[Usage](ctx, c.rpc, callUsage, localrpc.None{})
 }
 
+// Export calls Cache.Export.
+func (c *Client) Export(ctx context.Context, id string) ([]string, error) {
+	return localrpc.Call[[]string](ctx, c.rpc, callExport, id)
+}
+
+// Adopt calls Cache.Adopt.
+func (c *Client) Adopt(ctx context.Context, s Shared, lease string) (Image, error) {
+	return localrpc.Call[Image](ctx, c.rpc, callAdopt, adoptRequest{s, lease})
+}
+
+// Evict calls Cache.Evict.
+func (c *Client) Evict(ctx context.Context, files map[string]bucket.File) error {
+	return c.rpc.Do(ctx, callEvict, files)
+}
+
+// ReadFile calls Cache.ReadFile.
+func (c *Client) ReadFile(ctx context.Context, r bucket.Read, p []byte) error {
+	return c.read(ctx, readRequest{Far: &r, Size: len(p)}, p)
+}
+
 // ReadImage calls Cache.ReadImage.
 func (c *Client) ReadImage(ctx context.Context, id string, p []byte, off int64) error {
-	req, err := json.Marshal(readRequest{Image: id, Offset: off, Size: len(p)})
+	return c.read(ctx, readRequest{Image: id, Offset: off, Size: len(p)}, p)
+}
+
+func (c *Client) read(ctx context.Context, r readRequest, p []byte) error {
+	req, err := json.Marshal(r)
 	if err != nil {
 		return err
 	}

@@ -40,7 +40,7 @@ func (l *remoteLayer) joinSweepLocked(first int, run []*flight) {
 
 func (l *remoteLayer) sweep(s *sweep) {
 	c := l.cache
-	leave, err := c.gates.enter(c.life, "sweep "+l.repo.RegistryStr(), maxSweeps)
+	leave, err := c.gates.Enter(c.life, "sweep "+l.repo.RegistryStr(), maxSweeps)
 	if err == nil {
 		defer leave()
 	}

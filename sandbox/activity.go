@@ -40,6 +40,8 @@ func (s Sandbox) describeChange(ev event, from State) string {
 		return "paused while its guest was not answering"
 	case s.State == Paused && s.Pause.Pressure:
 		return "paused, because the host is short of memory"
+	case s.State == Paused && s.Pause.Moving:
+		return "paused, to move to another node"
 	case s.State == Paused && s.Pause.Remaining != 0:
 		return "paused, because the store or the host is stopping"
 	case s.State == Paused:

@@ -26,6 +26,8 @@ type Limits struct {
 	MemoryOvercommit float64
 	// Queue is how long a start waits for room before it is refused.
 	Queue time.Duration
+	// Peers is nil on a host that is on its own.
+	Peers Peers
 }
 
 // queuePoll is how often a start that waits looks again. Nothing reports that the host's memory has been freed.
@@ -53,9 +55,11 @@ type Load struct {
 	MemoryMiB int `json:"memoryMiB"`
 }
 
-func (s Shape) load() Load { return Load{1, s.VCPUs, s.MemoryMiB} }
+// Load is what a sandbox of this shape counts as while it runs.
+func (s Shape) Load() Load { return Load{1, s.VCPUs, s.MemoryMiB} }
 
-func (l Load) plus(sign int, other Load) Load {
+// Plus adds another load, or with -1 takes it away.
+func (l Load) Plus(sign int, other Load) Load {
 	return Load{l.Sandboxes + sign*other.Sandboxes, l.VCPUs + sign*other.VCPUs, l.MemoryMiB + sign*other.MemoryMiB}
 }
 
@@ -121,12 +125,12 @@ func (a *admission) checkStored(ctx context.Context, team string, more int64) er
 	return err
 }
 
-// admit counts a VM, after waiting a little for room if need be. It is to replace one of the load less.
-func (a *admission) admit(ctx context.Context, team string, vm, less Load) error {
+// admit counts a VM, after waiting up to queue for room. It is to replace one of the load less.
+func (a *admission) admit(ctx context.Context, team string, vm, less Load, queue time.Duration) error {
 	if over := vm.exceeds(a.quota(team)); over != "" {
 		return fmt.Errorf("a sandbox of this size is %w of %s", ErrQuota, over)
 	}
-	for deadline := time.Now().Add(a.Queue); ; {
+	for deadline := time.Now().Add(queue); ; {
 		reason := a.tryAdmit(team, vm, less)
 		if reason == "" {
 			return nil
@@ -142,10 +146,10 @@ func (a *admission) admit(ctx context.Context, team string, vm, less Load) error
 }
 
 func (a *admission) tryAdmit(team string, vm, less Load) (refusal string) {
-	shortage, host, quota := a.diskShortage(0), a.memory(), a.quota(team)
+	shortage, host, quota, elsewhere := a.diskShortage(0), a.memory(), a.quota(team), a.Peers.LoadElsewhere(team)
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	all, over := a.all.plus(1, vm).plus(-1, less), a.byTeam[team].plus(1, vm).plus(-1, less).exceeds(quota)
+	all, over := a.all.Plus(1, vm).Plus(-1, less), a.byTeam[team].Plus(1, elsewhere).Plus(1, vm).Plus(-1, less).exceeds(quota)
 	switch {
 	case vm == less:
 	case over != "":
@@ -161,7 +165,7 @@ func (a *admission) tryAdmit(team string, vm, less Load) (refusal string) {
 	case a.MemoryOvercommit != 0 && float64(all.MemoryMiB) > a.MemoryOvercommit*float64(host.TotalMiB):
 		return fmt.Sprintf("for its memory: guests would have %d MiB, and limits.memory_overcommit allows %g times the host's %d", all.MemoryMiB, a.MemoryOvercommit, host.TotalMiB)
 	}
-	a.all, a.byTeam[team] = a.all.plus(1, vm), a.byTeam[team].plus(1, vm)
+	a.all, a.byTeam[team] = a.all.Plus(1, vm), a.byTeam[team].Plus(1, vm)
 	return ""
 }
 
@@ -169,7 +173,7 @@ func (a *admission) tryAdmit(team string, vm, less Load) (refusal string) {
 func (a *admission) add(sign int, team string, vm Load) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.all, a.byTeam[team] = a.all.plus(sign, vm), a.byTeam[team].plus(sign, vm)
+	a.all, a.byTeam[team] = a.all.Plus(sign, vm), a.byTeam[team].Plus(sign, vm)
 }
 
 // Load returns what a team runs.
@@ -182,7 +186,7 @@ func (m *Manager) Load(team string) Load {
 // Admit counts a VM that is no sandbox against the limits, until release is called.
 func (m *Manager) Admit(ctx context.Context, team string, shape Shape) (release func(), err error) {
 	if err = m.admission.checkStored(ctx, team, 0); err == nil {
-		err = m.admission.admit(ctx, team, shape.load(), Load{})
+		err = m.admission.admit(ctx, team, shape.Load(), Load{}, m.admission.Queue)
 	}
-	return func() { m.admission.add(-1, team, shape.load()) }, err
+	return func() { m.admission.add(-1, team, shape.Load()) }, err
 }

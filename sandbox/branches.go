@@ -77,14 +77,16 @@ func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.D
 			ctx, sheet := timing.With(ctx)
 			defer slowest.Store(sheet)
 			defer observe("fork_child", id, time.Now(), &children[i].Err)
-			children[i].Sandbox, children[i].Err = m.create(ctx, snapshot, Sandbox{Spec: source.Spec, ParentID: id}, timeout)
+			children[i].Sandbox, children[i].Err = m.forkChild(ctx, snapshot, Sandbox{Spec: source.Spec, ParentID: id}, timeout)
 		})
 	}
 	wg.Wait()
 	slowest.Load().AddTo(ctx)
 	if ctx.Err() != nil { // nobody will learn their IDs
 		for _, child := range children {
-			if child.Err == nil {
+			if child.Sandbox.Node != "" {
+				err = errors.Join(err, m.admission.Peers.Recall(context.WithoutCancel(ctx), child.Sandbox.ID))
+			} else if child.Err == nil {
 				err = errors.Join(err, m.Kill(ctx, child.Sandbox.ID))
 			}
 		}

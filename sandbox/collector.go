@@ -29,7 +29,11 @@ type Collector struct {
 
 	// Trim, if set before Run, lets go of the automatic templates that the cache has no room for, and returns what the rest take.
 	Trim func(context.Context) (bytes int64, err error)
+	// Ready, if set before Run, refuses a pass until all that is in use is held.
+	Ready func() error
 
+	// deleting keeps Revive from coming between a look at the holds and the deletion.
+	deleting   sync.RWMutex
 	collecting sync.Mutex
 	last       imagecache.Collection // what the image service was last told
 
@@ -49,6 +53,13 @@ func (c *Collector) Hold(id string) {
 	if id != "" {
 		c.holds[id]++
 	}
+}
+
+// Revive is Hold for a snapshot that may have been let go, and is to come back from the bucket if it is gone.
+func (c *Collector) Revive(id string) {
+	c.deleting.RLock()
+	defer c.deleting.RUnlock()
+	c.Hold(id)
 }
 
 // Release undoes a Hold.
@@ -92,7 +103,7 @@ func (c *Collector) Wake() {
 func (c *Collector) Run(ctx context.Context) {
 	for {
 		began := time.Now()
-		if err := c.Collect(ctx); err != nil && ctx.Err() == nil {
+		if err := c.Collect(ctx); err != nil && ctx.Err() == nil && (c.Ready == nil || c.Ready() == nil) {
 			slog.Warn("cannot collect unused snapshots and images", "error", err)
 			time.AfterFunc(retryDelay, c.Wake)
 		}
@@ -118,6 +129,11 @@ func (c *Collector) held() map[string]int {
 
 // Collect makes one pass.
 func (c *Collector) Collect(ctx context.Context) error {
+	if c.Ready != nil {
+		if err := c.Ready(); err != nil {
+			return err
+		}
+	}
 	c.collecting.Lock()
 	defer c.collecting.Unlock()
 	var templateBytes int64
@@ -143,12 +159,21 @@ func (c *Collector) collectSnapshots(ctx context.Context) error {
 	held := c.held()
 	for id := range inventory.Snapshots {
 		if held[id] == 0 {
-			if err := then(c.store.Delete(ctx, id), atDeleted); err != nil {
+			if err := then(c.deleteUnheld(ctx, id), atDeleted); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+func (c *Collector) deleteUnheld(ctx context.Context, id string) error {
+	c.deleting.Lock()
+	defer c.deleting.Unlock()
+	if c.Holders(id) > 0 {
+		return nil
+	}
+	return c.store.Delete(ctx, id)
 }
 
 func (c *Collector) collectImages(ctx context.Context, templateBytes int64) error {

@@ -16,8 +16,8 @@ const (
 	expiryRetry    = 10 * time.Second
 )
 
-// due returns when the sandbox next needs attention, or the zero time for never.
-func (s Sandbox) due() time.Time {
+// Due returns when the sandbox next needs attention, or the zero time for never.
+func (s Sandbox) Due() time.Time {
 	switch s.State {
 	case Running:
 		return s.EndAt
@@ -52,7 +52,7 @@ func (m *Manager) schedule(e *entry, at time.Time) {
 func (m *Manager) expire(id string) {
 	err := m.during(context.Background(), id, func(ctx context.Context, e *entry) (err error) {
 		// The deadline may have moved while this waited for its turn.
-		if due := e.record.due(); due.IsZero() || time.Now().Before(due) {
+		if due := e.record.Due(); due.IsZero() || time.Now().Before(due) {
 			m.schedule(e, due)
 			return nil
 		}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"runtime"
 	"syscall"
 	"time"
@@ -23,6 +24,9 @@ const vmmLimit = 10 * time.Minute
 
 // Engine joins slots, the store and the agent into the two operations that everything is made of: restore and capture.
 type Engine struct {
+	// Adopt, if set before any operation, brings a snapshot that the store lacks from the bucket.
+	Adopt func(ctx context.Context, snapshot string) error
+
 	pool  *vmunit.Pool
 	store *snapshots.Client
 	// guestLimit is how long a guest gets to answer.
@@ -75,9 +79,21 @@ type drives struct {
 	diskMiB int
 }
 
+// Describe returns what a snapshot that the caller holds was taken of. Afterwards the store has it, and the image service its images.
+func (e *Engine) Describe(ctx context.Context, snapshot string) (snapshots.Machine, error) {
+	machine, err := e.store.Describe(ctx, snapshot)
+	if !errors.Is(err, fs.ErrNotExist) || e.Adopt == nil {
+		return machine, err
+	}
+	if err := e.Adopt(ctx, snapshot); err != nil {
+		return machine, err
+	}
+	return e.store.Describe(ctx, snapshot)
+}
+
 // Restore starts a VM from a snapshot and returns it awake.
 func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
-	machine, err := e.store.Describe(ctx, l.Snapshot)
+	machine, err := e.Describe(ctx, l.Snapshot)
 	if err != nil {
 		return nil, err
 	}
@@ -230,7 +246,7 @@ func (e *Engine) Shares(ctx context.Context, list []string) ([]snapshots.Share, 
 // ImageOf returns the image below a slot's VM, or if slot is empty below a snapshot.
 func (e *Engine) ImageOf(ctx context.Context, slot, snapshot string) (string, error) {
 	if slot == "" {
-		machine, err := e.store.Describe(ctx, snapshot)
+		machine, err := e.Describe(ctx, snapshot)
 		return machine.Image, err
 	}
 	inventory, err := e.store.Inventory(ctx)

@@ -17,10 +17,10 @@ var bootID = sync.OnceValue(func() string {
 	return strings.TrimSpace(string(id))
 })
 
-// interrupted reports whether the sandbox is paused only for a restart of the store, or for lack of memory.
+// interrupted reports whether the sandbox is paused only for a restart of the store, for lack of memory or for a move.
 // After a restart of the host it stays paused, since its owner may be long gone.
 func (s *Sandbox) interrupted() bool {
-	return s.State == Paused && s.Pause.Remaining != 0 && s.Boot == bootID()
+	return s.State == Paused && s.Pause.Remaining != 0 && (s.Boot == bootID() || s.Pause.Moving)
 }
 
 // each calls fn, a few at a time, on the sandboxes that match and still do when their turn comes.

@@ -38,7 +38,7 @@ func (b *Launcher) launch(ctx context.Context, l launch) (machine, error) {
 }
 
 func (b *Launcher) restoreOrRestart(ctx context.Context, l launch) (vm *VM, err error) {
-	stored, err := b.store.Describe(ctx, l.Snapshot)
+	stored, err := b.Describe(ctx, l.Snapshot)
 	if err != nil {
 		return nil, err
 	}

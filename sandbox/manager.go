@@ -53,6 +53,7 @@ type Manager struct {
 	table     records.Table[Sandbox]
 	collector *Collector
 	admission admission
+	saves     chan struct{}
 
 	stopping chan struct{}  // closed by Close
 	work     sync.WaitGroup // operations, and the watchers of VMs
@@ -153,15 +154,23 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 		change = "sandbox " + after.describeChange(ev, before.State)
 		after.remember(guest.LogLine{Time: time.Now().UTC(), Message: change})
 	}
-	if after.State == absent {
-		err = m.table.Delete(after.ID)
-		after.Snapshot = ""
-	} else {
-		err = m.table.Put(after.ID, after)
+	// No other node starts a sandbox that the cluster takes for running, so what happens to such a one can be told later.
+	done, err := m.admission.Peers.Publish(before, after, before.State != Running || ev == rollBack)
+	if err == nil {
+		defer func() { done(err == nil) }()
+		if after.State == absent {
+			err = m.table.Delete(after.ID)
+			after.Snapshot = ""
+		} else {
+			err = m.table.Put(after.ID, after)
+		}
 	}
 	// A loss is a fact, and the next start would find it again.
 	if err != nil && ev != lose {
 		return err
+	}
+	if after.Snapshot != before.Snapshot {
+		defer m.announceSave()
 	}
 	m.collector.Hold(after.Snapshot)
 	m.apply(e, after, vm)
@@ -174,9 +183,16 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 	return nil
 }
 
+func (m *Manager) announceSave() {
+	select {
+	case m.saves <- struct{}{}:
+	default:
+	}
+}
+
 // apply makes memory, the VM and the timer agree with a record.
 func (m *Manager) apply(e *entry, record Sandbox, vm machine) {
-	old, oldLoad := e.vm, e.record.load()
+	old, oldLoad := e.vm, e.record.Load()
 	m.mu.Lock()
 	m.reorderLocked(e, record)
 	e.record, e.vm = record, vm
@@ -194,5 +210,5 @@ func (m *Manager) apply(e *entry, record Sandbox, vm machine) {
 	if old != vm && vm != nil {
 		m.work.Go(func() { m.watch(record.ID, vm) })
 	}
-	m.schedule(e, record.due())
+	m.schedule(e, record.Due())
 }

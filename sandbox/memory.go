@@ -10,7 +10,10 @@ import (
 )
 
 // Memory is what the host has, and what of that can still be used without swapping.
-type Memory struct{ TotalMiB, AvailableMiB int }
+type Memory struct {
+	TotalMiB     int `json:"totalMiB"`
+	AvailableMiB int `json:"availableMiB"`
+}
 
 // number returns the number that follows a label in a file's content, or 0.
 func number(content []byte, label string) (n int) {

@@ -23,10 +23,10 @@ func (m *Manager) Create(ctx context.Context, snapshot string, spec Spec, timeou
 	if err := m.admission.checkStored(ctx, spec.Team, 0); err != nil {
 		return Sandbox{}, err
 	}
-	return m.create(ctx, snapshot, Sandbox{Spec: spec}, timeout)
+	return m.create(ctx, snapshot, Sandbox{Spec: spec}, ConnectOptions{Timeout: timeout})
 }
 
-func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, timeout time.Duration) (Sandbox, error) {
+func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, o ConnectOptions) (Sandbox, error) {
 	if err := m.begin(); err != nil {
 		return Sandbox{}, err
 	}
@@ -37,7 +37,7 @@ func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, t
 	}
 	e := newEntry(record)
 	defer func() { <-e.turn }()
-	if err := m.start(ctx, e, create, Origin{Snapshot: snapshot}, ConnectOptions{Timeout: timeout}); err != nil {
+	if err := m.start(ctx, e, create, Origin{Snapshot: snapshot}, o); err != nil {
 		return Sandbox{}, err
 	}
 	if ctx.Err() != nil {
@@ -62,9 +62,16 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 	shape := *cmp.Or(from.Shape, &s.Shape)
 	var replaced Load
 	if e.vm != nil {
-		replaced = s.load()
+		replaced = s.Load()
 	}
-	if err := m.admission.admit(ctx, s.Team, shape.load(), replaced); err != nil {
+	queue := m.admission.Queue
+	if o.impatient {
+		queue = 0
+	}
+	if err := m.admission.Peers.MayStart(s); err != nil {
+		return err
+	}
+	if err := m.admission.admit(ctx, s.Team, shape.Load(), replaced, queue); err != nil {
 		return err
 	}
 	env := map[string]string{}
@@ -86,7 +93,7 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 		}
 	}
 	if err != nil {
-		m.admission.add(-1, s.Team, shape.load())
+		m.admission.add(-1, s.Team, shape.Load())
 	}
 	return err
 }
@@ -96,6 +103,8 @@ type ConnectOptions struct {
 	Timeout time.Duration
 	// FromDisk starts a paused sandbox afresh from its disk, without its memory and processes.
 	FromDisk bool
+	// impatient does not wait for room.
+	impatient bool
 }
 
 // Connect resumes a paused sandbox, or extends the deadline of a running one to at least the timeout from now.
@@ -135,8 +144,8 @@ type PauseOptions struct {
 	// RequireAnswer refuses to pause a guest that does not answer.
 	RequireAnswer bool
 
-	// interrupt is for a pause that nobody asked for, and pressure for such a one that is to free memory.
-	interrupt, pressure bool
+	// interrupt is for a pause that nobody asked for, and the other two give its reason.
+	interrupt, pressure, moving bool
 }
 
 // Pause stores a sandbox and ends its VM. It returns once the sandbox is on disk. If it fails, the sandbox runs on.
@@ -159,7 +168,7 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err erro
 		console := e.vm.Console(ctx)
 		defer timing.Begin(ctx, timing.Fsync)()
 		err = m.commit(e, pause, nil, func(s *Sandbox) {
-			s.Pause = PauseInfo{DiskOnly: o.DiskOnly, Pressure: o.pressure, RetainedFrom: now}
+			s.Pause = PauseInfo{DiskOnly: o.DiskOnly, Pressure: o.pressure, Moving: o.moving, RetainedFrom: now}
 			if o.interrupt {
 				s.Pause.Remaining = max(s.EndAt.Sub(now), time.Second)
 			}

@@ -42,9 +42,12 @@ func Open(db *records.DB, launcher *Launcher, limits Limits) (*Manager, error) {
 }
 
 func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*Manager, error) {
+	if limits.Peers == nil {
+		limits.Peers = alone{}
+	}
 	m := &Manager{
 		engine: engine, table: Table(db), collector: collector, admission: admission{Limits: limits, memory: HostMemory, byTeam: map[string]Load{}},
-		stopping: make(chan struct{}), entries: map[string]*entry{}, running: map[*entry]bool{},
+		saves: make(chan struct{}, 1), stopping: make(chan struct{}), entries: map[string]*entry{}, running: map[*entry]bool{},
 	}
 	all, err := m.table.All()
 	if err != nil {
@@ -67,7 +70,7 @@ func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*
 			<-e.turn
 			continue
 		}
-		m.admission.add(1, record.Team, record.load())
+		m.admission.add(1, record.Team, record.Load())
 		// The earlier process may have died in a capture or a change of rules. Operations wait for this; traffic does not.
 		m.work.Go(func() {
 			defer func() { <-e.turn }()

@@ -79,6 +79,10 @@ type Sandbox struct {
 	Reason string `json:"reason,omitempty"`
 	// History is its latest changes of state, and the end of its console at each pause.
 	History []guest.LogLine `json:"history,omitempty"`
+	// Epoch counts its moves between the nodes of a cluster. A node whose record has an older one has lost it.
+	Epoch int64 `json:"epoch,omitempty"`
+	// Node is the name of its owner in what a cluster reports, and is not stored.
+	Node string `json:"-"`
 }
 
 // Saved describes what a sandbox can go back to.
@@ -95,6 +99,8 @@ type PauseInfo struct {
 	Remaining time.Duration `json:"remaining,omitempty"`
 	// Pressure says that the reason was the host's lack of memory.
 	Pressure bool `json:"pressure,omitempty"`
+	// Moving says that it was for a move to another node, on which traffic waits for it too.
+	Moving bool `json:"moving,omitempty"`
 	// RetainedFrom is when the retention began to run.
 	RetainedFrom time.Time `json:"retainedFrom"`
 }

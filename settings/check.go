@@ -23,7 +23,7 @@ func (s *Settings) complete() error {
 		s.RunDir = DefaultRunDir + s.Instance
 	}
 	subnet, dns := s.Network.Subnet, s.Network.DNS
-	return s.locate(
+	return errors.Join(s.checkSharing(), s.locate(
 		require(validListen.MatchString(s.Listen), "listen must be an address and a port, such as 127.0.0.1:8000, not %q", s.Listen),
 		absolute("data_dir", s.DataDir, true), absolute("run_dir", s.RunDir, true),
 		absolute("firecracker.binary", s.Firecracker.Binary, false), absolute("setup.files", s.Setup.Files, false),
@@ -64,7 +64,7 @@ func (s *Settings) complete() error {
 		between("registries.outage_seconds", s.Registries.OutageSeconds, 1, 300),
 		hosts("registries.plain_http", validHost, s.Registries.PlainHTTP...), s.checkMirrors(),
 		mirror("setup.debian_mirror", s.Setup.DebianMirror), mirror("setup.debian_security_mirror", s.Setup.DebianSecurityMirror),
-	)
+	))
 }
 
 var validListen = regexp.MustCompile(`^([\w.-]*|\[[\w:.]+\]):\d{1,5}$`)

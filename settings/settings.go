@@ -95,6 +95,29 @@ type Settings struct {
 		OutageSeconds int                 `toml:"outage_seconds"`
 		Mirrors       map[string][]string `toml:"mirrors"`
 	} `toml:"registries"`
+	S3 struct {
+		URL           string `toml:"url"`
+		Bucket        string `toml:"bucket"`
+		Prefix        string `toml:"prefix"`
+		Region        string `toml:"region"`
+		AccessKey     string `toml:"access_key"`
+		SecretKeyFile string `toml:"secret_key_file"`
+		CAFile        string `toml:"ca_file"`
+		MaxLocalSize  Size   `toml:"max_local_size"`
+		OutageSeconds int    `toml:"outage_seconds"`
+	} `toml:"s3"`
+
+	Cluster struct {
+		Etcd         []string `toml:"etcd"`
+		Prefix       string   `toml:"prefix"`
+		Name         string   `toml:"name"`
+		Address      string   `toml:"address"`
+		CAFile       string   `toml:"ca_file"`
+		CertFile     string   `toml:"cert_file"`
+		KeyFile      string   `toml:"key_file"`
+		LeaseSeconds int      `toml:"lease_seconds"`
+	} `toml:"cluster"`
+
 	Firecracker struct {
 		Binary string `toml:"binary"`
 	} `toml:"firecracker"`
@@ -116,6 +139,7 @@ func defaults() Settings {
 	s.Builds.Parallel, s.Builds.TimeoutSeconds, s.Builds.MaxCacheSize, s.Builds.MaxUploadsSize = 8, 2*3600, 20<<30, 10<<30
 	s.Limits.MaxConnections, s.Limits.RequestsPerSecond = 65536, 10000
 	s.Network.MaxMbit, s.Network.MaxConnections, s.Network.PassFirewall = 1000, 4096, true
+	s.S3.Region, s.S3.OutageSeconds, s.Cluster.Prefix, s.Cluster.LeaseSeconds = "us-east-1", 600, "/agentenv", 20
 	s.Network.Subnet = netip.MustParsePrefix("10.213.0.0/16")
 	s.Setup.DebianMirror, s.Setup.DebianSecurityMirror = "http://deb.debian.org/debian", "http://deb.debian.org/debian-security"
 	return s

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"agentenv/bucket"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -97,7 +99,7 @@ func (d *draft) readBlocks(p []byte, block uint32) error {
 		}
 		var err error
 		if part := p[:n*BlockSize]; own {
-			err = d.layer.read(part, pos)
+			err = d.layer.read(part, pos, bucket.Wait)
 		} else {
 			err = d.below.readBlocks(part, block)
 		}

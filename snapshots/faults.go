@@ -8,6 +8,7 @@ import (
 // The steps of the store at which tests inject faults.
 var (
 	manifestFiles = durable.NewKind("manifest")
+	stubFiles     = durable.NewKind("stub")
 
 	atLayerCreate  = fault.New("layer.create")
 	atLayerWrite   = fault.New("layer.write")

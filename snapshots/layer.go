@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"agentenv/bucket"
 	"agentenv/internal/durable"
 )
 
@@ -60,6 +61,7 @@ func (e extent) from(block uint32) extent {
 // layer is a set of changed blocks. It never changes once its draft is sealed.
 type layer struct {
 	id, path string
+	reader   ImageReader
 	refs     int // holders that need the file to exist; guarded by layerSet.mu
 
 	mu      sync.Mutex
@@ -69,8 +71,9 @@ type layer struct {
 	checked time.Time
 	// These are set while the layer is loaded. A holder of an open reads them without the lock.
 	file    *os.File
-	extents []extent // sorted, disjoint
-	sums    []uint32 // by position
+	far     bucket.File // set if file is only a stub
+	extents []extent    // sorted, disjoint
+	sums    []uint32    // by position
 
 	persistMu  sync.Mutex
 	syncFailed bool // guarded by persistMu
@@ -92,12 +95,12 @@ func (l *layer) indexSum(index []byte) [sha256.Size]byte {
 }
 
 // read fills p, a whole number of blocks, from pos on and checks each block.
-func (l *layer) read(p []byte, pos uint32) error {
+func (l *layer) read(p []byte, pos uint32, patience bucket.Patience) error {
 	if pos == zeroPos {
 		clear(p)
 		return nil
 	}
-	if _, err := l.file.ReadAt(p, blockOffset(pos)); err != nil {
+	if err := l.readFile(p, blockOffset(pos), patience); err != nil {
 		return fmt.Errorf("read layer %s: %w", l.id, err)
 	}
 	for ; len(p) > 0; p, pos = p[BlockSize:], pos+1 {
@@ -145,24 +148,34 @@ func (l *layer) unloadLocked() {
 // load reads the index. Blocks are checked as they are read, but all at once if thorough or the file has been touched,
 // so that a resume is refused instead of its guest failing later.
 func (l *layer) load(thorough bool) error {
+	info, err := l.file.Stat()
+	if err != nil {
+		return err
+	}
+	fileSize := info.Size()
+	far, isStub := bucket.ReadStub(l.file)
+	if l.far = (bucket.File{}); isStub && l.reader == nil {
+		return nil // for a Checker, a whole stub is all that the host has to have
+	} else if isStub {
+		l.far, fileSize = far, far.Size
+	}
 	var h layerHeader
-	f := l.file
-	if err := binary.Read(f, binary.LittleEndian, &h); err != nil || h.Magic != layerMagic {
+	header := make([]byte, binary.Size(h))
+	if err := l.readFile(header, 0, bucket.Try); err != nil && isStub {
+		return fmt.Errorf("read layer %s: %w", l.id, err)
+	}
+	if _, err := binary.Decode(header, binary.LittleEndian, &h); err != nil || h.Magic != layerMagic {
 		return l.damaged("its header is missing")
 	}
 	if err := durable.CheckVersion("layer "+l.id, int(h.Version), layerVersion); err != nil {
 		return err
 	}
-	info, err := f.Stat()
-	if err != nil {
-		return err
-	}
 	size := int64(h.Extents)*12 + int64(h.Blocks)*4
-	if want := blockOffset(h.Blocks) + size; info.Size() != want {
-		return l.damaged("it has %d bytes instead of %d", info.Size(), want)
+	if want := blockOffset(h.Blocks) + size; fileSize != want {
+		return l.damaged("it has %d bytes instead of %d", fileSize, want)
 	}
 	index := make([]byte, size)
-	if _, err := f.ReadAt(index, blockOffset(h.Blocks)); err != nil {
+	if err := l.readFile(index, blockOffset(h.Blocks), bucket.Try); err != nil {
 		return fmt.Errorf("read layer %s: %w", l.id, err)
 	}
 	if l.indexSum(index) != h.IndexSum {
@@ -180,7 +193,7 @@ func (l *layer) load(thorough bool) error {
 	for i := range l.sums {
 		l.sums[i] = next()
 	}
-	if modified := info.ModTime(); thorough || !modified.Equal(time.Unix(h.Sealed, 0)) && !modified.Equal(l.checked) {
+	if modified := info.ModTime(); thorough || !isStub && !modified.Equal(time.Unix(h.Sealed, 0)) && !modified.Equal(l.checked) {
 		if err := l.eachPart(func([]byte, uint32) error { return nil }); err != nil {
 			return err
 		}
@@ -194,7 +207,7 @@ func (l *layer) eachPart(visit func(data []byte, pos uint32) error) error {
 	buf := make([]byte, maxTransfer)
 	for pos := 0; pos < len(l.sums); pos += maxTransfer / BlockSize {
 		data := buf[:min(maxTransfer, (len(l.sums)-pos)*BlockSize)]
-		if err := l.read(data, uint32(pos)); err != nil {
+		if err := l.read(data, uint32(pos), bucket.Wait); err != nil {
 			return err
 		}
 		if err := visit(data, uint32(pos)); err != nil {

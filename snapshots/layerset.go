@@ -4,6 +4,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -14,7 +15,10 @@ import (
 
 // layerSet is the folder of layers. It counts who needs each one and removes it with its last holder.
 type layerSet struct {
-	dir string
+	dir    string
+	reader ImageReader
+	// naming is held to put a stub in place, and shared to remove a file, since a layer can come back from the bucket as it goes.
+	naming sync.RWMutex
 
 	mu    sync.Mutex
 	byID  map[string]*layer
@@ -26,7 +30,7 @@ func (s *layerSet) create() (*layer, error) {
 	if err := atLayerCreate.Reach(); err != nil {
 		return nil, err
 	}
-	l := &layer{id: ids.New(), refs: 1}
+	l := &layer{id: ids.New(), refs: 1, reader: s.reader}
 	l.path = filepath.Join(s.dir, l.id)
 	f, err := os.OpenFile(l.path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
@@ -46,7 +50,7 @@ func (s *layerSet) holdStored(names []string) []*layer {
 	layers := make([]*layer, len(names))
 	for i, id := range names {
 		if s.byID[id] == nil {
-			s.byID[id] = &layer{id: id, path: filepath.Join(s.dir, id), durable: true}
+			s.byID[id] = &layer{id: id, path: filepath.Join(s.dir, id), durable: true, reader: s.reader}
 		}
 		layers[i] = s.byID[id]
 		layers[i].refs++
@@ -83,8 +87,10 @@ func (s *layerSet) release(layers ...*layer) {
 
 // remove deletes a file, and any that could not be deleted before.
 func (s *layerSet) remove(path string) {
+	s.naming.RLock()
+	defer s.naming.RUnlock()
 	s.mu.Lock()
-	paths := append(s.stuck, path) //nolint:gocritic // s.stuck is given up
+	paths := slices.DeleteFunc(append(s.stuck, path), func(path string) bool { return s.byID[filepath.Base(path)] != nil })
 	s.stuck = nil
 	s.mu.Unlock()
 	for _, path := range paths {

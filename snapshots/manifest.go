@@ -53,24 +53,32 @@ func hexSum(data []byte) string {
 	return hex.EncodeToString(sum[:])
 }
 
-func writeManifest(path string, m manifest) error {
+func encodeManifest(m manifest) ([]byte, error) {
 	body, err := json.Marshal(m)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	data, err := json.Marshal(manifestFile{Version: manifestVersion, SHA256: hexSum(body), Manifest: body})
+	return json.Marshal(manifestFile{Version: manifestVersion, SHA256: hexSum(body), Manifest: body})
+}
+
+func writeManifest(path string, m manifest) error {
+	data, err := encodeManifest(m)
 	if err != nil {
 		return err
 	}
 	return manifestFiles.WriteFile(path, data, 0o600)
 }
 
-func readManifest(path string) (m manifest, err error) {
+func readManifest(path string) (manifest, error) {
 	what := "snapshot " + filepath.Base(path)
 	data, err := os.ReadFile(path)
 	if err != nil {
-		return m, fmt.Errorf("read %s: %w", what, err)
+		return manifest{}, fmt.Errorf("read %s: %w", what, err)
 	}
+	return decodeManifest(what, data)
+}
+
+func decodeManifest(what string, data []byte) (m manifest, err error) {
 	var file manifestFile
 	if err := json.Unmarshal(data, &file); err != nil {
 		return m, fmt.Errorf("%s is damaged: %w", what, err)

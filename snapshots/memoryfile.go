@@ -5,6 +5,9 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sync/errgroup"
+
+	"agentenv/bucket"
 	"agentenv/internal/ids"
 )
 
@@ -74,7 +77,7 @@ func (f *memoryFile) warm(m *mount, v *view) error {
 		}
 	}
 	// The kernel takes nothing once it has dropped the inode. The guest then faults its pages in.
-	if took, err := f.push(m, v, parts); !took {
+	if took, err := f.pushTogether(m, v, parts); !took {
 		return err
 	}
 	f.pushed = wanted
@@ -89,6 +92,25 @@ func appendRange(parts []extent, start, count uint32) []extent {
 	return append(parts, extent{Start: start, Count: count})
 }
 
+// pushTogether is push, with many reads at once if they may have to wait for the bucket.
+func (f *memoryFile) pushTogether(m *mount, v *view, parts []extent) (took bool, err error) {
+	if !slices.ContainsFunc(v.memory.layers, func(l *layer) bool { return l.far.Size > 0 }) {
+		return f.push(m, v, parts)
+	}
+	const together = 16
+	var g errgroup.Group
+	var refused atomic.Bool
+	for some := range slices.Chunk(parts, len(parts)/together+1) {
+		g.Go(func() error {
+			took, err := f.push(m, v, some)
+			refused.CompareAndSwap(false, !took)
+			return err
+		})
+	}
+	err = g.Wait()
+	return !refused.Load(), err
+}
+
 var transfers = sync.Pool{New: func() any { return new([maxTransfer]byte) }}
 
 func (f *memoryFile) push(m *mount, v *view, parts []extent) (took bool, err error) {
@@ -99,7 +121,7 @@ func (f *memoryFile) push(m *mount, v *view, parts []extent) (took bool, err err
 		const step = 64
 		for block := part.Start; block < part.end(); block += step {
 			data := buf[:min(step, part.end()-block)*BlockSize]
-			if err := v.memory.readBlocks(data, block); err != nil || !m.push(f.node, int64(block)*BlockSize, data) {
+			if err := v.memory.readWith(data, block, bucket.Try); err != nil || !m.push(f.node, int64(block)*BlockSize, data) {
 				return false, err
 			}
 		}

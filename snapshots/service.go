@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"agentenv/bucket"
 	"agentenv/internal/localrpc"
 	"agentenv/internal/timing"
 )
@@ -31,6 +32,9 @@ const (
 	callDescribe  = "/v1/snapshots/describe"
 	callDelete    = "/v1/snapshots/delete"
 	callShares    = "/v1/snapshots/shares"
+	callExport    = "/v1/snapshots/export"
+	callAdopt     = "/v1/snapshots/adopt"
+	callEvict     = "/v1/layers/evict"
 	callInventory = "/v1/inventory"
 	callStats     = "/v1/stats"
 )
@@ -53,6 +57,9 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Query(mux, callSync, s.timedSync)
 	localrpc.Query(mux, callDescribe, s.Describe)
 	localrpc.Command(mux, callDelete, s.Delete)
+	localrpc.Query(mux, callExport, s.Export)
+	localrpc.Command(mux, callAdopt, s.Adopt)
+	localrpc.Command(mux, callEvict, s.Evict)
 	localrpc.Query(mux, callShares, func(list []string) ([]Share, error) { return s.Shares(list), nil })
 	localrpc.Query(mux, callInventory, func(localrpc.None) (Inventory, error) { return s.Inventory(), nil })
 	localrpc.Query(mux, callStats, func(localrpc.None) (Stats, error) { return s.Stats(), nil })
@@ -180,6 +187,19 @@ func (c *Client) Describe(ctx context.Context, id string) (Machine, error) {
 
 // Delete calls Store.Delete.
 func (c *Client) Delete(ctx context.Context, id string) error { return c.rpc.Do(ctx, callDelete, id) }
+
+// Export calls Store.Export.
+func (c *Client) Export(ctx context.Context, id string) (Exported, error) {
+	return localrpc.Call[Exported](ctx, c.rpc, callExport, id)
+}
+
+// Adopt calls Store.Adopt.
+func (c *Client) Adopt(ctx context.Context, s Shared) error { return c.rpc.Do(ctx, callAdopt, s) }
+
+// Evict calls Store.Evict.
+func (c *Client) Evict(ctx context.Context, files map[string]bucket.File) error {
+	return c.rpc.Do(ctx, callEvict, files)
+}
 
 // Shares calls Store.Shares.
 func (c *Client) Shares(ctx context.Context, list []string) ([]Share, error) {

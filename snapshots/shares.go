@@ -3,6 +3,8 @@ package snapshots
 import (
 	"os"
 	"slices"
+
+	"agentenv/bucket"
 )
 
 // Share is the disk space of one snapshot in a list, without what it has in common with those before it.
@@ -17,7 +19,15 @@ func sizeOnDisk(path string) int64 {
 	if err != nil {
 		return 0
 	}
-	return (info.Size() + BlockSize - 1) / BlockSize * BlockSize
+	size := info.Size()
+	if size == bucket.StubSize { // what is in the bucket counts towards a team's quota all the same
+		if f, err := os.Open(path); err == nil {
+			defer f.Close()
+			far, _ := bucket.ReadStub(f)
+			size = far.Size
+		}
+	}
+	return (size + BlockSize - 1) / BlockSize * BlockSize
 }
 
 // Shares measures a list of snapshots, and of slots for their disks. One that does not exist takes nothing.

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"slices"
 	"sort"
+
+	"agentenv/bucket"
 )
 
 // run is an extent that no higher layer covers.
@@ -93,7 +95,9 @@ func (s *stack) runsFrom(block uint32) []run {
 }
 
 // readBlocks fills p, a whole number of blocks, from block on.
-func (s *stack) readBlocks(p []byte, block uint32) error {
+func (s *stack) readBlocks(p []byte, block uint32) error { return s.readWith(p, block, bucket.Wait) }
+
+func (s *stack) readWith(p []byte, block uint32, patience bucket.Patience) error {
 	end := block + uint32(len(p)/BlockSize)
 	for _, r := range s.runsFrom(block) {
 		if r.Start >= end {
@@ -104,7 +108,7 @@ func (s *stack) readBlocks(p []byte, block uint32) error {
 		clear(p[:gap])
 		block = min(part.end(), end)
 		n := int(block-part.Start) * BlockSize
-		if err := r.layer.read(p[gap:gap+n], part.Pos); err != nil {
+		if err := r.layer.read(p[gap:gap+n], part.Pos, patience); err != nil {
 			return err
 		}
 		p = p[gap+n:]
@@ -125,7 +129,7 @@ func (s *stack) holds(block uint32, data []byte, sum uint32, zero bool) bool {
 	}
 	// An unreadable block counts as different: storing it again is always right.
 	var stored [BlockSize]byte
-	return l.read(stored[:], pos) == nil && bytes.Equal(stored[:], data)
+	return l.read(stored[:], pos, bucket.CachedOnly) == nil && bytes.Equal(stored[:], data)
 }
 
 // readAt serves a read at any offset from a source of whole blocks.

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"agentenv/bucket"
 	"agentenv/internal/durable"
 	"agentenv/internal/localrpc"
 )
@@ -24,9 +25,10 @@ import (
 // DriveSize is the size that every drive shows. It is fixed so that one blank snapshot fits any image and disk.
 const DriveSize = 1 << 40
 
-// ImageReader reads the block device of an image.
+// ImageReader reads the block device of an image, and the files of the bucket.
 type ImageReader interface {
 	ReadImage(ctx context.Context, image string, p []byte, off int64) error
+	ReadFile(ctx context.Context, r bucket.Read, p []byte) error
 }
 
 // Store owns a folder of snapshots and the mounts that serve them.
@@ -43,6 +45,7 @@ type Store struct {
 	space       *space
 	compactor   compactor
 	consoleRate *rate.Limiter
+	adopting    sync.Mutex
 
 	mu        sync.Mutex
 	snapshots map[string]*snapshot
@@ -70,7 +73,7 @@ type snapshot struct {
 func Open(dir, mountDir string, images ImageReader) (*Store, error) {
 	s := &Store{
 		dir:       dir,
-		layers:    &layerSet{dir: filepath.Join(dir, "layers"), byID: map[string]*layer{}},
+		layers:    &layerSet{dir: filepath.Join(dir, "layers"), byID: map[string]*layer{}, reader: images},
 		space:     &space{dir: filepath.Join(dir, "layers"), patience: roomPatience},
 		snapshots: map[string]*snapshot{},
 		slots:     map[string]*slot{},

@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"testing"
 
+	"agentenv/bucket"
 	"agentenv/internal/durable"
 	"agentenv/internal/ids"
 )
@@ -24,6 +25,8 @@ const testSize = 1 << 20
 
 // letters is an image service whose images repeat the first byte of their ID.
 type letters struct{}
+
+func (letters) ReadFile(context.Context, bucket.Read, []byte) error { return errors.ErrUnsupported }
 
 func (letters) ReadImage(_ context.Context, image string, p []byte, _ int64) error {
 	copy(p, bytes.Repeat([]byte(image[:1]), len(p)))

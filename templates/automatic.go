@@ -132,6 +132,9 @@ func (c *Catalog) holdResized(ctx context.Context, team string, build Build, siz
 		return build, fmt.Errorf("%w size: a snapshot cannot be resized, and this one has %d CPUs, %d MiB of memory and %d MiB of disk",
 			ErrInvalid, build.VCPUs, build.MemoryMiB, build.DiskMiB)
 	}
+	if _, err := c.launcher.Describe(ctx, build.Snapshot); err != nil && c.Cluster != nil { // which brings its image here
+		return build, err
+	}
 	return c.holdAutomatic(ctx, team, build.Image, size, func(context.Context) (Build, error) {
 		c.collector.Hold(build.Image)
 		return Build{Image: build.Image, Shape: size.shape(build.Root)}, nil

@@ -28,9 +28,11 @@ type Config struct {
 	AutomaticBytes int64
 	Builds         BuildConfig
 	Teams          *auth.Teams
+	// Cluster is nil on a host that is on its own.
+	Cluster *Cluster
 }
 
-// Catalog is the templates of this host.
+// Catalog is the templates of this host, or of its cluster.
 type Catalog struct {
 	Config
 	// Builder makes templates from recipes.
@@ -39,17 +41,15 @@ type Catalog struct {
 	automatic *automatics
 	sandboxes *sandbox.Manager
 	collector *sandbox.Collector
-	table     records.Table[Template]
+	kept      records.Keeper[Template]
 	rebuilds  singleflight.Group
 	pools     atomic.Pointer[map[string]int]
 	changes   chan struct{}
 	measures  measures
 
-	// writing is held through each change, so that mu need not be held across I/O.
-	writing sync.Mutex
-	mu      sync.RWMutex
-	byID    map[string]Template
-	byName  map[string]string
+	mu     sync.RWMutex
+	byID   map[string]Template
+	byName map[string]string
 }
 
 // Table is where templates are recorded.
@@ -60,7 +60,7 @@ func Table(db *records.DB) records.Table[Template] {
 // Open loads the templates.
 func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager, config Config) (c *Catalog, err error) {
 	c = &Catalog{
-		Config: config, launcher: launcher, sandboxes: sandboxes, collector: launcher.Collector, table: Table(db),
+		Config: config, launcher: launcher, sandboxes: sandboxes, collector: launcher.Collector, kept: records.Keep(Table(db)),
 		byID: map[string]Template{}, byName: map[string]string{}, changes: make(chan struct{}, 1),
 	}
 	c.SetPools(nil)
@@ -75,17 +75,18 @@ func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager
 		reserved, err := c.trim(ctx, c.AutomaticBytes)
 		return reserved, errors.Join(err, c.Builder.steps.trim(ctx, c.Builds.StepBytes))
 	}
-	all, err := c.table.All()
-	for _, t := range all {
-		c.swap(Template{}, t)
+	if config.Cluster != nil {
+		c.kept = config.Cluster.Keeper
 	}
-	return c, err
+	return c, c.kept.Follow(c.swap)
 }
 
-// swap replaces old with t in memory. Either may be the zero Template.
-func (c *Catalog) swap(old, t Template) {
+// swap replaces a template in memory.
+func (c *Catalog) swap(id string, now *Template) {
+	defer c.changed()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	old, t := c.byID[id], *cmp.Or(now, new(Template))
 	delete(c.byID, old.ID)
 	delete(c.byName, old.Team+"/"+old.Name)
 	if t.ID != "" {
@@ -185,7 +186,10 @@ func (c *Catalog) holdCurrent(ctx context.Context, who auth.Caller, reference st
 		return t, build, nil
 	}
 	defer c.collector.Release(build.Snapshot)
-	if err == nil {
+	if err == nil && c.Cluster != nil && build.Image != "" { // the build still suits other nodes
+		build, err = c.holdResized(ctx, who.Team, build, sizeOf(build.Shape))
+		return t, build, err
+	} else if err == nil {
 		err = c.rebuild(ctx, t, build)
 	}
 	if err != nil {
@@ -202,6 +206,9 @@ func (c *Catalog) rebuild(ctx context.Context, of Template, stale Build) error {
 			remake = c.Builder.finishAgain
 		}
 		return nil, remake(context.WithoutCancel(ctx), stale, func(fresh Build) error {
+			if err := c.share(context.WithoutCancel(ctx), fresh); err != nil {
+				return err
+			}
 			_, err := c.change(SplitName(auth.Root, of.Team+"/"+of.ID), func(t Template) (Template, error) {
 				t.Builds = slices.Clone(t.Builds)
 				for i, b := range t.Builds {
@@ -218,28 +225,22 @@ func (c *Catalog) rebuild(ctx context.Context, of Template, stale Build) error {
 }
 
 // change stores what edit makes of a template. edit gets the zero Template if there is none.
-func (c *Catalog) change(name Name, edit func(Template) (Template, error)) (Template, error) {
-	c.writing.Lock()
-	defer c.writing.Unlock()
-	old := c.owned(name)
-	t, err := edit(old)
-	if err != nil {
-		return old, err
-	}
-	if len(t.Builds) == 0 {
-		t, err = Template{}, c.table.Delete(old.ID)
-	} else {
-		err = c.table.Put(t.ID, t)
-	}
-	if err == nil {
-		c.swap(old, t)
-		c.changed()
-	}
+func (c *Catalog) change(name Name, edit func(Template) (Template, error)) (t Template, err error) {
+	err = c.kept.Change(func() (_ string, _ *Template, err error) {
+		old := c.owned(name)
+		if t, err = edit(old); len(t.Builds) == 0 {
+			return old.ID, nil, err
+		}
+		return t.ID, &t, err
+	})
 	return t, err
 }
 
 // add records a build under a name.
-func (c *Catalog) add(name Name, build Build) (Template, error) {
+func (c *Catalog) add(ctx context.Context, name Name, build Build) (Template, error) {
+	if err := c.share(ctx, build); err != nil {
+		return Template{}, err
+	}
 	return c.change(name, func(t Template) (Template, error) {
 		build.ID, build.Tags, build.CreatedAt = uuid.NewString(), []string{cmp.Or(name.Tag, DefaultTag)}, time.Now().UTC()
 		return t.named(name).with(build)
@@ -258,7 +259,7 @@ func (c *Catalog) Snapshot(ctx context.Context, sandboxID, reference string, dis
 		}
 	}
 	err = c.sandboxes.Snapshot(ctx, sandboxID, diskOnly, func(source sandbox.Sandbox, snapshot string) (err error) {
-		t, err = c.add(name, Build{Snapshot: snapshot, Shape: source.Shape, SandboxID: source.ID, Env: source.Env})
+		t, err = c.add(context.WithoutCancel(ctx), name, Build{Snapshot: snapshot, Shape: source.Shape, SandboxID: source.ID, Env: source.Env})
 		return err
 	})
 	return t, err
@@ -307,7 +308,7 @@ func (c *Catalog) Delete(who auth.Caller, reference string) error {
 		if len(t.Builds) > 0 {
 			return t, nil
 		}
-		if users := c.sandboxes.List(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID }); len(users) > 0 {
+		if users := c.usersOf(t); len(users) > 0 {
 			return t, fmt.Errorf("template %.200q is %w by %d running or paused sandboxes, such as %s", reference, ErrInUse, len(users), users[0].ID)
 		}
 		c.Builder.forget(t.ID)

@@ -79,7 +79,7 @@ func (c *Catalog) Pull(ctx context.Context, reference string, source Source, siz
 	}
 	defer c.collector.Release(image.ID)
 	err = c.fromImage(ctx, buildOf(image, size), func(build Build) (err error) {
-		t, err = c.add(name, build)
+		t, err = c.add(ctx, name, build)
 		return err
 	})
 	return t, err

@@ -255,6 +255,9 @@ func (r *run) close() []*Job {
 
 // record gives a build the IDs and tags of all the members.
 func (r *run) record(ctx context.Context, build Build) error {
+	if err := r.catalog.share(ctx, build); err != nil {
+		return err
+	}
 	name := SplitName(r.who, r.job.Team+"/"+r.job.Name)
 	_, err := r.catalog.change(name, func(t Template) (Template, error) {
 		members := r.close()

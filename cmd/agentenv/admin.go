@@ -61,7 +61,7 @@ func (a *app) caCommand() *cobra.Command {
 				return errors.New("the server has a CA of its own only with tls.domain, and without tls.cert_file")
 			}
 			// It is made when the server starts, which this call may be the first to cause.
-			if err := a.admin().do(cmd.Context(), http.MethodGet, "/health", nil); err != nil {
+			if err := a.admin().do(cmd.Context(), http.MethodGet, httpapi.AdminAlive, nil); err != nil {
 				return err
 			}
 			pem, err := certs.LocalCA(a.settings.Data(tlsDir), a.settings.TLS.Domain)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/url"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -31,6 +32,10 @@ func (a *app) lsCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		inCluster := slices.ContainsFunc(all, func(s httpapi.Listed) bool { return s.Node != "" })
+		if inCluster {
+			titles = strings.Replace(titles, "ENDS", "ENDS,NODE,UPLOADED", 1)
+		}
 		if *tree {
 			all = asTree(all)
 		}
@@ -43,6 +48,9 @@ func (a *app) lsCommand() *cobra.Command {
 				ends = localTime(s.EndAt)
 			}
 			row := []any{s.SandboxID, s.State, cmp.Or(s.Alias, s.TemplateID), s.CPUCount, humanBytes(s.MemoryMB << 20), localTime(s.StartedAt), ends}
+			if inCluster {
+				row = append(row, cmp.Or(s.Node, "-"), map[bool]string{true: "yes", false: "no"}[s.Uploaded != nil && *s.Uploaded])
+			}
 			if saved := "-"; *withLost {
 				if !s.SavedAt.IsZero() {
 					saved = localTime(s.SavedAt)

@@ -62,7 +62,7 @@ func (a *app) rootCommand() *cobra.Command {
 	group("From any machine:",
 		a.runCommand(), a.execCommand(), a.shellCommand(), a.cpCommand(), a.lsCommand(), a.topCommand(), a.logsCommand(),
 		a.pauseCommand(), a.resumeCommand(), a.forkCommand(), a.rollbackCommand(), a.rmCommand(), a.snapshotCommand(), a.templateCommand(), a.gcCommand(),
-		a.teamCommand(), a.keyCommand())
+		a.teamCommand(), a.keyCommand(), a.nodesCommand(), a.nodeCommand())
 	group("On the host:",
 		a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.envCommand(), a.caCommand(), a.statusCommand(), a.pullCommand(), a.cacheCommand(), a.restartStoreCommand(), a.fsckCommand(), a.benchCommand())
 	root.AddCommand(

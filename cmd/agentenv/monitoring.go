@@ -88,6 +88,16 @@ func (s scraper) Collect(metrics chan<- prometheus.Metric) {
 	for _, state := range []sandbox.State{sandbox.Running, sandbox.Paused, sandbox.Lost} {
 		out.add("sandboxes", "Sandboxes by state. A lost one counts for a day.", int64(s.count(state)), "state", string(state))
 	}
+	if a := s.config.Archive; a != nil {
+		var waiting int64
+		for _, sb := range s.config.Sandboxes.List(func(sb *sandbox.Sandbox) bool { return sb.Snapshot != "" }) {
+			waiting += map[bool]int64{false: 1}[a.Has(sb.Snapshot)]
+		}
+		out.add("uploads_waiting", "Sandboxes whose last pause or snapshot is not whole in the bucket yet.", waiting)
+	}
+	if c := s.config.Cluster; c != nil {
+		out.up("etcd", c.Sync())
+	}
 	slots := s.pool.Usage()
 	for state, n := range map[string]int{"idle": slots.Idle, "busy": slots.Busy} {
 		out.add("slots", "VMM processes by state.", int64(n), "state", state)
@@ -98,6 +108,7 @@ func (s scraper) Collect(metrics chan<- prometheus.Metric) {
 		out.add("image_cache_limit_bytes", "The setting cache.max_size.", cache.MaxBytes)
 		out.add("image_imported_bytes", "Disk space of the images imported from files.", cache.LocalBytes)
 		out.add("image_fetched_bytes_total", "Bytes of layers fetched from registries.", cache.FetchedBytes)
+		out.add("bucket_fetched_bytes_total", "Compressed bytes that reads have fetched from the bucket.", cache.BucketBytes)
 		for outcome, n := range map[string]int64{"hit": cache.Hits, "miss": cache.Misses} {
 			out.add("image_cache_reads_total", "Reads of registries' layers.", n, "outcome", outcome)
 		}

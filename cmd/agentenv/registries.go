@@ -21,6 +21,10 @@ func (s *server) configureImages(ctx context.Context) error {
 		MaxBytes: int64(s.settings.Cache.MaxSize), MinFreeBytes: int64(s.settings.Cache.MinFree),
 		Registries: registry.Config{PlainHTTP: r.PlainHTTP, Internal: r.Internal, Mirrors: r.Mirrors, Outage: time.Duration(r.OutageSeconds) * time.Second},
 	}
+	var err error
+	if s.imageConfig.Bucket, err = bucketConfig(s.settings); err != nil {
+		return err
+	}
 	if r.CAFile != "" {
 		pem, err := os.ReadFile(r.CAFile)
 		if err != nil {

@@ -113,7 +113,13 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 	}
 	api := httpapi.New(s.config)
 	admin, public := newHTTPServer(withAbout(s.settings, api.Admin())), newHTTPServer(api.Public())
-	failed := sockets.serve(admin, public)
+	failed, servers := sockets.serve(admin, public), []*http.Server{public, admin}
+	if s.peers != nil {
+		peers := newHTTPServer(api.Peers())
+		peers.MaxHeaderBytes += 4 << 10 // for what a gateway adds
+		go func() { failed <- peers.Serve(s.peers) }()
+		servers = append(servers, peers)
+	}
 	ready()
 	select {
 	case <-ctx.Done():
@@ -128,7 +134,7 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 		time.AfterFunc(streamGrace/10, cancel) // the last answers are still being sent
 	})
 	var wg sync.WaitGroup
-	for _, server := range []*http.Server{public, admin} {
+	for _, server := range servers {
 		wg.Go(func() {
 			if server.Shutdown(finishing) != nil {
 				_ = server.Close()
@@ -139,6 +145,7 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 	// Without systemd nothing would bring the server back, or enforce deadlines meanwhile.
 	if !s.systemd {
 		err = errors.Join(err, s.config.Sandboxes.PauseAll(context.Background()))
+		s.finishUploads()
 	}
 	s.close()
 	return err

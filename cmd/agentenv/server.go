@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"path/filepath"
 	"slices"
 	"sync"
 	"time"
 
-	"agentenv/auth"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
 	"agentenv/internal/journal"
@@ -31,7 +31,8 @@ const recordsFile = "records.db"
 type server struct {
 	settings *settings.Settings
 	choices
-	listen string // the public address, for status
+	listen string       // the public address, for status
+	peers  net.Listener // for other nodes
 	// packaged is set for agentenv.service, whose helpers are units that stand by themselves.
 	packaged bool
 
@@ -76,7 +77,7 @@ func (s *server) open(ctx context.Context, steps ...opening) error {
 
 func openServer(ctx context.Context, config *settings.Settings, packaged bool) (*server, error) {
 	s := &server{settings: config, packaged: packaged}
-	return s, s.open(ctx, s.openData, s.shelveFirecracker, s.openHelpers, s.configureImages, s.openSlots, s.openSandboxes, s.startBackground)
+	return s, s.open(ctx, s.openData, s.openCluster, s.shelveFirecracker, s.openHelpers, s.configureImages, s.openSlots, s.openSandboxes, s.openArchive, s.startBackground)
 }
 
 func (s *server) openData(context.Context) (err error) {
@@ -192,7 +193,8 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	c.Collector, c.Status, c.Alive, c.Metrics = sandbox.NewCollector(s.store, s.images), s.status, s.alive, s.metrics()
 	c.Records, c.MaxTimeout = s.db, time.Duration(limits.MaxTimeoutSeconds)*time.Second
 	c.RequestsPerSecond, c.Queue, c.Audit = limits.RequestsPerSecond, time.Duration(limits.QueueSeconds)*time.Second, slog.New(journal.NewHandler(slog.LevelInfo))
-	if c.Teams, err = auth.Open(s.db); err != nil {
+	peers, shared, err := s.sharedParts()
+	if err != nil {
 		return err
 	}
 	if c.Replays, err = httpapi.OpenReplays(s.db); err != nil {
@@ -205,7 +207,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	}
 	if c.Sandboxes, err = sandbox.Open(s.db, c.Launcher, sandbox.Limits{
 		MaxRunning: limits.MaxRunning, MinFreeMemoryMiB: limits.MinFreeMemoryMiB, MinFreeDiskMiB: limits.MinFreeDiskMiB, DataDir: s.settings.DataDir,
-		MemoryOvercommit: limits.MemoryOvercommit, Queue: c.Queue, MaxVCPUs: limits.MaxVCPUs, Quota: c.Teams.Quota,
+		MemoryOvercommit: limits.MemoryOvercommit, Queue: c.Queue, MaxVCPUs: limits.MaxVCPUs, Quota: c.Teams.Quota, Peers: peers,
 	}); err != nil {
 		return err
 	}
@@ -215,7 +217,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	})
 	builds := s.settings.Builds
 	c.Templates, err = templates.Open(s.db, c.Launcher, c.Sandboxes, templates.Config{
-		Teams: c.Teams, Defaults: defaults, AutomaticBytes: imagecache.Config{MaxBytes: int64(s.settings.Cache.MaxSize)}.TemplateBytes(),
+		Teams: c.Teams, Cluster: shared, Defaults: defaults, AutomaticBytes: imagecache.Config{MaxBytes: int64(s.settings.Cache.MaxSize)}.TemplateBytes(),
 		Builds: templates.BuildConfig{
 			UploadsDir: s.settings.Data("uploads"), UploadBytes: int64(builds.MaxUploadsSize), StepBytes: int64(builds.MaxCacheSize),
 			Parallel: builds.Parallel, Timeout: time.Duration(builds.TimeoutSeconds) * time.Second,
@@ -230,6 +232,13 @@ func (s *server) openSandboxes(context.Context) (err error) {
 func (s *server) startBackground(starting context.Context) error {
 	ctx, cancel := context.WithCancel(context.Background())
 	var wg sync.WaitGroup
+	if c := s.config.Cluster; c != nil {
+		c.Parts = s.clusterParts()
+		wg.Go(func() { c.Run(ctx) })
+	}
+	if a := s.config.Archive; a != nil {
+		wg.Go(func() { a.Run(ctx, s.worthKeeping, s.config.Sandboxes.Saves()) })
+	}
 	wg.Go(func() { s.config.Collector.Run(ctx) })
 	wg.Go(func() { s.imageService.keep(ctx, func() {}) })
 	wg.Go(func() { s.config.Sandboxes.KeepReserve(ctx, s.config.Launcher) })
@@ -246,8 +255,10 @@ func (s *server) startBackground(starting context.Context) error {
 		s.pool.Refill()
 	}
 	// Before any request, which must not find them paused.
-	if err := s.config.Sandboxes.ResumeInterrupted(starting); err != nil {
-		slog.Error("not every sandbox could be resumed after the store's restart", "error", err)
+	if s.config.Cluster == nil {
+		s.resumeInterrupted(starting)
+	} else {
+		s.config.Cluster.AwaitEntry(starting)
 	}
 	return nil
 }

@@ -196,7 +196,7 @@ func (a *app) installKernel(ctx context.Context, files string) error {
 
 // ensureServer starts a server with only the admin socket, unless one is running, and returns how to stop what it started.
 func (a *app) ensureServer(ctx context.Context) (stop func() error, err error) {
-	if err := a.admin().do(ctx, http.MethodGet, "/health", nil); !errors.Is(err, errNoServer) {
+	if err := a.admin().do(ctx, http.MethodGet, httpapi.AdminAlive, nil); !errors.Is(err, errNoServer) {
 		return func() error { return nil }, err
 	}
 	s, err := openServer(ctx, &a.settings, false)

@@ -116,8 +116,8 @@ func (s *sockets) refuse(ctx context.Context, cause error) {
 }
 
 // serve starts answering. The result reports a socket that fails.
-func (s *sockets) serve(admin, public *http.Server) <-chan error {
-	failed := make(chan error, len(s.public)+1)
+func (s *sockets) serve(admin, public *http.Server) chan error {
+	failed := make(chan error, len(s.public)+2)
 	go func() { failed <- admin.Serve(s.admin) }()
 	for _, l := range s.public {
 		go func() { failed <- public.Serve(l) }()

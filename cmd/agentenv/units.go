@@ -83,7 +83,7 @@ func (a *app) dataDirCommand() *cobra.Command {
 
 func (a *app) bootCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "at-boot", Short: "Start the API service if there are sandboxes, whose deadlines it enforces", Hidden: true, Args: cobra.NoArgs,
+		Use: "at-boot", Short: "Start the API service if there are sandboxes, whose deadlines it enforces, or a bucket or a cluster to attend to", Hidden: true, Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			path := a.settings.Data(recordsFile)
 			if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
@@ -96,10 +96,10 @@ func (a *app) bootCommand() *cobra.Command {
 				return err
 			}
 			needed, err := sandbox.AnyOnRecord(db)
-			if err = errors.Join(err, db.Close()); err != nil || !needed {
+			if err = errors.Join(err, db.Close()); err != nil || !needed && a.settings.S3.URL == "" {
 				return err
 			}
-			return a.admin().do(cmd.Context(), http.MethodGet, "/health", nil)
+			return a.admin().do(cmd.Context(), http.MethodGet, httpapi.AdminAlive, nil)
 		},
 	}
 }

@@ -23,12 +23,16 @@ var ErrUnavailable = errors.New("service unavailable")
 // ErrUnreachable means that the peer works, but could not reach something that it needs.
 var ErrUnreachable = errors.New("unreachable")
 
+// ErrOutage means that the bucket or etcd cannot be used for now.
+var ErrOutage = errors.New("outage")
+
 // kinds are the errors that keep their identity across a call.
 var kinds = map[string]error{
 	"not_found":   fs.ErrNotExist,
 	"invalid":     fs.ErrInvalid,
 	"no_space":    syscall.ENOSPC,
 	"unreachable": ErrUnreachable,
+	"outage":      ErrOutage,
 }
 
 type remoteError struct {
@@ -52,6 +56,11 @@ func NotFound(format string, args ...any) error {
 // Unreachable makes an error that matches ErrUnreachable.
 func Unreachable(format string, args ...any) error {
 	return &remoteError{Kind: "unreachable", Message: fmt.Sprintf(format, args...)}
+}
+
+// Outage makes an error that matches ErrOutage.
+func Outage(format string, args ...any) error {
+	return &remoteError{Kind: "outage", Message: fmt.Sprintf(format, args...)}
 }
 
 // None is the input or output of a call that has none.
