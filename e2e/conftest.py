@@ -34,6 +34,7 @@ def one_host(*_, **__):
 
 class Cluster(Server):
     settings = crash = status = layers = vmms = pid_of = cache = one_host
+    data_dir = property(one_host)
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def sandbox(server):
 
 @pytest.fixture
 def bare_registry(tmp_path):
-    with Registry(tmp_path, address=os.environ.get("TEST_CLUSTER", "")) as registry:
+    with Registry(tmp_path) as registry:
         yield registry
 
 

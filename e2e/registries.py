@@ -4,6 +4,7 @@ import base64
 import contextlib
 import http.client
 import json
+import os
 import re
 import shutil
 import socket
@@ -16,12 +17,15 @@ from pathlib import Path
 
 from harness import eventually
 
+# A cluster's nodes each have a loopback of their own.
+HOST = os.environ.get("TEST_CLUSTER", "127.0.0.1")
+
 
 class Registry:
     def __init__(self, folder: Path, inside: Sequence[str] = (), address: str = "") -> None:
         """inside is a command that runs another in the network namespace where it should listen."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.address = address or f"127.0.0.1:{probe.getsockname()[1]}"
+        with socket.create_server((HOST, 0)) as probe:
+            self.address = address or f"{HOST}:{probe.getsockname()[1]}"
         self.folder, self.inside = folder, inside
 
     def __enter__(self) -> "Registry":
@@ -52,8 +56,8 @@ class Gateway(ThreadingHTTPServer):
     """With a password, it gives tokens for that which last token_seconds. While flowing is clear, layers stall."""
 
     def __init__(self, registry: Registry) -> None:
-        super().__init__(("127.0.0.1", 0), Relay)
-        self.registry, self.address = registry, f"127.0.0.1:{self.server_port}"
+        super().__init__((HOST, 0), Relay)
+        self.registry, self.address = registry, f"{HOST}:{self.server_port}"
         self.password, self.token_seconds, self.tokens, self.manifests = "", 10, 0, 0
         self.flowing, self.stalled = threading.Event(), threading.Event()
         self.flowing.set()

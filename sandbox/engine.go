@@ -198,7 +198,8 @@ func (e *Engine) start(ctx context.Context, description string, a snapshots.Atta
 	if err != nil {
 		return nil, err
 	}
-	defer e.pool.Refill()
+	claimed := time.Now()
+	defer func() { e.pool.Refill(time.Since(claimed)) }()
 	vm := e.newVM(slot)
 	a.Slot = slot.Name
 	if err = then(e.store.Attach(ctx, a), atAttached); err == nil {

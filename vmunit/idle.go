@@ -12,8 +12,8 @@ import (
 const (
 	// burstMemory is how long the slots that a burst needed are kept with no claim.
 	burstMemory = 5 * time.Minute
-	// refillDelay lets a VM that has just started run its first command, unless the idle slots are running out.
-	refillDelay = 500 * time.Millisecond
+	// A refill lets a VM that has just started run its first command, unless the idle slots are running out.
+	minRefillDelay, maxRefillDelay = 500 * time.Millisecond, 10 * time.Second
 )
 
 // takeIdle returns an idle slot that runs program, and kills those before it that do not.
@@ -32,9 +32,10 @@ func (p *Pool) takeIdle(program string) *Slot {
 }
 
 // Refill starts idle slots in the background. Call it once a claimed VM is up, so that the two do not compete.
-func (p *Pool) Refill() {
+// A host on which that took long is as slow with the VM's first command.
+func (p *Pool) Refill(took time.Duration) {
 	select {
-	case p.refill <- struct{}{}:
+	case p.refill <- min(max(minRefillDelay, 3*took), maxRefillDelay):
 	default:
 	}
 }
@@ -49,8 +50,9 @@ func (p *Pool) addExtra(n int) int {
 
 func (p *Pool) keepFull(ctx context.Context) {
 	for {
+		var delay time.Duration
 		select {
-		case <-p.refill:
+		case delay = <-p.refill:
 		case <-time.After(burstMemory):
 			for wanted := p.addExtra(-cap(p.idle)); len(p.idle) > wanted; {
 				select {
@@ -64,9 +66,9 @@ func (p *Pool) keepFull(ctx context.Context) {
 			return
 		}
 		// On a host with few cores, starting a slot would slow that VM down.
-		if runtime.NumCPU() < 8 && len(p.idle) > p.addExtra(0)/2 {
+		if runtime.NumCPU() < 8 && 2*len(p.idle) >= p.addExtra(0) {
 			select {
-			case <-time.After(refillDelay):
+			case <-time.After(delay):
 			case <-ctx.Done():
 			}
 		}

@@ -47,7 +47,7 @@ type Config struct {
 type Pool struct {
 	Config
 	idle   chan *Slot
-	refill chan struct{}
+	refill chan time.Duration
 	ctx    context.Context // ends with Close
 	cancel context.CancelFunc
 	wg     sync.WaitGroup
@@ -67,7 +67,7 @@ type Pool struct {
 // NewPool returns a pool that has adopted the slots of an earlier process. It keeps
 // those that are named in keep and still run, for Find, and kills the rest.
 func NewPool(ctx context.Context, config Config, keep []string) (*Pool, error) {
-	p := &Pool{Config: config, idle: make(chan *Slot, max(config.Idle, config.MaxIdle)), refill: make(chan struct{}, 1), slots: map[string]*Slot{}, ended: map[string]error{}}
+	p := &Pool{Config: config, idle: make(chan *Slot, max(config.Idle, config.MaxIdle)), refill: make(chan time.Duration, 1), slots: map[string]*Slot{}, ended: map[string]error{}}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.stopFilling = func() {}
 	if err := errors.Join(os.MkdirAll(p.Dir, 0o700), os.MkdirAll(p.KernelsDir, 0o755), os.Chmod(p.KernelsDir, 0o755)); err != nil {

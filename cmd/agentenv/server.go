@@ -252,7 +252,7 @@ func (s *server) startBackground(starting context.Context) error {
 	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
 	s.onClose(func() { cancel(); wg.Wait() })
 	if s.config.Launcher.Installed() {
-		s.pool.Refill()
+		s.pool.Refill(0)
 	}
 	// Before any request, which must not find them paused.
 	if s.config.Cluster == nil {

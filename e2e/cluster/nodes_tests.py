@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 import ssl
 import subprocess
 import threading
@@ -9,7 +11,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from e2b import Sandbox, SandboxException
+from e2b import Sandbox
 from harness import MIB, eventually, fork, sh, spawn
 from images import Image, layer
 from model import EMPTY, ask, changed, keeper_template, sums
@@ -129,6 +131,22 @@ def test_only_a_certificate_from_the_ca_opens_a_nodes_port(site, nodes):
     for name, words in ((None, "required|EOF|reset"), ("stranger", "unknown ca|EOF|reset"), ("b", "HTTP Error 503")):
         with pytest.raises(OSError, match=words):
             call(name)
+
+
+def test_a_create_that_was_given_up_at_a_gateway_leaves_nothing_on_its_node(nodes):
+    a, b, c = nodes
+    for node in (a, c):
+        a.cli("node", "drain", node.name)
+    store = b.pid_of("store")
+    os.kill(store, signal.SIGSTOP)
+    try:
+        with pytest.raises(Exception, match=r"(?i)time"):
+            Sandbox.create("keeper", **a.options | {"request_timeout": 2})
+    finally:
+        os.kill(store, signal.SIGCONT)
+    repeated = a.create("keeper")
+    eventually(lambda: b.status()["slots"]["busy"] == 1, "the first VM is gone")
+    assert list(c.listed()) == [repeated.sandbox_id]
 
 
 def test_forks_stay_beside_their_source_and_then_spill(nodes):
@@ -362,8 +380,8 @@ def test_a_paused_sandbox_counts_on_after_its_node_and_disk_are_gone(nodes):
     assert 0 < fetched < cached < 512 * MIB / 3
     assert sh(counting, "tail -c 1M /dev/shm/ballast | md5sum") == ballast
     assert await_state(b, running, "lost")["reason"] == "its node a was lost"
-    with pytest.raises(SandboxException, match="its node a was lost"):
-        through(c, running)
+    refused = c.request("POST", f"/sandboxes/{running.sandbox_id}/connect", {})
+    assert (refused.status, "its node a was lost" in refused.body["message"]) == (404, True)
 
     assert "is alive" in b.run("node", "remove", "c").stderr
     b.cli("node", "remove", "a")

@@ -16,7 +16,7 @@ SUITES = ["agent", "proxy", "options", "lifecycle", "refusals", "builds"]
 def env(site):
     # So few that each sandbox changes a node's tier, and the next goes elsewhere.
     with balancer(site.cluster("limits.max_running = 16\nsandbox.guest_timeout_seconds = 100")) as env:
-        yield env | {"TEST_CLUSTER": f"{HUB}:5000"}  # where the nodes can reach a registry
+        yield env | {"TEST_CLUSTER": HUB}  # where the nodes can reach a registry
 
 
 @pytest.mark.parametrize("suite", SUITES)

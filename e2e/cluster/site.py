@@ -128,7 +128,8 @@ class Node(Server):
         with self.holder.stdout as ready:
             ready.readline()
         self.inside = ("nsenter", f"--net=/proc/{self.holder.pid}/ns/net")
-        ip(f"link add node{number} up master site type veth peer name lan netns {self.holder.pid}")
+        self.link = f"node{number}"
+        ip(f"link add {self.link} up master site type veth peer name lan netns {self.holder.pid}")
         for command in (f"address add {self.address}/24 dev lan", "link set lan up", "link set lo up"):
             ip(command, *self.inside)
         url, log = f"http://{self.address}:8000", self.work / "server.log"
@@ -177,6 +178,7 @@ class Node(Server):
 
     def stop(self) -> None:
         self.kill()
+        ip(f"link delete {self.link}")  # a namespace takes its links with it only some time later
         self.holder.kill()
         self.holder.wait()
 

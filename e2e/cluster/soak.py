@@ -5,19 +5,18 @@ usage: python -m cluster.soak MINUTES [SEED]    (make soak-cluster does this)
 A sandbox may go back to any state since the last whose upload was reported complete, and to none before.
 """
 
-import collections
 import random
 import sys
 import threading
 import time
 import traceback
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
 from harness import Server, eventually
 from model import keeper_template
 from soak.chaos import Chaos
 from soak.client import Box, Client, WrongError
+from soak.crew import drive, finish
 
 from cluster.site import ETCD_PORT, LEASE, PEER_PORT, S3_PORT, Node, Site, balancer, open_site
 
@@ -149,34 +148,16 @@ def soak(site: Site, minutes: float, seed: int) -> None:
         node.cli("gc")
     baseline = set(site.s3.keys("all/chunks/"))
     with balancer(nodes) as env:
-        server, stop = Gateways(env), threading.Event()
+        server = Gateways(env)
         server.chaos = chaos = SiteChaos(server, random.Random(seed), site, nodes)
         clients = [ClusterClient(f"client{n}", server, chaos, random.Random(f"{seed} {n}")) for n in range(CLIENTS)]
-
-        def work(client: Client) -> None:
-            try:
-                while not stop.is_set():
-                    client.step()
-            except Exception:
-                print(f"{client.name} did:", *client.story, sep="\n")
-                raise
-
-        with ThreadPoolExecutor() as pool:
-            tasks = [*(pool.submit(work, client) for client in clients), pool.submit(chaos.run, stop, 20)]
-            wait(tasks, minutes * 60, FIRST_EXCEPTION)
-            stop.set()
-            for task in tasks:
-                task.result()
+        drive(clients, chaos, 20, minutes)
         eventually(lambda: not chaos.excuses_error(time.monotonic()), "the last fault is over")
         running = [s for s in server.listed().values() if s["state"] == "running"]
         assert sum(node.status()["running"] for node in nodes) == len(running), "a sandbox has two owners, or none"
         for node in nodes:
             print(node.cli("fsck"))
-        for client in clients:
-            client.finish()
-        for snapshot in server.cli("snapshot", "ls", "--quiet").split():
-            if "/client" in snapshot:
-                server.cli("snapshot", "rm", snapshot)
+        finish(server, clients, chaos)
 
     def cleared() -> bool:
         for node in nodes:
@@ -186,8 +167,6 @@ def soak(site: Site, minutes: float, seed: int) -> None:
         )
 
     eventually(cleared, "no VM and no chunk is left over")
-    print("faults:", dict(chaos.counts))
-    print("operations:", dict(sum((client.counts for client in clients), collections.Counter[str]())))
 
 
 def main() -> int:

@@ -5,15 +5,12 @@ usage: python -m soak MINUTES [SEED]    (make soak does this, beside a server on
 The seed fixes each client's choices and the order of the faults, though not their timing.
 """
 
-import collections
 import os
 import random
 import sys
 import tempfile
-import threading
 import time
 import traceback
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from harness import MIB, Server
@@ -24,6 +21,7 @@ from registries import Registry
 
 from soak.chaos import Chaos
 from soak.client import Client
+from soak.crew import drive, finish
 
 CLIENTS = 3
 # Between faults. A short run has them closer together, so that it meets each kind.
@@ -35,33 +33,12 @@ def soak(server: Server, registry: Registry, minutes: float, seed: int) -> None:
     files = [random.Random(n).randbytes(4 * MIB) for n in range(8)]
     images = {Image(layer(("data", data, {}))).push(registry.address, f"i{n}"): data for n, data in enumerate(files)}
     baseline = settled_census(server)
-    chaos, stop = Chaos(server, random.Random(seed)), threading.Event()
+    chaos = Chaos(server, random.Random(seed))
     clients = [Client(f"client{n}", server, chaos, random.Random(f"{seed} {n}"), images) for n in range(CLIENTS)]
-
-    def work(client: Client) -> None:
-        try:
-            while not stop.is_set():
-                client.step()
-        except Exception:
-            print(f"{client.name} did:", *client.story, sep="\n")
-            raise
-
-    with ThreadPoolExecutor() as pool:
-        tasks = [pool.submit(work, client) for client in clients]
-        tasks.append(pool.submit(chaos.run, stop, min(MAX_INTERVAL, minutes * 60 / 10)))
-        wait(tasks, minutes * 60, FIRST_EXCEPTION)
-        stop.set()
-        for task in tasks:
-            task.result()
+    drive(clients, chaos, min(MAX_INTERVAL, minutes * 60 / 10), minutes)
     print(server.cli("fsck"))
-    for client in clients:
-        client.finish()
-    for snapshot in server.cli("snapshot", "ls", "--quiet").split():
-        if "/client" in snapshot:
-            server.cli("snapshot", "rm", snapshot)
+    finish(server, clients, chaos)
     expect_no_leak(server, baseline)
-    print("faults:", dict(chaos.counts))
-    print("operations:", dict(sum((client.counts for client in clients), collections.Counter[str]())))
 
 
 def main() -> int:
