@@ -45,11 +45,12 @@ func (a *API) Peers() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		defer keepOpen(r.Context(), true)()
 		var known via
-		if r.Header.Get(cluster.NodeHeader) != a.Cluster.ID() {
+		switch {
+		case r.Header.Get(cluster.NodeHeader) != a.Cluster.ID():
 			writeError(w, r, refuse(http.StatusServiceUnavailable, "the node that this was for has been replaced by another at its address"))
-		} else if json.Unmarshal([]byte(r.Header.Get(viaHeader)), &known) != nil {
+		case json.Unmarshal([]byte(r.Header.Get(viaHeader)), &known) != nil:
 			calls.ServeHTTP(w, r)
-		} else {
+		default:
 			r = r.WithContext(context.WithValue(r.Context(), viaKey{}, known))
 			if r.RemoteAddr = known.Remote; !known.TLS {
 				r.TLS = nil
