@@ -22,7 +22,7 @@ class Chaos:
         # When calls, and when VMs, were last put at risk. Infinite during a fault.
         self.disturbed = self.lethal = 0.0
         # No fault begins while this is held.
-        self.truce = threading.Lock()
+        self.truce = threading.RLock()
 
     def excuses_error(self, began: float) -> bool:
         return self.disturbed + AFTERMATH > began
