@@ -44,7 +44,7 @@ def test_starting_from_the_disk_alone(server, way):
 
 
 def test_a_guest_that_does_not_answer():
-    with own_server("sandbox.guest_timeout_seconds = 5") as server:
+    with own_server("sandbox.guest_timeout_seconds = 10") as server:
         sandbox = server.create()
         sh(sandbox, "echo saved >file; sync")
         spawn(sandbox, "sleep 1; sudo ip link set eth0 down")
