@@ -108,10 +108,20 @@ func (m *mount) link(dir *node, name string, n *node) {
 	dir.children[name] = n
 }
 
+// unlink removes a file, or a folder and its files. Each is named to the kernel, which otherwise
+// keeps one that is still open, with its cached pages, until memory runs short, and so makes us keep it too.
 func (m *mount) unlink(dir *node, name string) {
 	m.mu.Lock()
+	n := dir.children[name]
 	delete(dir.children, name)
+	var inside []string
+	if n != nil {
+		inside = slices.Collect(maps.Keys(n.children))
+	}
 	m.mu.Unlock()
+	for _, child := range inside {
+		m.unlink(n, child)
+	}
 	m.server.EntryNotify(dir.id, name) // fails only if the kernel never knew the name
 }
 
