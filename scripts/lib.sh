@@ -16,6 +16,11 @@ as_root() {
   if ((EUID == 0)); then "$@"; else sudo --preserve-env env "PATH=$PATH" "$@"; fi
 }
 
+# apt_install ARGUMENT... waits for any other apt, such as the upgrades that a new host starts by itself.
+apt_install() {
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends -o DPkg::Lock::Timeout=900 "$@"
+}
+
 # fingerprint prints a short hash of its input.
 fingerprint() {
   cksum | cut -d' ' -f1

@@ -1,14 +1,25 @@
 """The first boot: installing."""
 
+import fcntl
 import subprocess
 
 from appliance import FIRECRACKER, PAYLOAD, SETTINGS, host, installed, main_job, note_variables, show
 
 
 def install(tmp_path, settings):
+    """Installs as if another apt were at work, which ends only once ours waits for it."""
     (tmp_path / "config.toml").write_text(settings)
     command = [PAYLOAD / "scripts/install", "--config", tmp_path / "config.toml", PAYLOAD / "dist/0.0.1.deb"]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    said = ""
+    with open("/var/lib/dpkg/lock-frontend", "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as script:
+            for line in script.stderr:
+                said += line
+                if "Waiting for cache lock" in line:
+                    lock.close()
+            printed = script.stdout.read()
+    return subprocess.CompletedProcess(command, script.returncode, printed, said)
 
 
 def test_a_mistake_in_the_settings_stops_it_before_anything_is_installed(tmp_path):
