@@ -152,7 +152,7 @@ func FuzzScan(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, blob []byte) {
 		table, windows, _, err := scan(bytes.NewReader(blob))
-		if !errors.Is(err, io.EOF) || table.Spans == nil {
+		if !errors.Is(err, io.EOF) || table.Size() == 0 {
 			return
 		}
 		if err := table.Check(); err != nil {
@@ -177,7 +177,7 @@ func FuzzTable(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
 		var table Table
-		if json.Unmarshal(text, &table) != nil || table.Check() != nil || table.Spans == nil {
+		if json.Unmarshal(text, &table) != nil || table.Check() != nil || table.Size() == 0 {
 			return
 		}
 		if data, err := fetch(table, blob, nil, table.Find(table.Size()-1)); err == nil && !bytes.Contains(content, data) && !bytes.Contains(blob, data) {
