@@ -152,7 +152,7 @@ func FuzzScan(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, blob []byte) {
 		table, windows, _, err := scan(bytes.NewReader(blob))
-		if !errors.Is(err, io.EOF) || table.Size() == 0 {
+		if !errors.Is(err, io.EOF) || table.Spans == nil {
 			return
 		}
 		if err := table.Check(); err != nil {
