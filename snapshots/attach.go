@@ -132,7 +132,7 @@ func (s *Store) attach(sl *slot, v *view, disk *stack, machine Machine) error {
 		stateFile: {
 			size:  func() int64 { return int64(len(v.state)) },
 			read:  ignoreCancel(func(p []byte, off int64) error { copy(p, v.state[off:]); return nil }),
-			reads: &s.reads.state,
+			reads: &s.reads.state, cached: true,
 		},
 		memoryOutFile: {size: v.size, write: sl.writeMemory, truncate: sl.truncateMemory},
 		stateOutFile:  {size: sl.stateSize, write: sl.writeState, truncate: sl.truncateState},

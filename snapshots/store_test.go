@@ -320,6 +320,19 @@ func TestRestoresShareOneWarmInode(t *testing.T) {
 	}
 }
 
+// Firecracker reads its state in pieces that start at 32 bytes and double.
+func TestStateThatIsReadInPiecesCostsOneRead(t *testing.T) {
+	f := newFixture(t)
+	id, _ := f.capture(f.restore(""), nil)
+	slot := f.restore(id)
+	for i := range len(id) {
+		f.expect(slot, stateFile, []byte{id[i]}, i)
+	}
+	if reads := f.reads.state.Load(); reads != 1 {
+		t.Errorf("%d reads", reads)
+	}
+}
+
 func TestAVMMCanWriteOnlyWhereItShould(t *testing.T) {
 	f := newFixture(t)
 	slot := f.restore("")
