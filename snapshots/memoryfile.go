@@ -1,6 +1,7 @@
 package snapshots
 
 import (
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -77,7 +78,7 @@ func (f *memoryFile) warm(m *mount, v *view) error {
 		}
 	}
 	// The kernel takes nothing once it has dropped the inode. The guest then faults its pages in.
-	if took, err := f.pushTogether(m, v, parts); !took {
+	if took, err := f.push(m, v, parts); !took {
 		return err
 	}
 	f.pushed = wanted
@@ -92,41 +93,44 @@ func appendRange(parts []extent, start, count uint32) []extent {
 	return append(parts, extent{Start: start, Count: count})
 }
 
-// pushTogether is push, with many reads at once if they may have to wait for the bucket.
-func (f *memoryFile) pushTogether(m *mount, v *view, parts []extent) (took bool, err error) {
-	if !slices.ContainsFunc(v.memory.layers, func(l *layer) bool { return l.far.Size > 0 }) {
-		return f.push(m, v, parts)
+const (
+	// pushStep is few enough blocks to stay in the CPU's cache from the read through the checksum to the copy.
+	pushStep = 64
+	// Local layers are pushed by one worker for each CPU, and those in the bucket by more, since they wait.
+	maxPushers, farPushers = 8, 16
+)
+
+var transfers = sync.Pool{New: func() any { return new([pushStep * BlockSize]byte) }}
+
+func (f *memoryFile) push(m *mount, v *view, parts []extent) (took bool, err error) {
+	var steps []extent
+	for _, part := range parts {
+		for block := part.Start; block < part.end(); block += pushStep {
+			steps = append(steps, extent{Start: block, Count: min(pushStep, part.end()-block)})
+		}
 	}
-	const together = 16
+	workers := min(runtime.GOMAXPROCS(0), maxPushers)
+	if slices.ContainsFunc(v.memory.layers, func(l *layer) bool { return l.far.Size > 0 }) {
+		workers = farPushers
+	}
 	var g errgroup.Group
-	var refused atomic.Bool
-	for some := range slices.Chunk(parts, len(parts)/together+1) {
+	var failed atomic.Bool
+	for share := range slices.Chunk(steps, len(steps)/workers+1) {
 		g.Go(func() error {
-			took, err := f.push(m, v, some)
-			refused.CompareAndSwap(false, !took)
-			return err
+			buf := transfers.Get().(*[pushStep * BlockSize]byte)
+			defer transfers.Put(buf)
+			for _, step := range share {
+				data := buf[:step.Count*BlockSize]
+				if err := v.memory.readWith(data, step.Start, bucket.Try); err != nil || !m.push(f.node, int64(step.Start)*BlockSize, data) {
+					failed.Store(true)
+					return err
+				}
+			}
+			return nil
 		})
 	}
 	err = g.Wait()
-	return !refused.Load(), err
-}
-
-var transfers = sync.Pool{New: func() any { return new([maxTransfer]byte) }}
-
-func (f *memoryFile) push(m *mount, v *view, parts []extent) (took bool, err error) {
-	buf := transfers.Get().(*[maxTransfer]byte)
-	defer transfers.Put(buf)
-	for _, part := range parts {
-		// Small enough to stay in the CPU's cache from the read through the checksum to the copy.
-		const step = 64
-		for block := part.Start; block < part.end(); block += step {
-			data := buf[:min(step, part.end()-block)*BlockSize]
-			if err := v.memory.readWith(data, block, bucket.Try); err != nil || !m.push(f.node, int64(block)*BlockSize, data) {
-				return false, err
-			}
-		}
-	}
-	return true, nil
+	return !failed.Load(), err
 }
 
 // changedBlocks returns the ranges that two stacks do not take from the same place, and their total.
