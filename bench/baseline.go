@@ -195,11 +195,14 @@ func (b *baseline) sample(ctx context.Context, report *Report, pause bool) error
 	if err != nil {
 		return err
 	}
-	slot, err := b.pool.Claim(ctx, "", b.size, "")
+	slot, err := b.pool.Claim(ctx, b.size, "")
 	if err != nil {
 		return err
 	}
 	defer func() { slot.Kill(); <-slot.Released() }()
+	if err := slot.Assign(ctx, "agentenv baseline", func() error { return nil }); err != nil {
+		return err
+	}
 	agent, began := guest.NewClient(slot.Dial), time.Now()
 	if err = slot.Load(ctx, b.size); err == nil {
 		err = agent.Wake(ctx, guest.Wake{})

@@ -194,7 +194,7 @@ func (e *Engine) start(ctx context.Context, description string, a snapshots.Atta
 	defer e.starting.Release(1)
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
-	slot, err := e.pool.Claim(ctx, description, sizeOf(a.Machine), a.Machine.VMMVersion)
+	slot, err := e.pool.Claim(ctx, sizeOf(a.Machine), a.Machine.VMMVersion)
 	if err != nil {
 		return nil, err
 	}
@@ -202,12 +202,15 @@ func (e *Engine) start(ctx context.Context, description string, a snapshots.Atta
 	defer func() { e.pool.Refill(time.Since(claimed)) }()
 	vm := e.newVM(slot)
 	a.Slot = slot.Name
-	if err = then(e.store.Attach(ctx, a), atAttached); err == nil {
-		if err = run(ctx, vm); err != nil {
-			err = slot.Explain(err)
+	if err := slot.Assign(ctx, description, func() error {
+		if err := then(e.store.Attach(ctx, a), atAttached); err != nil {
+			return err
 		}
-	}
-	if err != nil {
+		if err := run(ctx, vm); err != nil {
+			return slot.Explain(err)
+		}
+		return nil
+	}); err != nil {
 		slot.Kill()
 		return nil, fmt.Errorf("start the VM: %w", err)
 	}

@@ -89,11 +89,12 @@ func (e *Engine) takeStandby(ctx context.Context, l Launch) *VM {
 		default:
 		}
 	}()
-	err := cmp.Or(vm.slot.Describe(ctx, l.Description), e.store.Label(ctx, vm.Name(), l.Sandbox), vm.restrict(l.Egress))
-	if err == nil {
-		err = vm.wake(ctx, l)
-	}
-	if err != nil {
+	if err := vm.slot.Assign(ctx, l.Description, func() error {
+		if err := cmp.Or(e.store.Label(ctx, vm.Name(), l.Sandbox), vm.restrict(l.Egress)); err != nil {
+			return err
+		}
+		return vm.wake(ctx, l)
+	}); err != nil {
 		slog.Warn("a VM on standby has failed; restoring another", "error", err)
 		vm.Kill()
 		return nil

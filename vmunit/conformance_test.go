@@ -244,7 +244,7 @@ func conform(b *bench) {
 		}
 	})
 	step("a snapshot that cannot be loaded is an error", func(t *testing.T) {
-		slot := must(b.pool.Claim(ctx, "agentenv test", vmunit.Size{VCPUs: 1, MemoryMiB: 256}, ""))(t)
+		slot := must(b.pool.Claim(ctx, vmunit.Size{VCPUs: 1, MemoryMiB: 256}, ""))(t)
 		b.check(b.store.Attach(ctx, snapshots.Attachment{Slot: slot.Name, Machine: b.machine, WriteOpens: true}))
 		if slot.Load(ctx, vmunit.Size{VCPUs: 1, MemoryMiB: 256}) == nil {
 			t.Error("an empty state was loaded")

@@ -164,9 +164,9 @@ func (p *Pool) all() []*Slot {
 	return slices.Collect(maps.Values(p.slots))
 }
 
-// Claim returns an unused slot, whose unit now has the description and the limits for a VM of that size.
+// Claim returns an unused slot for a VM of a size, to be started through Assign.
 // Its VMM is of the given version, or else the current one.
-func (p *Pool) Claim(ctx context.Context, description string, size Size, version string) (*Slot, error) {
+func (p *Pool) Claim(ctx context.Context, size Size, version string) (*Slot, error) {
 	program, current, err := p.programOf(ctx, version)
 	if err != nil {
 		return nil, err
@@ -183,10 +183,6 @@ func (p *Pool) Claim(ctx context.Context, description string, size Size, version
 		}
 	}
 	s.size, s.overheadMiB = size, program.OverheadMiB
-	if err := s.Describe(ctx, description); err != nil {
-		s.Kill()
-		return nil, fmt.Errorf("claim a slot: %w", err)
-	}
 	return s, nil
 }
 

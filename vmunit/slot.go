@@ -71,9 +71,16 @@ func (s *Slot) Explain(err error) error {
 // PrivateBytes is the memory that the VMM does not share, most of which is what its guest has written.
 func (s *Slot) PrivateBytes() int64 { return s.process.privateBytes() }
 
-// Describe changes what a claimed slot's unit is called.
-func (s *Slot) Describe(ctx context.Context, description string) error {
-	return s.pool.Supervisor.claimVM(ctx, s.Name, description, s.size, s.overheadMiB)
+// Assign gives a claimed slot's unit its description and its limits while start runs, and waits for both.
+// systemd takes longer over that than all the rest of our work. Meanwhile a guest is bounded by its own RAM and CPUs.
+func (s *Slot) Assign(ctx context.Context, description string, start func() error) error {
+	assigned := make(chan error, 1)
+	go func() { assigned <- s.pool.Supervisor.claimVM(ctx, s.Name, description, s.size, s.overheadMiB) }()
+	failed := start()
+	if err := <-assigned; err != nil && failed == nil {
+		return fmt.Errorf("set the limits of the VM's unit: %w", err)
+	}
+	return failed
 }
 
 // SetEgress replaces the policy on where the guest may send.
