@@ -9,8 +9,8 @@ from pathlib import Path
 from harness import PATIENCE, Server
 
 ROLES = ("admin", "store", "images")
-# Idle connections come and go, and each has a descriptor and up to three goroutines.
-SLACK = {"descriptors": 40, "goroutines": 100}
+# Idle connections come and go, and each has a descriptor and up to three goroutines. Heaps have bounded caches.
+SLACK = {"descriptors": 40, "goroutines": 100, "heap": 16 << 20}
 
 
 def census(server: Server) -> dict[str, int]:
@@ -39,6 +39,7 @@ def census(server: Server) -> dict[str, int]:
         counts[f"{role} descriptors"] = len(held)
         counts[f"{role} deleted files"] = sum(path.endswith("(deleted)") for path in held)
         counts[f"{role} goroutines"] = server.call(role, "/v1/about", {})["goroutines"]
+        counts[f"{role} heap"] = server.call(role, "/v1/heap", {})
     counts["admin descriptors"] -= 2 * idle
     counts["admin goroutines"] -= 2 * idle
     for folder in ("snapshots", "images"):

@@ -43,8 +43,10 @@ func helperCommand(use, short string, run func(*cobra.Command, *settings.Setting
 
 func noSettings(*cobra.Command, []string) {}
 
-// aboutCall asks a helper for its about.
-const aboutCall = "/v1/about"
+const (
+	aboutCall = "/v1/about"
+	heapCall  = "/v1/heap"
+)
 
 type about struct {
 	Release string `json:"release"`
@@ -59,10 +61,20 @@ func askAbout(ctx context.Context, s *settings.Settings, role string) (about, er
 	return localrpc.Call[about](ctx, client, aboutCall, localrpc.None{})
 }
 
+// liveHeap is for finding leaks. It collects twice, since pools outlast one collection.
+func liveHeap(localrpc.None) (uint64, error) {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return stats.HeapAlloc, nil
+}
+
 // withAbout adds the calls that the local socket of each of our services has.
 func withAbout(s *settings.Settings, h http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	localrpc.Query(mux, aboutCall, func(localrpc.None) (about, error) { return about{version, s.DataDir, runtime.NumGoroutine()}, nil })
+	localrpc.Query(mux, heapCall, liveHeap)
 	fault.Serve(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// Not through the mux, which would clean the paths of traffic for a sandbox.
