@@ -5,11 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log"
 	"log/slog"
-	"net/http"
-	"strings"
-	"sync"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
@@ -113,11 +109,11 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 	}
 	api := httpapi.New(s.config)
 	admin, public := newHTTPServer(withAbout(s.settings, api.Admin())), newHTTPServer(api.Public())
-	failed, servers := sockets.serve(admin, public), []*http.Server{public, admin}
+	failed, servers := sockets.serve(admin, public), []*httpServer{public, admin}
 	if s.peers != nil {
 		peers := newHTTPServer(api.Peers())
 		peers.MaxHeaderBytes += 4 << 10 // for what a gateway adds
-		go func() { failed <- peers.Serve(s.peers) }()
+		peers.start(s.peers, failed)
 		servers = append(servers, peers)
 	}
 	ready()
@@ -127,21 +123,14 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 		err = fmt.Errorf("accept connections: %w", err)
 	}
 
+	stopAccepting(servers...)
 	finishing, cancel := context.WithTimeout(context.Background(), controlGrace)
 	defer cancel()
 	time.AfterFunc(streamGrace, func() {
 		<-api.Settled()
 		time.AfterFunc(streamGrace/10, cancel) // the last answers are still being sent
 	})
-	var wg sync.WaitGroup
-	for _, server := range servers {
-		wg.Go(func() {
-			if server.Shutdown(finishing) != nil {
-				_ = server.Close()
-			}
-		})
-	}
-	wg.Wait()
+	shutDown(finishing, servers...)
 	// Without systemd nothing would bring the server back, or enforce deadlines meanwhile.
 	if !s.systemd {
 		err = errors.Join(err, s.config.Sandboxes.PauseAll(context.Background()))
@@ -149,30 +138,4 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 	}
 	s.close()
 	return err
-}
-
-func newHTTPServer(h http.Handler) *http.Server {
-	return &http.Server{
-		Handler: h, ReadHeaderTimeout: 30 * time.Second, MaxHeaderBytes: 64 << 10, ConnContext: httpapi.WithConnection,
-		// One upload that its guest does not read must leave room for the connection's other streams.
-		HTTP2: &http.HTTP2Config{
-			MaxConcurrentStreams: 1000, MaxReceiveBufferPerStream: 256 << 10, MaxReceiveBufferPerConnection: 4<<20 - 1, MaxReadFrameSize: 64 << 10,
-			SendPingTimeout: 2 * time.Minute, WriteByteTimeout: 10 * time.Minute,
-		},
-		// Longer than the SDKs keep an idle connection, so that they never write to one that we have closed.
-		IdleTimeout: 620 * time.Second,
-		ErrorLog:    log.New(serverErrors{}, "", 0),
-	}
-}
-
-// serverErrors keeps what any stranger can cause, such as a failed handshake, out of the usual log.
-type serverErrors struct{}
-
-func (serverErrors) Write(p []byte) (int, error) {
-	text, level := strings.TrimSpace(string(p)), slog.LevelDebug
-	if strings.Contains(text, "panic") || strings.Contains(text, "Accept error") {
-		level = slog.LevelWarn
-	}
-	slog.Log(context.Background(), level, text)
-	return len(p), nil
 }

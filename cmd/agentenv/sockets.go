@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"path/filepath"
 	"slices"
 	"time"
@@ -113,14 +112,18 @@ func (s *sockets) refuse(ctx context.Context, cause error) {
 	case <-ctx.Done():
 	case <-time.After(refusalTime):
 	}
+	stopAccepting(admin, public)
+	finishing, cancel := context.WithTimeout(context.Background(), streamGrace)
+	defer cancel()
+	shutDown(finishing, admin, public)
 }
 
 // serve starts answering. The result reports a socket that fails.
-func (s *sockets) serve(admin, public *http.Server) chan error {
+func (s *sockets) serve(admin, public *httpServer) chan error {
 	failed := make(chan error, len(s.public)+2)
-	go func() { failed <- admin.Serve(s.admin) }()
+	admin.start(s.admin, failed)
 	for _, l := range s.public {
-		go func() { failed <- public.Serve(l) }()
+		public.start(l, failed)
 	}
 	return failed
 }
