@@ -156,9 +156,9 @@ func (p *process) signal(ctx context.Context, sig syscall.Signal) error {
 	if err := syscall.Kill(p.info.PID, sig); err != nil || sig != syscall.SIGKILL {
 		return err
 	}
-	// Callers expect the PID to be gone when the answer comes.
+	// Callers expect the PID to be gone when the answer comes, from the list too.
 	select {
-	case <-p.reaped:
+	case <-p.ended:
 	case <-ctx.Done():
 	case <-time.After(5 * time.Second):
 	}
