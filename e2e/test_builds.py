@@ -76,6 +76,7 @@ def test_start_and_ready_commands_pass_to_a_derived_template(server, small):
         build(Template().from_image(small).set_start_cmd("echo no good >&2; exit 3", "false"), "app")
 
 
+@pytest.mark.slow
 def test_only_what_has_changed_runs_again(server, small):
     def recipe(last):
         steps = Template().from_image(small)
@@ -204,6 +205,7 @@ def test_uploads_and_recipes_are_checked(server):
     assert server.request("POST", "/v3/templates", {"name": "app", "maxCpuCount": 8}).status == 400
 
 
+@pytest.mark.slow
 def test_the_step_cache_is_bounded_and_goes_with_its_templates(server, small, tmp_path):
     def recipe(n):
         (tmp_path / "data").write_bytes(random.Random(n).randbytes(4 * MIB))

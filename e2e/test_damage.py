@@ -58,6 +58,7 @@ def test_damage_to_a_paused_sandbox_is_named_and_never_run(server, damage):
     assert (findings(server), sh(bystander.connect(), "echo fine")) == ([], "fine")
 
 
+@pytest.mark.slow
 def test_fsck_repairs_only_what_can_be_made_again():
     with own_server() as server:
         sandbox = server.create(metadata={"mark": "find me"})

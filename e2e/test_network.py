@@ -86,6 +86,7 @@ def test_egress_rules_hold_for_a_vm_from_a_pool(server):
         assert fetch(server.create(network={"deny_out": [OTHER]}), [PUBLIC, OTHER]) == [HOST, "-"]
 
 
+@pytest.mark.slow
 def test_domains_hold_through_updates_pauses_forks_and_restarts(server):
     def reaches(sandbox):
         urls = ["http://one.test/", "https://one.test/", "https://a.b.wild.test/", "http://two.test/"]

@@ -43,6 +43,7 @@ def test_starting_from_the_disk_alone(server, way):
     assert sh(fresh.connect(), "cat /dev/shm/kept file").split() == ["again", "unsynced"]
 
 
+@pytest.mark.slow
 def test_a_guest_that_does_not_answer():
     with own_server("sandbox.guest_timeout_seconds = 10") as server:
         sandbox = server.create()
