@@ -142,24 +142,30 @@ func (r *runner) burst() error {
 	})
 }
 
-// cold drops the server's own files from the page cache, and leaves the rest of the host's alone.
+// dropCache takes the files of some of the server's folders out of the page cache, and leaves the rest of the host's alone.
+func (t *steps) dropCache(dirs ...string) {
+	t.do(t.settle)
+	for _, dir := range dirs {
+		paths, _ := filepath.Glob(filepath.Join(dir, "*"))
+		for _, path := range paths {
+			if f, err := os.Open(path); err == nil { // else it has just been collected
+				t.do(func() error { return unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED) })
+				_ = f.Close()
+			}
+		}
+	}
+}
+
 func (r *runner) cold() error {
+	const name = "resume with the cache dropped"
 	t := r.steps()
 	s, _ := t.create(nil)
 	t.first(s)
+	defer r.compare(name+toOutput, bareStart+toOutput)
 	return t.rounds(r.Rounds, func() {
 		t.act(s, "pause")
-		t.do(r.settle)
-		for _, dir := range []string{r.Store.ViewsDir(), filepath.Join(r.DataDir, "snapshots", "layers")} {
-			paths, _ := filepath.Glob(filepath.Join(dir, "*"))
-			for _, path := range paths {
-				if f, err := os.Open(path); err == nil { // else it has just been collected
-					t.do(func() error { return unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED) })
-					_ = f.Close()
-				}
-			}
-		}
-		t.resume("resume with the cache dropped", s)
+		t.dropCache(r.Store.ViewsDir(), filepath.Join(r.DataDir, "snapshots", "layers"))
+		t.resume(name, s)
 	})
 }
 

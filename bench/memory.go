@@ -38,6 +38,8 @@ func (r *runner) memory() error {
 		t.first(s)
 		t.act(s, "pause")
 	}
+	// Or their working sets, which a pause leaves cached, would not be counted.
+	t.dropCache(r.Store.ViewsDir())
 	before, _ = t.used()
 	for _, s := range children {
 		t.act(s, "connect")

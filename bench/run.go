@@ -220,11 +220,12 @@ func (r *runner) first(s httpapi.Connection) (split, error) {
 	return took, err
 }
 
-// settle waits until the slots of the VMs that have ended are gone and replaced, so that no sample pays for the one before.
+// settle waits until the slots of the VMs that have ended are gone and replaced, and the paused ones are warm,
+// so that no sample pays for the one before.
 func (r *runner) settle() error {
 	for {
 		status, err := r.status()
-		if err != nil || status.Slots.Idle >= status.Slots.Wanted && status.Slots.Busy <= status.Running+status.Standby {
+		if err != nil || status.Slots.Idle >= status.Slots.Wanted && status.Slots.Busy <= status.Running+status.Standby && status.Warming == 0 {
 			time.Sleep(50 * time.Millisecond)
 			return err
 		}

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,18 @@ def resuming(case, role, _):
         SERVER.request("POST", case.path + "/connect", {"timeout": 3600})
 
 
+def resuming_cold(case, role, _):
+    """On a new store, which has nothing of the pause open or cached."""
+    case.pause()
+    SERVER.cached_memories()
+    pid = SERVER.pid_of("store")
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not Path(f"/proc/{pid}/fd/0").exists(), "the store has died")
+    SERVER.await_services()
+    with case.armed(role):
+        SERVER.request("POST", case.path + "/connect", {"timeout": 3600})
+
+
 def collecting(case, role, _):
     """Of a snapshot that shares layers with the sandbox, and has one of its own."""
     (child,) = case.sandbox.fork(count=1, **SERVER.options)
@@ -148,7 +161,7 @@ SCENARIOS = {
     "layer": ("store", pausing),
     "manifest": ("store", pausing),
     "restore": ("admin", resuming),
-    "view": ("store", resuming),
+    "view": ("store", resuming_cold),
     "gc": ("admin", collecting),
     "delete": ("store", collecting),
     "compact": ("store", compacting),
@@ -173,6 +186,16 @@ def test_a_fault_loses_nothing(point, fault, template, baseline, bare_registry):
     finally:
         SERVER.await_services()
         SERVER.kill_all()
+    expect_no_leak(SERVER, baseline)
+
+
+@pytest.mark.parametrize("fault", ["kill", "error"])
+def test_a_fault_in_the_warming_after_a_pause_loses_nothing(fault, template, baseline):
+    case = Case("view.warm", fault == "kill", template)
+    with case.armed("store"):
+        case.pause()
+    case.expect_nothing_lost()
+    SERVER.kill_all()
     expect_no_leak(SERVER, baseline)
 
 

@@ -136,6 +136,11 @@ class Server:
     def fuse_reads(self) -> int:
         return sum(self.status()["store"]["fuseReads"].values())
 
+    def cached_memories(self) -> list[Path]:
+        """The memory files that the store has open, once it has warmed those of the paused sandboxes."""
+        eventually(lambda: self.status()["warming"] == 0, "the paused sandboxes are warm")
+        return list((self.data_dir.parent / "run/vms/.views").iterdir())
+
     def connect(self, role: str) -> socket.socket:
         conn = socket.socket(socket.AF_UNIX)
         try:

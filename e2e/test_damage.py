@@ -1,5 +1,6 @@
 """Damaged files and full disks."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -35,6 +36,9 @@ def test_damage_to_a_paused_sandbox_is_named_and_never_run(server, damage):
     sandbox.pause()
     bystander.pause()
     eventually(lambda: server.status()["slots"]["busy"] == 0, "the VMs are gone")
+    for path in server.cached_memories():  # or a good copy of the block could still be there
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     name = max(server.layers().keys() - before.keys(), key=server.layers().get)
     layer = server.data_dir / "snapshots/layers" / name
     if damage == "missing":

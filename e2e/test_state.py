@@ -1,7 +1,9 @@
 """Faults that sandboxes which pause and fork are prone to. TEST_FULL=1 runs each at its full count."""
 
 import contextlib
+import ctypes
 import hashlib
+import mmap
 import os
 import signal
 import statistics
@@ -276,6 +278,24 @@ def test_a_small_change_is_stored_small_and_resumes_warm(server, sandbox):
     assert all(MIB < size < 16 * MIB for size in stored)
     # The median, since a host may reclaim its page cache at any moment.
     assert statistics.median(reads) < 30
+
+
+def cached_bytes(path):
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping:
+        pages = ctypes.create_string_buffer(len(mapping) // mmap.PAGESIZE)
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(mapping)))
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(mapping)), pages) == 0
+        return sum(page & 1 for page in pages.raw) * mmap.PAGESIZE
+
+
+@pytest.mark.firecracker
+def test_a_first_pause_is_warmed_before_its_resume(server, sandbox):
+    before = set(server.cached_memories())
+    sandbox.pause()
+    (memory,) = set(server.cached_memories()) - before
+    assert cached_bytes(memory) > 16 * MIB
+    assert sh(sandbox.connect(), "echo back") == "back"
+    assert set(server.cached_memories()) - before == {memory}
 
 
 @pytest.mark.slow

@@ -42,6 +42,8 @@ type Status struct {
 	SetUp      bool   `json:"setUp"`
 	Running    int    `json:"running"`
 	Paused     int    `json:"paused"`
+	// Warming counts the paused sandboxes that are being readied for their resume.
+	Warming int `json:"warming"`
 	// Pools is how many restored VMs are wanted of each template, and Standby how many there are in all.
 	Pools   map[string]int  `json:"pools,omitempty"`
 	Standby int             `json:"standby"`

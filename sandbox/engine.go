@@ -242,6 +242,14 @@ func (e *Engine) Sync(ctx context.Context, snapshot string) error {
 	return then(e.store.Sync(ctx, snapshot), atSynced)
 }
 
+func (e *Engine) warm(ctx context.Context, snapshot string) error {
+	identity, err := e.Identity(ctx)
+	if err != nil {
+		return err
+	}
+	return e.store.Prepare(ctx, snapshots.Attachment{Snapshot: snapshot, WriteOpens: identity.Emulated})
+}
+
 // Shares measures the disk space of snapshots.
 func (e *Engine) Shares(ctx context.Context, list []string) ([]snapshots.Share, error) {
 	return e.store.Shares(ctx, list)

@@ -37,6 +37,7 @@ type fakeEngine struct {
 	failures int // per hundred calls
 	vms      []*fakeVM
 	synced   map[string]bool // by snapshot, of those that exist
+	warmed   []string
 	// gate, if set, is called inside each capture.
 	gate func()
 }
@@ -99,6 +100,13 @@ func (f *fakeEngine) Sync(_ context.Context, snapshot string) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.synced[snapshot] = true
+	return nil
+}
+
+func (f *fakeEngine) warm(_ context.Context, snapshot string) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.warmed = append(f.warmed, snapshot)
 	return nil
 }
 

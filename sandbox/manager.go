@@ -19,6 +19,7 @@ type engine interface {
 	// adopt returns the VM that an earlier process left in a slot, or why it is gone.
 	adopt(slot string) (machine, error)
 	Sync(ctx context.Context, snapshot string) error
+	warm(ctx context.Context, snapshot string) error
 }
 
 type machine interface {
@@ -54,6 +55,7 @@ type Manager struct {
 	collector *Collector
 	admission admission
 	saves     chan struct{}
+	warming   warming
 
 	stopping chan struct{}  // closed by Close
 	work     sync.WaitGroup // operations, and the watchers of VMs

@@ -150,7 +150,14 @@ type PauseOptions struct {
 
 // Pause stores a sandbox and ends its VM. It returns once the sandbox is on disk. If it fails, the sandbox runs on.
 func (m *Manager) Pause(ctx context.Context, id string, o PauseOptions) error {
-	return m.on(ctx, id, pause, func(ctx context.Context, e *entry) error { return m.pause(ctx, e, o) })
+	return m.on(ctx, id, pause, func(ctx context.Context, e *entry) error {
+		vm := e.vm
+		err := m.pause(ctx, e, o)
+		if err == nil && !o.DiskOnly && !o.interrupt {
+			m.warmAfter(vm, id, e.record.Snapshot)
+		}
+		return err
+	})
 }
 
 func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err error) {

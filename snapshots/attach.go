@@ -1,12 +1,6 @@
 package snapshots
 
-import (
-	"time"
-
-	"agentenv/internal/localrpc"
-)
-
-const settleLimit = 50 * time.Millisecond
+import "agentenv/internal/localrpc"
 
 // Attachment says what a slot's VM is made of.
 type Attachment struct {
@@ -65,44 +59,14 @@ func (s *Store) openDisk(v *view, other string) (*stack, error) {
 }
 
 func (s *Store) useView(a Attachment) (*view, error) {
-	if a.Snapshot == "" {
-		v, err := s.openView(manifest{Machine: a.Machine}, nil, nil)
-		if err == nil {
-			v.file = s.newMemoryFile(v, a.WriteOpens)
-		}
-		return v, err
+	if a.Snapshot != "" {
+		return s.useViewOf(a.Snapshot, a.WriteOpens)
 	}
-	s.awaitSettled(a.Snapshot)
-	snap, err := s.lockSnapshot(a.Snapshot)
-	if err != nil {
-		return nil, err
+	v, err := s.openView(manifest{Machine: a.Machine}, nil, nil)
+	if err == nil {
+		v.file = s.newMemoryFile(v, a.WriteOpens)
 	}
-	defer snap.mu.Unlock()
-	if snap.machine.DiskOnly {
-		return nil, localrpc.Invalid("snapshot %s has no memory", snap.id)
-	}
-	if snap.view == nil {
-		if snap.view, err = s.openViewOf(snap); err != nil {
-			return nil, err
-		}
-		snap.view.file = s.newMemoryFile(snap.view, a.WriteOpens)
-		s.vms.link(s.views, snap.view.file.name, snap.view.file.node)
-	}
-	snap.view.users.Add(1)
-	return snap.view, nil
-}
-
-// awaitSettled lets a resume that follows its pause at once get the inode which that is about to pass on.
-func (s *Store) awaitSettled(id string) {
-	s.mu.Lock()
-	snap := s.snapshots[id]
-	s.mu.Unlock()
-	if snap != nil && snap.settled != nil {
-		select {
-		case <-snap.settled:
-		case <-time.After(settleLimit):
-		}
-	}
+	return v, err
 }
 
 func (s *Store) attach(sl *slot, v *view, disk *stack, machine Machine) error {

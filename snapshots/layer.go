@@ -67,7 +67,7 @@ type layer struct {
 	mu      sync.Mutex
 	opens   int  // stacks that read it
 	durable bool // until then the index exists only in memory, so the layer stays loaded
-	// checked is the time of modification with which all its blocks were last found whole.
+	// checked is the time of modification with which its file was last written or accepted.
 	checked time.Time
 	// These are set while the layer is loaded. A holder of an open reads them without the lock.
 	file    *os.File
@@ -193,12 +193,32 @@ func (l *layer) load(thorough bool) error {
 	for i := range l.sums {
 		l.sums[i] = next()
 	}
-	if modified := info.ModTime(); thorough || !isStub && !modified.Equal(time.Unix(h.Sealed, 0)) && !modified.Equal(l.checked) {
+	modified := info.ModTime()
+	if thorough || !isStub && !modified.Equal(time.Unix(h.Sealed, 0)) && !modified.Equal(l.checked) {
 		if err := l.eachPart(func([]byte, uint32) error { return nil }); err != nil {
 			return err
 		}
-		l.checked = modified
 	}
+	l.checked = modified
+	return nil
+}
+
+// checkIfTouched finds in a layer that has stayed loaded the damage that loading it would.
+func (l *layer) checkIfTouched() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.file == nil || !l.durable {
+		return nil
+	}
+	if info, err := os.Stat(l.path); err == nil && info.ModTime().Equal(l.checked) {
+		return nil
+	}
+	again := &layer{id: l.id, path: l.path, reader: l.reader}
+	if err := again.open(); err != nil {
+		return err
+	}
+	again.unloadLocked()
+	l.checked = again.checked
 	return nil
 }
 
@@ -233,7 +253,8 @@ func (l *layer) persist() error {
 			return fmt.Errorf("write layer %s again: %w", l.id, err)
 		}
 	}
-	if err := durable.Step(atLayerIndex, l.writeIndex); err != nil {
+	sealed := time.Unix(time.Now().Unix()-1, 0) // in the past, so that no later write can leave the same time
+	if err := durable.Step(atLayerIndex, func() error { return l.writeIndex(sealed) }); err != nil {
 		return fmt.Errorf("write layer %s: %w", l.id, err)
 	}
 	if err := durable.Sync(atLayerSync, l.file); err != nil {
@@ -242,14 +263,14 @@ func (l *layer) persist() error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.durable = true
+	l.durable, l.checked = true, sealed
 	if l.opens == 0 {
 		l.unloadLocked()
 	}
 	return nil
 }
 
-func (l *layer) writeIndex() error {
+func (l *layer) writeIndex(sealed time.Time) error {
 	le := binary.LittleEndian
 	index := make([]byte, 0, len(l.extents)*12+len(l.sums)*4)
 	for _, e := range l.extents {
@@ -258,8 +279,7 @@ func (l *layer) writeIndex() error {
 	for _, sum := range l.sums {
 		index = le.AppendUint32(index, sum)
 	}
-	sealed := time.Now().Unix() - 1 // in the past, so that no later write can leave the same time
-	h := layerHeader{layerMagic, layerVersion, uint32(len(l.extents)), uint32(len(l.sums)), l.indexSum(index), sealed}
+	h := layerHeader{layerMagic, layerVersion, uint32(len(l.extents)), uint32(len(l.sums)), l.indexSum(index), sealed.Unix()}
 	var header bytes.Buffer
 	if err := binary.Write(&header, le, h); err != nil {
 		return err
@@ -274,5 +294,5 @@ func (l *layer) writeIndex() error {
 	if err := l.file.Truncate(blockOffset(h.Blocks) + int64(len(index))); err != nil {
 		return err
 	}
-	return os.Chtimes(l.path, time.Time{}, time.Unix(sealed, 0))
+	return os.Chtimes(l.path, time.Time{}, sealed)
 }

@@ -183,7 +183,7 @@ func (s *Store) inherit(snap *snapshot, from *view) {
 		return
 	}
 	f := from.file
-	old.view = nil
+	s.setViewLocked(old, nil)
 	s.releaseView(from)
 	// First, so that a page which a late read brings in is either new or overwritten.
 	f.view.Store(v)
@@ -192,5 +192,6 @@ func (s *Store) inherit(snap *snapshot, from *view) {
 		s.releaseView(v)
 		return
 	}
-	v.file, snap.view = f, v
+	v.file = f
+	s.setViewLocked(snap, v)
 }

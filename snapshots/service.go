@@ -29,6 +29,8 @@ const (
 	callAbort     = "/v1/captures/abort"
 	callCommit    = "/v1/captures/commit"
 	callSync      = "/v1/snapshots/sync"
+	callPrepare   = "/v1/snapshots/prepare"
+	callWarmAhead = "/v1/snapshots/warm"
 	callDescribe  = "/v1/snapshots/describe"
 	callDelete    = "/v1/snapshots/delete"
 	callShares    = "/v1/snapshots/shares"
@@ -55,6 +57,8 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Command(mux, callAbort, s.AbortCapture)
 	localrpc.Query(mux, callCommit, s.CommitCapture)
 	localrpc.Query(mux, callSync, s.timedSync)
+	localrpc.Query(mux, callPrepare, s.Prepare)
+	localrpc.Command(mux, callWarmAhead, s.WarmPrepared)
 	localrpc.Query(mux, callDescribe, s.Describe)
 	localrpc.Command(mux, callDelete, s.Delete)
 	localrpc.Query(mux, callExport, s.Export)
@@ -118,6 +122,18 @@ func (c *Client) Attach(ctx context.Context, a Attachment) error {
 		return err
 	}
 	return c.rpc.Do(ctx, callWarm, a.Slot)
+}
+
+// Prepare calls Store.Prepare, then warms the cache.
+func (c *Client) Prepare(ctx context.Context, a Attachment) error {
+	name, err := localrpc.Call[string](ctx, c.rpc, callPrepare, a)
+	if err == nil {
+		_, err = os.Stat(filepath.Join(c.ViewsDir(), name))
+	}
+	if err != nil {
+		return err
+	}
+	return c.rpc.Do(ctx, callWarmAhead, a.Snapshot)
 }
 
 // ViewsDir has the memory of each snapshot that is open.

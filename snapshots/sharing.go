@@ -98,7 +98,7 @@ func (s *Store) Evict(files map[string]bucket.File) (err error) {
 	snapshots, _ := s.contents()
 	for _, snap := range snapshots {
 		snap.mu.Lock()
-		if snap.view != nil && snap.view.users.Load() == 1 && slices.ContainsFunc(slices.Concat(snap.memory, snap.disk), listed) {
+		if snap.view != nil && snap.view.idle() && slices.ContainsFunc(slices.Concat(snap.memory, snap.disk), listed) {
 			s.dropViewLocked(snap)
 		}
 		snap.mu.Unlock()

@@ -116,6 +116,7 @@ func (s *Store) CloseSlot(name string) {
 			close(paused.settled)
 		}
 		s.releaseView(v)
+		s.trimViews()
 	}
 	s.vms.unlink(s.vms.root, name)
 	s.images.mount.unlink(s.images.mount.root, name)

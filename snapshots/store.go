@@ -41,15 +41,18 @@ type Store struct {
 
 	reads    struct{ memory, disk, state atomic.Int64 }
 	captures atomic.Int64
+	uses     atomic.Int64 // a clock for the order in which views were used
 
-	space       *space
-	compactor   compactor
-	consoleRate *rate.Limiter
-	adopting    sync.Mutex
+	space        *space
+	compactor    compactor
+	consoleRate  *rate.Limiter
+	adopting     sync.Mutex
+	maxIdleViews int
 
 	mu        sync.Mutex
 	snapshots map[string]*snapshot
 	slots     map[string]*slot
+	open      map[*view]*snapshot // those that have a view
 }
 
 // snapshot is a manifest's place in the store. It holds its layers.
@@ -65,7 +68,7 @@ type snapshot struct {
 	// maybe has merged layers that its manifest may name after a rewrite that failed.
 	maybe    []*layer
 	unsynced *manifest // nil once the manifest is on disk
-	view     *view     // nil until the first restore
+	view     *view     // nil unless it has been used lately
 	deleted  bool
 }
 
@@ -77,9 +80,11 @@ func Open(dir, mountDir string, images ImageReader) (*Store, error) {
 		space:     &space{dir: filepath.Join(dir, "layers"), patience: roomPatience},
 		snapshots: map[string]*snapshot{},
 		slots:     map[string]*slot{},
+		open:      map[*view]*snapshot{},
 
-		compactor:   compactor{signal: make(chan struct{}, 1), stop: func() {}},
-		consoleRate: rate.NewLimiter(allLinesPerSecond, allLineBurst),
+		compactor:    compactor{signal: make(chan struct{}, 1), stop: func() {}},
+		consoleRate:  rate.NewLimiter(allLinesPerSecond, allLineBurst),
+		maxIdleViews: affordableIdleViews(),
 	}
 	if err := s.load(); err != nil {
 		return nil, err
@@ -223,14 +228,6 @@ func (s *Store) Delete(id string) error {
 	s.dropViewLocked(snap)
 	s.layers.release(slices.Concat(snap.memory, snap.disk, snap.maybe)...)
 	return nil
-}
-
-func (s *Store) dropViewLocked(snap *snapshot) {
-	if snap.view != nil {
-		s.vms.unlink(s.views, snap.view.file.name)
-		s.releaseView(snap.view)
-		snap.view = nil
-	}
 }
 
 // Describe returns what a snapshot was taken of.

@@ -60,6 +60,7 @@ func (f *fixture) must(err error) {
 func (f *fixture) open() {
 	store, err := Open(f.dataDir, f.mountDir, letters{})
 	if err == nil {
+		store.maxIdleViews = 2
 		store.StartCompactor()
 	}
 	f.must(err)
@@ -212,6 +213,8 @@ func TestAgainstAModel(t *testing.T) {
 					if synced[id] = r.IntN(2) == 0; synced[id] {
 						f.must(f.Sync(id))
 					}
+				case op < 88 && haveSnapshot:
+					f.prepare(id)
 				case op < 97 && haveSnapshot:
 					f.must(f.Delete(id))
 					delete(snapshots, id)

@@ -16,8 +16,9 @@ type view struct {
 	hot          workingSet
 	file         *memoryFile
 	// owner is set for the view of a pause, which only one sandbox is expected to use.
-	owner *snapshot
-	users atomic.Int32 // slots, and the snapshot while it exists
+	owner   *snapshot
+	users   atomic.Int32 // slots, and the snapshot while it keeps the view
+	lastUse atomic.Int64 // by Store.uses
 
 	// reading keeps the layers open for a read that outlasts the last VM.
 	reading sync.RWMutex
@@ -27,6 +28,9 @@ type view struct {
 }
 
 func (v *view) size() int64 { return int64(v.machine.MemoryMiB) << 20 }
+
+// idle reports whether only its snapshot has the view.
+func (v *view) idle() bool { return v.users.Load() == 1 }
 
 // read serves a page fault that the cache could not.
 func (v *view) read(p []byte, off int64) error {
@@ -66,6 +70,7 @@ func (s *Store) openView(m manifest, memory, disk []*layer) (*view, error) {
 		return nil, fmt.Errorf("open disk: %w", err)
 	}
 	v.users.Store(1)
+	v.lastUse.Store(s.uses.Add(1))
 	return v, nil
 }
 
@@ -97,6 +102,7 @@ func (s *Store) explainTo(v *view, err error) error {
 }
 
 func (s *Store) releaseView(v *view) {
+	v.lastUse.Store(s.uses.Add(1))
 	if v.users.Add(-1) == 0 {
 		v.reading.Lock()
 		defer v.reading.Unlock()

@@ -35,7 +35,7 @@ func (s *server) alive() (summary string, err error) {
 func (s *server) status(ctx context.Context) (status httpapi.Status, err error) {
 	status = httpapi.Status{
 		PID: os.Getpid(), Release: version, Listen: s.listen, Domain: s.settings.TLS.Domain, Supervisor: s.supervisor.Name(), SetUp: s.config.Launcher.Installed(),
-		Running: s.count(sandbox.Running), Paused: s.count(sandbox.Paused), Slots: s.pool.Usage(),
+		Running: s.count(sandbox.Running), Paused: s.count(sandbox.Paused), Warming: s.config.Sandboxes.Warming(), Slots: s.pool.Usage(),
 		Pools: s.config.Templates.Pools(), Standby: s.engine.Standing(),
 	}
 	if status.VMM, err = s.pool.Probe(ctx); err != nil {
