@@ -38,6 +38,9 @@ demo:
 test: lint test-go test-e2e
 	$(MAKE) --no-print-directory soak MINUTES=1
 
+# As build has them, so that the dependencies are compiled once for both.
+lint: export CGO_ENABLED := 0
+lint: export GOFLAGS += -trimpath
 lint: deps
 	go vet ./...
 	golangci-lint run
