@@ -79,12 +79,14 @@ class S3(Daemon):
         (work / "s3.key").write_text("hunter2\n")
         (work / "s3").mkdir()
         command = (
-            f"weed -logtostderr server -dir={work}/s3 -ip={HUB} -master.telemetry=false -master.peers=none"
+            f"-logtostderr server -dir={work}/s3 -ip={HUB} -master.telemetry=false -master.peers=none"
             f" -master.volumeSizeLimitMB=4096 -volume.max=64 -volume.minFreeSpace=0 -volume.port=8380"
             f" -filer.localSocket={work}/filer.sock -s3.localSocket={work}/s3.sock -s3 -s3.port.iceberg=0"
             f" -s3.port={S3_PORT} -s3.config={work}/s3.json -s3.cert.file={work}/hub.pem -s3.key.file={work}/hub.key"
         )
-        super().__init__(work / "s3.log", *command.split())
+        # Its parts meet at fixed paths in /tmp, where two stores would mix. The program may be under /tmp too.
+        apart = 'exec 3<"$(command -v weed)" && mount -t tmpfs tmp /tmp && exec /proc/self/fd/3 "$@"'
+        super().__init__(work / "s3.log", "sh", "-c", apart, "weed", *command.split())
 
     def curl(self, method: str, path: str, *more: str) -> subprocess.CompletedProcess[str]:
         login = "curl -sf -m 20 --cacert ca.pem --aws-sigv4 aws:amz:us-east-1:s3 --user tester:hunter2"
