@@ -246,6 +246,7 @@ def test_a_minority_with_etcd_takes_nothing_that_runs(nodes):
     for node in (a, b):
         node.cut(ETCD_PORT)
     await_state(c, sandbox, "lost")
+    eventually(lambda: states(c)["b"] == "lost", "c would not pass the request to b")
     assert "may still be running on a" in c.run("rollback", sandbox.sandbox_id).stderr
     assert traffic(a, sandbox) == 204
 
