@@ -99,7 +99,8 @@ def resuming_cold(case, role, _):
     eventually(lambda: not Path(f"/proc/{pid}/fd/0").exists(), "the store has died")
     SERVER.await_services()
     with case.armed(role):
-        SERVER.request("POST", case.path + "/connect", {"timeout": 3600})
+        # Shown if the resume ends before it reaches the fault.
+        print(SERVER.request("POST", case.path + "/connect", {"timeout": 3600}).body)
 
 
 def collecting(case, role, _):

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -17,6 +18,7 @@ import (
 	"agentenv/guest/envd"
 	"agentenv/guest/kernel"
 	"agentenv/internal/ids"
+	"agentenv/internal/localrpc"
 	"agentenv/sandbox"
 	"agentenv/settings"
 	"agentenv/snapshots"
@@ -250,4 +252,26 @@ func conform(b *bench) {
 			t.Error("an empty state was loaded")
 		}
 	})
+	step("a slot that was starting when the store ended is not handed out", func(t *testing.T) {
+		b.pool.Close()
+		b.config.Idle = 0
+		b.config.Files = afterOpening{b.store, sync.OnceFunc(func() { b.pool.KillAll(vmunit.StoreEnded) })}
+		b.openPool()
+		_, err := b.pool.Claim(ctx, vmunit.Size{VCPUs: 1, MemoryMiB: 256}, "")
+		if !errors.Is(err, localrpc.ErrUnavailable) || !strings.Contains(err.Error(), vmunit.StoreEnded) {
+			t.Errorf("Claim = %v", err)
+		}
+		b.expect(b.restore(first).Dial, "booted")
+	})
+}
+
+// afterOpening calls then between a slot's opening in the store and the start of its VMM.
+type afterOpening struct {
+	vmunit.Files
+	then func()
+}
+
+func (f afterOpening) OpenSlot(ctx context.Context, name string) error {
+	defer f.then()
+	return f.Files.OpenSlot(ctx, name)
 }

@@ -10,9 +10,11 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"agentenv/internal/ids"
+	"agentenv/internal/localrpc"
 	"agentenv/vmunit/network"
 )
 
@@ -53,6 +55,8 @@ type Pool struct {
 	wg     sync.WaitGroup
 	// stopFilling ends the filler and waits for it.
 	stopFilling func()
+	// killedAll is the reason of the latest KillAll, at a new address each time.
+	killedAll atomic.Pointer[string]
 
 	mu       sync.Mutex
 	identity Identity
@@ -195,6 +199,7 @@ func (p *Pool) start(ctx context.Context, program Program) (*Slot, error) {
 	}
 	s := p.newSlot(ids.Hex(6)+linkMark+strconv.Itoa(link), link)
 	s.program = program.Path
+	before := p.killedAll.Load()
 	if err := s.start(ctx, program); err != nil {
 		if s.process != nil {
 			select {
@@ -208,6 +213,11 @@ func (p *Pool) start(ctx context.Context, program Program) (*Slot, error) {
 		return nil, fmt.Errorf("start a slot: %w", err)
 	}
 	p.own(s)
+	// A KillAll since then could not see this slot, whose folders may be those of a store that has ended.
+	if reason := p.killedAll.Load(); reason != before {
+		s.KillBecause(*reason)
+		return nil, fmt.Errorf("start a slot: %w: %s", localrpc.ErrUnavailable, *reason)
+	}
 	return s, nil
 }
 
@@ -238,8 +248,9 @@ func (p *Pool) own(s *Slot) {
 	})
 }
 
-// KillAll ends every slot, in use or not, giving reason as the cause.
+// KillAll ends every slot, be it in use, idle or still starting, giving reason as the cause.
 func (p *Pool) KillAll(reason string) {
+	p.killedAll.Store(&reason)
 	for _, s := range p.all() {
 		s.KillBecause(reason)
 	}
