@@ -57,3 +57,79 @@ toml_string() {
   local text=${1//\\/\\\\}
   echo "\"${text//\"/\\\"}\""
 }
+
+# The rest makes and boots the lab host, in the folder that the caller names in $work.
+
+# make_system SUITE DIR. The package's dependencies are in it, since apt will have no network.
+# shellcheck disable=SC2154
+make_system() {
+  echo "Building the lab host's system, $1" >&2
+  cat >"$work/lab.service" <<'UNIT'
+[Unit]
+After=multi-user.target
+Wants=dbus.service modprobe@kvm_amd.service
+SuccessAction=poweroff
+FailureAction=poweroff
+
+[Service]
+Type=idle
+ExecStart=bash /payload/run
+StandardInput=tty
+TTYPath=/dev/console
+UNIT
+  # shellcheck disable=SC2016
+  mmdebstrap --quiet --variant=apt \
+    --include=systemd-sysv,dbus,udev,initramfs-tools,zstd,iproute2,nftables,procps,python3,man-db,needrestart,qemu-system-x86 \
+    --include=ca-certificates,debian-archive-keyring,e2fsprogs,kmod,mmdebstrap,passwd \
+    --customize-hook="upload $AGENTENV_CACHE/files/kernel.deb /kernel.deb" \
+    --customize-hook='chroot "$1" dpkg -i /kernel.deb >/dev/null 2>&1 && rm "$1/kernel.deb"' \
+    --customize-hook="upload $work/lab.service /etc/systemd/system/lab.service" \
+    --customize-hook='chroot "$1" systemctl --quiet add-wants graphical.target lab.service' \
+    --customize-hook='chroot "$1" systemctl --quiet mask getty.target apt-daily.timer apt-daily-upgrade.timer man-db.timer' \
+    --customize-hook='rm -f "$1/var/lib/man-db/auto-update"' \
+    "$1" "$work/system"
+  rm -rf "${2%-*}"-*
+  mv "$work/system" "$2"
+}
+
+prepare_system() {
+  # shellcheck disable=SC2119
+  download_guest_files
+  [[ -d $2 ]] || make_system "$@"
+}
+
+# fill_payload DIR PYTHON_VERSION COMMAND...
+fill_payload() {
+  local command=("${@:3}")
+  mkdir -p "$1"/{cache,e2e}
+  cp -a "$repo"/{scripts,bin,examples,packaging,pyproject.toml} "$1"
+  cp -a "$repo"/e2e/*.py "$repo"/e2e/{guest,host} "$1/e2e"
+  cp -a "$AGENTENV_CACHE/files" "$1/cache"
+  "$tools/venv/bin/pip" install --quiet --disable-pip-version-check --root-user-action ignore --target "$1/python" --python-version "$2" \
+    --only-binary :all: --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -r "$repo/e2e/requirements.txt"
+  cat >"$1/run" <<RUN
+cd /payload
+export HOME=/root AGENTENV_CACHE=/payload/cache WITH_SERVER_BIN=/payload/bin PYTHONPATH=/payload/python:/payload/e2e PY_COLORS=0
+[[ ! -e firecracker ]] || export FIRECRACKER_BIN=/payload/firecracker TEST_PATIENCE=10
+export WITH_SERVER_SETTINGS='sandbox.guest_timeout_seconds = 200
+sandbox.idle_slots = 2'
+${command[*]@Q}
+echo "lab host: exit status \$?"
+RUN
+}
+
+# new_lab_host DEBIAN_VERSION COMMAND... makes $work/root a system that runs COMMAND at each boot, and then powers off.
+new_lab_host() {
+  local suite=bookworm python=3.11 system
+  (($1 == 12)) || suite=trixie python=3.13
+  system=$AGENTENV_CACHE/lab-$suite-$(declare -f make_system | fingerprint)
+  in_cache prepare_system "$suite" "$system"
+  rm -rf "$work/root" "$work/disk"
+  cp -a "$system" "$work/root"
+  fill_payload "$work/root/payload" "$python" "${@:2}"
+}
+
+boot_container() {
+  SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1 systemd-nspawn --quiet --boot --register=no --keep-unit --private-network --console=interactive \
+    --bind=/dev/fuse --machine="${work##*.}" --directory="$work/root" -- "$@"
+}
