@@ -158,6 +158,7 @@ func (s *server) openSlots(ctx context.Context) error {
 	n := s.settings.Network
 	host, err := network.NewHost(network.Config{
 		Subnet: n.Subnet, Resolvers: s.resolvers, Open: n.Open, MaxMbit: n.MaxMbit, MaxConnections: n.MaxConnections, PassFirewall: n.PassFirewall,
+		MaxGuests: s.settings.Limits.MaxRunning,
 	})
 	if err != nil {
 		return err

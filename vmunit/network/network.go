@@ -49,6 +49,8 @@ type Config struct {
 	Open []netip.Prefix
 	// These bound each guest, the first in each direction. Zero is no bound.
 	MaxMbit, MaxConnections int
+	// MaxGuests is how many the table of connections is sized for.
+	MaxGuests int
 	// PassFirewall lets the guests' packets through iptables' policy for forwarding.
 	PassFirewall bool
 }
@@ -76,6 +78,10 @@ func NewHost(config Config) (*Host, error) {
 	h.closed = append(inside.Without(inside.IPv4, h.Open), h.Subnet, netip.PrefixFrom(Gateway, 24))
 	if err := h.setRules(); err != nil {
 		return nil, fmt.Errorf("set the nftables rules (the kernel needs nf_tables with NAT): %w", err)
+	}
+	// After the rules, which load the module that has the table.
+	if err := growConnectionTables(sysctlDir, h.MaxGuests, h.MaxConnections); err != nil {
+		slog.Info("the kernel's table of connections stays too small for a full host; agentenv doctor has the remedy", "error", err)
 	}
 	if err := passFirewall(h.PassFirewall); err != nil {
 		slog.Warn("cannot let the guests' packets through the host's firewall", "error", err)
