@@ -70,7 +70,11 @@ func ReadRecords(db *records.DB) (*Records, error) {
 	r := new(Records)
 	return r, errors.Join(
 		read(r, sandbox.Table(db), "sandbox", false, func(id string, s sandbox.Sandbox) []user {
-			return []user{{name: fmt.Sprintf("sandbox %s (%s)", id, s.State), snapshot: s.Snapshot, slot: s.Slot}}
+			users := []user{{name: fmt.Sprintf("sandbox %s (%s)", id, s.State), snapshot: s.Snapshot, slot: s.Slot}}
+			if s.Fallback.Snapshot != "" {
+				users = append(users, user{name: "the rollback of sandbox " + id, snapshot: s.Fallback.Snapshot})
+			}
+			return users
 		}),
 		read(r, templates.Table(db), "template", false, func(id string, t templates.Template) (users []user) {
 			for _, b := range t.Builds {

@@ -46,12 +46,14 @@ func NewCollector(store *snapshots.Client, images *imagecache.Client) *Collector
 	return &Collector{store: store, images: images, wake: make(chan struct{}, 1), holds: map[string]int{}}
 }
 
-// Hold keeps a snapshot or an image until the matching Release. The empty ID is ignored.
-func (c *Collector) Hold(id string) {
+// Hold keeps snapshots or images until the matching Release. The empty ID is ignored.
+func (c *Collector) Hold(list ...string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if id != "" {
-		c.holds[id]++
+	for _, id := range list {
+		if id != "" {
+			c.holds[id]++
+		}
 	}
 }
 
@@ -63,12 +65,14 @@ func (c *Collector) Revive(id string) {
 }
 
 // Release undoes a Hold.
-func (c *Collector) Release(id string) {
+func (c *Collector) Release(list ...string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.holds[id]--; c.holds[id] <= 0 {
-		delete(c.holds, id)
-		c.Wake()
+	for _, id := range list {
+		if c.holds[id]--; c.holds[id] <= 0 {
+			delete(c.holds, id)
+			c.Wake()
+		}
 	}
 }
 

@@ -70,6 +70,7 @@ type Launch struct {
 
 	behind *drives // for a blank snapshot
 	frozen bool    // leaves the user's processes frozen
+	silent bool    // the guest did not answer when it was captured
 }
 
 // drives is what to put behind a blank's drives.
@@ -140,9 +141,25 @@ func (vm *VM) restrict(policy network.Egress) error {
 }
 
 func (vm *VM) wake(ctx context.Context, l Launch) error {
-	return vm.ask(ctx, 1, func(ctx context.Context) error {
+	patience := time.Duration(1)
+	// A guest that was too busy to answer still is, so it gets longer. Unlike a halted one, its kernel accepts connections.
+	if l.silent {
+		if err := vm.ask(ctx, 1, vm.probeKernel); err != nil {
+			return err
+		}
+		patience = slowCall
+	}
+	return vm.ask(ctx, patience, func(ctx context.Context) error {
 		return then(vm.agent.Wake(ctx, guest.Wake{Env: l.Env, StayFrozen: l.frozen}), atWoken)
 	})
+}
+
+func (vm *VM) probeKernel(ctx context.Context) error {
+	conn, err := vm.Dial(ctx, guest.ControlPort)
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrUnresponsive, err)
+	}
+	return conn.Close()
 }
 
 // Boot starts a kernel in an empty VM, which takes seconds, and returns it awake.

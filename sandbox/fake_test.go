@@ -38,16 +38,19 @@ type fakeEngine struct {
 	vms      []*fakeVM
 	synced   map[string]bool // by snapshot, of those that exist
 	warmed   []string
+	halted   map[string]bool // the snapshots of halted guests
 	// gate, if set, is called inside each capture.
 	gate func()
 }
 
 type fakeVM struct {
-	engine  *fakeEngine
-	name    string
-	life    context.Context
-	end     context.CancelCauseFunc
-	stopped bool // guarded by engine.mu
+	engine *fakeEngine
+	name   string
+	life   context.Context
+	end    context.CancelCauseFunc
+	from   string
+	// These are guarded by engine.mu. Neither a busy guest nor a halted one answers, but a busy one does after a restore.
+	stopped, busy, halted bool
 }
 
 func (f *fakeEngine) step() error {
@@ -72,7 +75,10 @@ func (f *fakeEngine) launch(_ context.Context, l launch) (machine, error) {
 	if _, exists := f.synced[l.Snapshot]; !exists || f.collector.held()[l.Snapshot] == 0 {
 		f.t.Errorf("restored from %s, which does not exist or could have been collected", l.Snapshot)
 	}
-	vm := &fakeVM{engine: f, name: fmt.Sprint("slot", len(f.vms))}
+	if f.halted[l.Snapshot] && !l.fromDisk {
+		return nil, ErrUnresponsive
+	}
+	vm := &fakeVM{engine: f, from: l.Snapshot, name: fmt.Sprint("slot", len(f.vms))}
 	vm.life, vm.end = context.WithCancelCause(context.Background())
 	f.vms = append(f.vms, vm)
 	return vm, nil
@@ -144,8 +150,12 @@ func (vm *fakeVM) Capture(_ context.Context, c Capture) (bool, error) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.synced[c.Snapshot] = false
-	return false, nil
+	silent := vm.busy || vm.halted
+	if silent && !c.EvenIfSilent {
+		return true, ErrUnresponsive
+	}
+	f.synced[c.Snapshot], f.halted[c.Snapshot] = false, vm.halted
+	return silent, nil
 }
 
 func (vm *fakeVM) Continue(context.Context) error {
@@ -175,7 +185,7 @@ func newWorld(t *testing.T, seed uint64, maxRunning int) *world {
 	if err != nil {
 		t.Fatal(err)
 	}
-	w := &world{t: t, db: db, fake: &fakeEngine{t: t, random: rand.New(rand.NewPCG(seed, 1)), synced: map[string]bool{template: true}}}
+	w := &world{t: t, db: db, fake: &fakeEngine{t: t, random: rand.New(rand.NewPCG(seed, 1)), synced: map[string]bool{template: true}, halted: map[string]bool{}}}
 	w.open(maxRunning)
 	t.Cleanup(func() { w.Close(); _ = db.Close(); _ = os.RemoveAll(dir) })
 	return w
@@ -207,6 +217,19 @@ func (w *world) mustCreate(spec Spec) Sandbox {
 func (w *world) state(id string) State {
 	_, record, _ := w.lookUp(id)
 	return record.State
+}
+
+// vmOf returns the VM of a running sandbox.
+func (w *world) vmOf(id string) *fakeVM {
+	_, _, vm := w.lookUp(id)
+	return vm.(*fakeVM)
+}
+
+func (w *world) must(err error) {
+	w.t.Helper()
+	if err != nil {
+		w.t.Fatal(err)
+	}
 }
 
 func (w *world) await(what string, done func() bool) {

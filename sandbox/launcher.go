@@ -18,8 +18,8 @@ import (
 type launch struct {
 	Launch
 	shape Shape
-	// fromDisk leaves the snapshot's memory behind. responsive says that its guest answered when it was taken.
-	fromDisk, responsive bool
+	// fromDisk leaves the snapshot's memory behind.
+	fromDisk bool
 	// mustFlush makes it an error if that memory could run here and yet was not flushed.
 	mustFlush bool
 }
@@ -50,8 +50,8 @@ func (b *Launcher) restoreOrRestart(ctx context.Context, l launch) (vm *VM, err 
 		return err
 	}
 	// Part of what the guest wrote is still in the memory that is to be dropped. It is woken, with its processes frozen, to flush that.
-	if !stored.DiskOnly && l.responsive {
-		old, err := b.Restore(ctx, Launch{Description: "agentenv disk flush", Snapshot: l.Snapshot, Egress: network.Egress{Offline: true}, frozen: true})
+	if !stored.DiskOnly {
+		old, err := b.Restore(ctx, Launch{Description: "agentenv disk flush", Snapshot: l.Snapshot, Egress: network.Egress{Offline: true}, frozen: true, silent: l.silent})
 		if err == nil {
 			defer old.Kill()
 			err = b.Keep(ctx, old, Capture{DiskOnly: true}, restart)
@@ -74,7 +74,7 @@ func (b *Launcher) FromImage(ctx context.Context, description, image string, sha
 
 // FromDisk starts a VM afresh from the disk of a snapshot.
 func (b *Launcher) FromDisk(ctx context.Context, description, snapshot string, shape Shape) (*VM, error) {
-	return b.restoreOrRestart(ctx, launch{Launch: Launch{Description: description, Snapshot: snapshot}, shape: shape, fromDisk: true, responsive: true, mustFlush: true})
+	return b.restoreOrRestart(ctx, launch{Launch: Launch{Description: description, Snapshot: snapshot}, shape: shape, fromDisk: true, mustFlush: true})
 }
 
 // onBlank restores the blank with other content behind its drives, and mounts that. It is as good as a boot, and far quicker.

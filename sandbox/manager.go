@@ -148,6 +148,9 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 	if edit != nil {
 		edit(&after)
 	}
+	if !after.Saved.Silent {
+		after.Fallback = Origin{}
+	}
 	if lifetime := m.admission.quota(after.Team).Lifetime(); after.State == Running && lifetime > 0 && after.EndAt.Sub(after.StartedAt) > lifetime && !after.EndAt.Equal(before.EndAt) {
 		after.EndAt = after.StartedAt.Add(lifetime)
 	}
@@ -174,11 +177,9 @@ func (m *Manager) commit(e *entry, ev event, vm machine, edit func(*Sandbox)) er
 	if after.Snapshot != before.Snapshot {
 		defer m.announceSave()
 	}
-	m.collector.Hold(after.Snapshot)
+	m.collector.Hold(after.Snapshots()...)
 	m.apply(e, after, vm)
-	if before.Snapshot != "" {
-		m.collector.Release(before.Snapshot)
-	}
+	m.collector.Release(before.Snapshots()...)
 	if change != "" {
 		logChange(before, after, change)
 	}

@@ -34,8 +34,8 @@ func (w *world) checkAtRest() {
 		} else if running {
 			slots[e.record.Slot] = true
 		}
-		if e.record.Snapshot != "" {
-			holds[e.record.Snapshot]++
+		for _, snapshot := range e.record.Snapshots() {
+			holds[snapshot]++
 		}
 		if (e.record.State == Paused || e.record.Snapshot != "") && !w.fake.synced[e.record.Snapshot] {
 			w.t.Errorf("%s is %s, but its snapshot is not on disk", id, e.record.State)

@@ -11,6 +11,7 @@ import (
 	"agentenv/guest"
 	"agentenv/internal/ids"
 	"agentenv/internal/timing"
+	"agentenv/vmunit"
 )
 
 // killPatience is how long a kill waits for another operation before it ends the VM under that one.
@@ -56,6 +57,14 @@ type Origin struct {
 
 func (s Sandbox) lastSaved() Origin { return Origin{Snapshot: s.Snapshot, Saved: s.Saved} }
 
+// RollbackTarget is the sandbox's last save whose guest answered, or else its last save.
+func (s Sandbox) RollbackTarget() Origin {
+	if s.Fallback.Snapshot != "" {
+		return s.Fallback
+	}
+	return s.lastSaved()
+}
+
 // start gives a sandbox a VM, in place of any that it has. A crash before the commit leaves a slot that no record names, which the next start kills.
 func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o ConnectOptions) error {
 	s := e.record
@@ -78,8 +87,8 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 	maps.Copy(env, s.Env)
 	env["E2B_SANDBOX"], env[guest.IDVariable], env["E2B_TEMPLATE_ID"] = "true", s.ID, s.TemplateID
 	vm, err := m.engine.launch(ctx, launch{
-		Launch: Launch{Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Snapshot: from.Snapshot, Env: env, Egress: s.Egress},
-		shape:  shape, fromDisk: o.FromDisk, responsive: !from.Silent,
+		Launch: Launch{Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Snapshot: from.Snapshot, Env: env, Egress: s.Egress, silent: from.Silent},
+		shape:  shape, fromDisk: o.FromDisk,
 	})
 	if err == nil {
 		defer timing.Begin(ctx, timing.Fsync)()
@@ -87,6 +96,9 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 		if err = m.commit(e, ev, vm, func(s *Sandbox) {
 			if s.StartedAt, s.EndAt, s.Pause, s.Reason = now, now.Add(o.Timeout), (PauseInfo{}), ""; ev == rollBack {
 				s.Snapshot, s.Saved, s.Shape = from.Snapshot, from.Saved, shape
+			}
+			if !o.FromDisk { // its guest has just answered
+				s.Saved.Silent = false
 			}
 		}); err != nil {
 			vm.Kill()
@@ -127,14 +139,20 @@ func (m *Manager) resume(ctx context.Context, e *entry, o ConnectOptions) (err e
 }
 
 func (m *Manager) startAgain(ctx context.Context, e *entry, ev event, from Origin, o ConnectOptions) error {
-	err := ErrPausedSilent
-	if !from.Silent || o.FromDisk {
-		err = m.start(ctx, e, ev, from, o)
+	err := m.start(ctx, e, ev, from, o)
+	if err == nil || o.FromDisk {
+		return err
 	}
-	if errors.Is(err, ErrPausedSilent) || errors.Is(err, ErrIncompatible) && !o.FromDisk {
-		return fmt.Errorf("sandbox %s cannot be resumed: %w; it can start from its disk alone, if you set memory to false", e.record.ID, err)
+	s, remedy := e.record, "it can start from its disk alone, if you set memory to false"
+	if from.Silent && (errors.Is(err, ErrUnresponsive) || errors.Is(err, vmunit.ErrStopped)) {
+		err, remedy = ErrPausedSilent, remedy+", with only what it had synced"
+		if s.Fallback.Snapshot != "" {
+			remedy += fmt.Sprintf(", or go back to its state of %s, with POST /sandboxes/%s/rollback", s.Fallback.At.Format(time.RFC3339), s.ID)
+		}
+	} else if !errors.Is(err, ErrIncompatible) {
+		return err
 	}
-	return err
+	return fmt.Errorf("sandbox %s cannot be resumed: %w; %s", s.ID, err, remedy)
 }
 
 // PauseOptions says how to pause.
@@ -178,6 +196,9 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err erro
 			s.Pause = PauseInfo{DiskOnly: o.DiskOnly, Pressure: o.pressure, Moving: o.moving, RetainedFrom: now}
 			if o.interrupt {
 				s.Pause.Remaining = max(s.EndAt.Sub(now), time.Second)
+			}
+			if silent && !s.Saved.Silent {
+				s.Fallback = s.lastSaved()
 			}
 			s.Snapshot, s.Saved, s.EndAt = snapshot, Saved{now, silent}, now
 			s.remember(console[max(0, len(console)-maxKeptConsole):]...)

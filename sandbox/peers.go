@@ -64,7 +64,7 @@ func (m *Manager) Receive(s Sandbox) error {
 	if err := m.table.Put(s.ID, s); err != nil {
 		return err
 	}
-	m.collector.Hold(s.Snapshot)
+	m.collector.Hold(s.Snapshots()...)
 	m.apply(e, s, nil)
 	slog.Info("sandbox taken over by this node", "sandbox_id", s.ID, "state", s.State)
 	return nil
@@ -97,7 +97,7 @@ func (m *Manager) forget(e *entry) error {
 	}
 	after.State, after.Snapshot = absent, ""
 	m.apply(e, after, nil)
-	m.collector.Release(before.Snapshot)
+	m.collector.Release(before.Snapshots()...)
 	slog.Info("sandbox is no longer on this node", "sandbox_id", before.ID)
 	return nil
 }

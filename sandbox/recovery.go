@@ -55,7 +55,7 @@ func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*
 	}
 	// In the order of the list, so that each is added at its end.
 	for _, record := range slices.SortedFunc(maps.Values(all), func(a, b Sandbox) int { return a.Place().Compare(b.Place()) }) {
-		collector.Hold(record.Snapshot)
+		collector.Hold(record.Snapshots()...)
 		e := newEntry(record)
 		var vm machine
 		gone := errHostRestarted

@@ -11,13 +11,13 @@ import (
 	"agentenv/internal/timing"
 )
 
-// RollBack makes a sandbox run on from a snapshot that the caller holds, or without one from its own last pause or snapshot.
+// RollBack makes a sandbox run on from a snapshot that the caller holds, or without one from its RollbackTarget.
 // It keeps its ID, tokens and settings, and without a timeout the deadline that it has. If that fails it stays as it was.
 func (m *Manager) RollBack(ctx context.Context, id string, to Origin, o ConnectOptions, fallback time.Duration) (s Sandbox, err error) {
 	defer observe("rollback", id, time.Now(), &err)
 	err = m.on(ctx, id, rollBack, func(ctx context.Context, e *entry) error {
 		if to.Snapshot == "" {
-			to = e.record.lastSaved()
+			to = e.record.RollbackTarget()
 		}
 		if to.Snapshot == "" {
 			return fmt.Errorf("sandbox %s cannot be rolled back: %w", id, ErrNothingSaved)

@@ -73,6 +73,8 @@ type Sandbox struct {
 	// Snapshot is its last pause or snapshot, if it has had one, and Saved describes that.
 	Snapshot string `json:"snapshot,omitempty"`
 	Saved    Saved  `json:"saved,omitzero"`
+	// Fallback is the save before Snapshot, kept while it is unknown whether Snapshot can be resumed.
+	Fallback Origin `json:"fallback,omitzero"`
 	// Pause describes the pause of a paused sandbox.
 	Pause PauseInfo `json:"pause,omitzero"`
 	// Reason says why it was lost or killed.
@@ -88,8 +90,19 @@ type Sandbox struct {
 // Saved describes what a sandbox can go back to.
 type Saved struct {
 	At time.Time `json:"at"`
-	// Silent means that the guest did not answer, so its memory is not worth resuming.
+	// Silent means that the guest did not answer and has not been resumed since. It may have been halted, or only busy.
 	Silent bool `json:"silent,omitempty"`
+}
+
+// Snapshots lists the snapshots that the record holds.
+func (s *Sandbox) Snapshots() []string {
+	if s.Snapshot == "" {
+		return nil
+	}
+	if s.Fallback.Snapshot == "" {
+		return []string{s.Snapshot}
+	}
+	return []string{s.Snapshot, s.Fallback.Snapshot}
 }
 
 // PauseInfo describes a pause.
@@ -155,7 +168,7 @@ var (
 	ErrQuota        = errors.New("over the team's quota")
 	ErrIncompatible = errors.New("the snapshot cannot run on this host")
 	ErrUnresponsive = errors.New("the guest does not answer")
-	ErrPausedSilent = errors.New("its guest was not answering when it was paused")
+	ErrPausedSilent = errors.New("its guest was not answering when it was paused, and still does not")
 	ErrUnavailable  = errors.New("the server is not ready")
 	ErrNothingSaved = errors.New("it has had no pause or snapshot to go back to")
 )
@@ -179,7 +192,7 @@ func (s Sandbox) missing(id string) error {
 	case Lost:
 		var remedy string
 		if s.Snapshot != "" {
-			remedy = fmt.Sprintf("; it can go back to its state of %s, with POST /sandboxes/%s/rollback", s.Saved.At.Format(time.RFC3339), id)
+			remedy = fmt.Sprintf("; it can go back to its state of %s, with POST /sandboxes/%s/rollback", s.RollbackTarget().At.Format(time.RFC3339), id)
 		}
 		return fmt.Errorf("sandbox %q was %w: it was lost at %s, because %s%s", id, ErrNotFound, s.EndAt.Format(time.RFC3339), s.Reason, remedy)
 	}

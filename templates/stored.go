@@ -45,7 +45,7 @@ func (c *Catalog) Stored(ctx context.Context, team string) (int64, error) {
 		}
 	}
 	for _, s := range c.sandboxes.ListWithLost(func(s *sandbox.Sandbox) bool { return s.Team == team }) {
-		own = append(own, s.Snapshot, s.Slot)
+		own = append(own, s.Snapshot, s.Fallback.Snapshot, s.Slot)
 	}
 	steps, bytes := c.Builder.storedBy(team, templateIDs)
 	// What is listed first takes the layers that it has in common with the rest.
