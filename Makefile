@@ -92,7 +92,7 @@ test-harbor:
 
 bench:
 	scripts/with-server agentenv bench --all
-	go test -run '^$$' -bench . ./httpapi ./cluster
+	go test -run '^$$' -bench . ./httpapi ./cluster ./sandbox
 
 bench-images:
 	scripts/install-deps server python registry images

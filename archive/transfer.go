@@ -252,9 +252,11 @@ func (a *Archive) keepUploading(ctx context.Context, wanted func(func(string)), 
 	}
 	for {
 		mu.Lock()
+		began := time.Now()
 		maps.DeleteFunc(retryAt, func(_ string, at time.Time) bool { return !at.IsZero() && time.Now().After(at) })
 		wanted(func(id string) {
-			if _, busy := retryAt[id]; id != "" && !busy && underWay < maxUploading && !a.holds(id) {
+			// One that nothing holds has been let go since wanted began.
+			if _, busy := retryAt[id]; id != "" && !busy && underWay < maxUploading && !a.holds(id) && a.Collector.Holders(id) > 0 {
 				underWay, retryAt[id] = underWay+1, time.Time{}
 				a.Collector.Hold(id)
 				wg.Go(func() { upload(id) })
@@ -263,7 +265,8 @@ func (a *Archive) keepUploading(ctx context.Context, wanted func(func(string)), 
 		// During an outage, one try after another would only keep the CPU busy.
 		pause := map[bool]time.Duration{false: 20 * time.Millisecond, true: time.Second}[failing]
 		mu.Unlock()
-		time.Sleep(pause)
+		// However many records there are, looking through them takes at most a tenth of a CPU.
+		time.Sleep(max(pause, 9*time.Since(began)))
 		select {
 		case <-more:
 		case <-finished:

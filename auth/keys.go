@@ -37,6 +37,22 @@ func hash(secret string) string {
 	return hex.EncodeToString(sum[:])
 }
 
+func (t *Teams) swapKey(hash string, now *Key) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	old := t.byHash[hash]
+	delete(t.byHash, hash)
+	delete(t.byID, old.ID)
+	delete(t.byTeam[old.Team], hash)
+	if now == nil {
+		return
+	}
+	if t.byTeam[now.Team] == nil {
+		t.byTeam[now.Team] = map[string]bool{}
+	}
+	t.byHash[hash], t.byID[now.ID], t.byTeam[now.Team][hash] = *now, hash, true
+}
+
 // CreateKey completes a key that has its team and role, and returns its secret, in the form that older E2B clients insist on.
 func (t *Teams) CreateKey(k Key) (_ Key, secret string, err error) {
 	secret = "e2b_" + ids.Hex(20)
@@ -66,10 +82,8 @@ func (t *Teams) Keys(team string) []Key {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	keys := []Key{}
-	for _, k := range t.byHash {
-		if k.Team == team {
-			keys = append(keys, k)
-		}
+	for hash := range t.byTeam[team] {
+		keys = append(keys, t.byHash[hash])
 	}
 	slices.SortFunc(keys, func(a, b Key) int { return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), cmp.Compare(a.ID, b.ID)) })
 	return keys
@@ -78,12 +92,7 @@ func (t *Teams) Keys(team string) []Key {
 func (t *Teams) find(id string) (hash string, k Key) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	for hash, k := range t.byHash {
-		if k.ID == id {
-			return hash, k
-		}
-	}
-	return "", Key{}
+	return t.byID[id], t.byHash[t.byID[id]]
 }
 
 // Revoke deletes a key of the caller's team, or for an operator of any. No request is let in with it afterwards.

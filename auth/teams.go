@@ -54,6 +54,9 @@ type Teams struct {
 	mu     sync.RWMutex
 	byName map[string]Team
 	byHash map[string]Key
+	// These two have hashes of keys.
+	byID   map[string]string
+	byTeam map[string]map[string]bool
 }
 
 // TeamTable is where teams are recorded.
@@ -66,17 +69,18 @@ func Open(db *records.DB) (*Teams, error) {
 
 // OpenWith follows teams and keys wherever they are kept.
 func OpenWith(teams records.Keeper[Team], keys records.Keeper[Key]) (*Teams, error) {
-	t := &Teams{teams: teams, keys: keys, byName: map[string]Team{DefaultTeam: {Name: DefaultTeam}}, byHash: map[string]Key{}}
-	return t, errors.Join(teams.Follow(into(t, t.byName)), keys.Follow(into(t, t.byHash)))
+	t := &Teams{
+		teams: teams, keys: keys, byName: map[string]Team{DefaultTeam: {Name: DefaultTeam}},
+		byHash: map[string]Key{}, byID: map[string]string{}, byTeam: map[string]map[string]bool{},
+	}
+	return t, errors.Join(teams.Follow(t.swapTeam), keys.Follow(t.swapKey))
 }
 
-func into[T any](t *Teams, values map[string]T) func(string, *T) {
-	return func(key string, value *T) {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		if delete(values, key); value != nil {
-			values[key] = *value
-		}
+func (t *Teams) swapTeam(name string, now *Team) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if delete(t.byName, name); now != nil {
+		t.byName[name] = *now
 	}
 }
 

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"cmp"
+	"iter"
 	"slices"
 
 	"agentenv/sandbox"
@@ -67,37 +68,54 @@ func (c *Cluster) TeamOf(id string) string {
 	return s.Team
 }
 
-func (c *Cluster) each(visit func(*sandbox.Sandbox)) {
+// hasOrphans reports whether any sandbox is without a live node, and so may be reported in another state than it is indexed by.
+func (c *Cluster) hasOrphans() bool {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	var s sandbox.Sandbox
-	for _, e := range c.state.sandboxes {
+	for _, n := range c.state.nodes {
+		if !n.alive() && n.running.Sandboxes+n.paused > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// viewOf returns a sandbox as it is reported now, which is gone if it has just been killed.
+func (c *Cluster) viewOf(id string) (s sandbox.Sandbox) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if e := c.state.sandboxes[id]; e != nil {
 		s = c.state.view(e)
-		visit(&s)
+	}
+	return s
+}
+
+// Select yields the sandboxes that a query matches, in its order.
+func (c *Cluster) Select(q sandbox.Query) iter.Seq[*sandbox.Sandbox] {
+	return func(yield func(*sandbox.Sandbox) bool) {
+		stored := q
+		if slices.Contains(q.States, sandbox.Lost) && c.hasOrphans() {
+			stored.States = nil
+		}
+		for indexed := range c.state.index.Select(stored) {
+			s := c.viewOf(indexed.ID)
+			s.StartedAt = indexed.StartedAt // one that has just been resumed keeps its place in this list
+			if !s.Gone() && q.Matches(&s) && !yield(&s) {
+				return
+			}
+		}
 	}
 }
 
-// List returns the running and paused sandboxes that match, in no order.
-func (c *Cluster) List(match func(*sandbox.Sandbox) bool) (list []sandbox.Sandbox) {
-	c.each(func(s *sandbox.Sandbox) {
-		if s.State != sandbox.Lost && match(s) {
-			list = append(list, *s)
-		}
-	})
-	return list
-}
-
-// Page returns up to limit sandboxes that match, in a direction of 1 or -1 from after or else from that end.
-func (c *Cluster) Page(match func(*sandbox.Sandbox) bool, after *sandbox.Place, direction, limit int) (page []sandbox.Sandbox) {
-	c.each(func(s *sandbox.Sandbox) {
-		place := s.Place()
-		if after != nil && direction*place.Compare(*after) <= 0 || len(page) == limit && direction*place.Compare(page[limit-1].Place()) > 0 || !match(s) {
-			return
-		}
-		at, _ := slices.BinarySearchFunc(page, place, func(other sandbox.Sandbox, p sandbox.Place) int { return direction * other.Place().Compare(p) })
-		page = slices.Insert(page[:min(len(page), limit-1)], at, *s)
-	})
-	return page
+// CountOf returns how many running and paused sandboxes a team has of a template.
+func (c *Cluster) CountOf(team, templateID string) (n int) {
+	if !c.hasOrphans() {
+		return c.state.index.Count(sandbox.Running, team, templateID) + c.state.index.Count(sandbox.Paused, team, templateID)
+	}
+	for range c.Select(sandbox.Query{States: sandbox.Existing, Team: team, TemplateID: templateID}) {
+		n++
+	}
+	return n
 }
 
 func (c *Cluster) loadLocked(team, except string) (load sandbox.Load) {

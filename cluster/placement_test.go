@@ -133,26 +133,31 @@ func TestWhatALostNodeLeaves(t *testing.T) {
 	}
 }
 
-func TestAPageOfTheClusterIsThatOfASortedList(t *testing.T) {
-	c, r := &Cluster{state: newState()}, rand.New(rand.NewPCG(1, 0))
-	var all []sandbox.Place
-	for i := range 60 {
-		box := sandbox.Sandbox{ID: fmt.Sprint(i), StartedAt: time.Unix(r.Int64N(9), 0)}
-		c.state.setSandbox(box.ID, &entry{Sandbox: box})
-		all = append(all, box.Place())
+func TestTheSandboxesOfALostNodeAreListedAndCountedAsLost(t *testing.T) {
+	c := &Cluster{state: newState()}
+	for i := range 6 {
+		node, id := fmt.Sprint("node", i%2), fmt.Sprint(i)
+		c.state.setPresence(node, &presence{})
+		c.state.setSandbox(id, &entry{Node: node, Sandbox: sandbox.Sandbox{ID: id, State: sandbox.Running, StartedAt: time.Unix(int64(i), 0)}})
 	}
-	for _, direction := range []int{1, -1} {
-		slices.SortFunc(all, func(a, b sandbox.Place) int { return direction * a.Compare(b) })
-		var seen []sandbox.Place
-		for after := (*sandbox.Place)(nil); len(seen) < len(all); after = &seen[len(seen)-1] {
-			for _, box := range c.Page(func(*sandbox.Sandbox) bool { return true }, after, direction, 1+r.IntN(9)) {
-				seen = append(seen, box.Place())
+	check := func(running, lost string) {
+		t.Helper()
+		for state, want := range map[sandbox.State]string{sandbox.Running: running, sandbox.Lost: lost} {
+			var got string
+			for s := range c.Select(sandbox.Query{States: []sandbox.State{state}, NewestFirst: true}) {
+				got += s.ID
+			}
+			if got != want || c.CountOf("", "") != len(running) {
+				t.Errorf("%s are %q, want %q; %d are counted", state, got, want, c.CountOf("", ""))
 			}
 		}
-		if !slices.Equal(seen, all) {
-			t.Errorf("got %v, want %v", seen, all)
-		}
 	}
+	check("543210", "")
+	c.state.setPresence("node1", nil)
+	check("420", "531")
+	c.state.setPresence("node1", &presence{})
+	c.state.setSandbox("3", nil)
+	check("54210", "")
 }
 
 // BenchmarkPlacement decides among 1,000 nodes that run 100,000 sandboxes of 2,000 templates, all of which it has placed itself.

@@ -81,6 +81,7 @@ type state struct {
 	format    format
 	nodes     map[string]*node
 	sandboxes map[string]*entry
+	index     sandbox.Index
 	snapshots map[string]archive.Entry
 	builders  map[string]builder
 	insisting map[string]string
@@ -126,6 +127,9 @@ func (s *state) setSandbox(id string, e *entry) {
 	if delete(s.sandboxes, id); e != nil {
 		e.Sandbox.Env, e.Sandbox.History, e.Sandbox.Root = nil, nil, guest.Root{}
 		s.sandboxes[id] = e
+		s.index.Put(&e.Sandbox)
+	} else {
+		s.index.Remove(id)
 	}
 	s.count(e, 1)
 }

@@ -37,7 +37,8 @@ func (s *site) must(err error) {
 	}
 }
 
-func newSite(t testing.TB) *site {
+// newSite calls fill, if given, to add records before they are loaded.
+func newSite(t testing.TB, fill ...func(*site)) *site {
 	s, dir := &site{TB: t}, t.TempDir()
 	var err error
 	s.db, err = records.Open(filepath.Join(dir, "records.db"))
@@ -57,6 +58,11 @@ func newSite(t testing.TB) *site {
 	s.must(templates.Table(s.db).Put("hiddenid", templates.Template{ID: "hiddenid", Team: "victim", Name: "hiddenname", Builds: []templates.Build{
 		{ID: "hiddenbuild", Tags: []string{"default"}}, {ID: "hiddensnapshot", Tags: []string{"hiddentag"}, SandboxID: "hiddenbox"},
 	}}))
+	for _, add := range fill {
+		add(s)
+	}
+	c.Replays, err = OpenReplays(s.db)
+	s.must(err)
 	engine := sandbox.NewEngine(nil, snapshots.NewClient(filepath.Join(dir, "none"), dir), time.Second)
 	c.Launcher, err = sandbox.OpenLauncher(s.db, sandbox.LauncherConfig{Engine: engine, Collector: sandbox.NewCollector(nil, nil)})
 	s.must(err)

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"maps"
 	"net/http"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -186,10 +185,14 @@ func (a *API) createOnce(ctx context.Context, key string, req *createRequest, ti
 	return a.Replays.once(key, request, func() (Connection, error) {
 		// The server may have died between making the sandbox and storing the answer.
 		// In a cluster, the key may also have fallen to another node before.
-		made := a.directory.List(func(s *sandbox.Sandbox) bool { return strings.HasPrefix(s.Request, key+" ") })
-		if i := slices.IndexFunc(made, func(s sandbox.Sandbox) bool { return s.Request == request }); i >= 0 {
-			return connection(made[i]), nil
-		} else if slices.ContainsFunc(made, func(s sandbox.Sandbox) bool { return time.Since(s.StartedAt) < replayLife }) && a.Cluster != nil {
+		var taken bool
+		for s := range a.directory.Select(sandbox.Query{RequestKey: key}) {
+			if s.Request == request {
+				return connection(*s), nil
+			}
+			taken = taken || time.Since(s.StartedAt) < replayLife
+		}
+		if taken && a.Cluster != nil {
 			return Connection{}, errOtherRequest
 		}
 		// A client that leaves can come back for this one, so it is not killed.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"log/slog"
 	"net/http"
 	"net/http/httputil"
@@ -40,8 +41,8 @@ type via struct {
 type directory interface {
 	Get(id string) (sandbox.Sandbox, error)
 	TeamOf(id string) string
-	List(match func(*sandbox.Sandbox) bool) []sandbox.Sandbox
-	Page(match func(*sandbox.Sandbox) bool, after *sandbox.Place, direction, limit int) []sandbox.Sandbox
+	Select(sandbox.Query) iter.Seq[*sandbox.Sandbox]
+	CountOf(team, templateID string) int
 	Load(team string) sandbox.Load
 }
 

@@ -1,34 +1,15 @@
 package httpapi
 
 import (
+	"math"
 	"net/http"
 	"net/url"
-	"slices"
 	"strings"
 	"time"
 
 	"agentenv/auth"
 	"agentenv/sandbox"
 )
-
-// filter is the conditions of a list call. Zero fields, but for who, match all.
-type filter struct {
-	who          auth.Caller
-	metadata     map[string]string
-	states       []sandbox.State
-	template     string
-	startedAfter time.Time
-}
-
-func (f filter) match(s *sandbox.Sandbox) bool {
-	for key, want := range f.metadata {
-		if value, ok := s.Metadata[key]; !ok || value != want {
-			return false
-		}
-	}
-	return f.who.Owns(s.Team) && (f.states == nil && s.State != sandbox.Lost || slices.Contains(f.states, s.State)) &&
-		(f.template == "" || s.TemplateID == f.template) && !s.StartedAt.Before(f.startedAfter)
-}
 
 // parseMetadata undoes the two further encodings that the SDKs put on each key and value.
 func parseMetadata(encoded string) (map[string]string, error) {
@@ -50,38 +31,59 @@ func parseMetadata(encoded string) (map[string]string, error) {
 	return metadata, nil
 }
 
-func (a *API) parseFilter(r *http.Request) (f filter, err error) {
+// visibleTeam is the team to which a caller's queries keep. The local socket has none.
+func visibleTeam(who auth.Caller) string {
+	if who.Local {
+		return ""
+	}
+	return who.Team
+}
+
+func (a *API) parseFilter(r *http.Request) (q sandbox.Query, err error) {
 	query := r.URL.Query()
-	f.who = caller(r)
-	if f.metadata, err = parseMetadata(query.Get("metadata")); err != nil {
-		return f, err
+	q.Team = visibleTeam(caller(r))
+	if q.Metadata, err = parseMetadata(query.Get("metadata")); err != nil {
+		return q, err
 	}
 	for name := range strings.SplitSeq(strings.Join(query["state"], ","), ",") {
 		switch state := sandbox.State(name); state {
 		case sandbox.Running, sandbox.Paused, sandbox.Lost:
-			f.states = append(f.states, state)
+			q.States = append(q.States, state)
 		case "":
 		default:
-			return f, badRequest("state must be running, paused, lost or several of them, not %.40q", name)
+			return q, badRequest("state must be running, paused, lost or several of them, not %.40q", name)
 		}
 	}
-	if f.template = query.Get("template"); f.template != "" {
-		if t, err := a.Templates.Find(f.who, f.template); err == nil {
-			f.template = t.ID
+	if q.States == nil {
+		q.States = sandbox.Existing
+	}
+	if q.TemplateID = query.Get("template"); q.TemplateID != "" {
+		if t, err := a.Templates.Find(caller(r), q.TemplateID); err == nil {
+			q.TemplateID = t.ID
 		}
 	}
 	if after := query.Get("startedAfter"); after != "" {
-		if f.startedAfter, err = time.Parse(time.RFC3339, after); err != nil {
-			return f, badRequest("startedAfter must be an RFC 3339 time, not %.40q", after)
+		if q.StartedAfter, err = time.Parse(time.RFC3339, after); err != nil {
+			return q, badRequest("startedAfter must be an RFC 3339 time, not %.40q", after)
 		}
 	}
-	return f, nil
+	return q, nil
 }
 
 func started(s sandbox.Sandbox) cursor { return cursorAt(s.StartedAt, s.ID) }
 
+// first returns up to limit of the sandboxes that a query selects.
+func (a *API) first(q sandbox.Query, limit int) (found []sandbox.Sandbox) {
+	for s := range a.directory.Select(q) {
+		if found = append(found, *s); len(found) == limit {
+			break
+		}
+	}
+	return found
+}
+
 func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
-	f, err := a.parseFilter(r)
+	q, err := a.parseFilter(r)
 	if err != nil {
 		return err
 	}
@@ -89,20 +91,19 @@ func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
 	if err != nil {
 		return err
 	}
-	var after *sandbox.Place
-	if p.after != nil {
-		after = &sandbox.Place{UnixNano: p.after.unixNano, ID: p.after.id}
+	if q.NewestFirst = p.direction < 0; p.after != nil {
+		q.After = &sandbox.Place{UnixNano: p.after.unixNano, ID: p.after.id}
 	}
 	// One more, to know whether there is a next page.
-	return writePage(w, r.URL.Query(), a.directory.Page(f.match, after, p.direction, p.limit+1), started, a.listed)
+	return writePage(w, r.URL.Query(), a.first(q, p.limit+1), started, a.listed)
 }
 
 // listRunning is the first version of list, which has no pages and no paused sandboxes.
 func (a *API) listRunning(w http.ResponseWriter, r *http.Request, _ string) error {
-	f, err := a.parseFilter(r)
+	q, err := a.parseFilter(r)
 	if err != nil {
 		return err
 	}
-	f.states = []sandbox.State{sandbox.Running}
-	return writeAll(w, a.directory.List(f.match), started, a.listed)
+	q.States = []sandbox.State{sandbox.Running}
+	return writeAll(w, a.first(q, math.MaxInt), started, a.listed)
 }

@@ -4,48 +4,60 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
-	"path/filepath"
-	"sync"
+	"strings"
 	"testing"
 	"time"
 
-	"agentenv/records"
+	"golang.org/x/sync/errgroup"
+
+	"agentenv/auth"
 	"agentenv/sandbox"
 )
 
-// BenchmarkPausedRecords shows that a page of the list, and a get, cost the same however many sandboxes there are.
+// BenchmarkPausedRecords shows that a request costs the same however many sandboxes there are.
 func BenchmarkPausedRecords(b *testing.B) {
-	for _, count := range []int{1000, 10000} {
-		db, err := records.Open(filepath.Join(b.TempDir(), "records.db"))
-		if err != nil {
-			b.Fatal(err)
-		}
-		var writers sync.WaitGroup
-		for i := range count {
-			writers.Go(func() {
-				s := sandbox.Sandbox{ID: fmt.Sprint("id", i), Spec: sandbox.Spec{Team: "team"}, State: sandbox.Paused, StartedAt: time.Now(), Snapshot: fmt.Sprint("snapshot", i)}
-				if err := sandbox.Table(db).Put(s.ID, s); err != nil {
-					b.Error(err)
-				}
-			})
-		}
-		writers.Wait()
-		sandboxes, err := sandbox.Open(db, &sandbox.Launcher{LauncherConfig: sandbox.LauncherConfig{Collector: sandbox.NewCollector(nil, nil)}}, sandbox.Limits{})
-		if err != nil {
-			b.Fatal(err)
-		}
-		handler := New(Config{Sandboxes: sandboxes}).Admin()
-		for name, path := range map[string]string{"list": "/v2/sandboxes", "get": "/sandboxes/id500"} {
-			b.Run(fmt.Sprint(name, "/", count), func(b *testing.B) {
+	for _, count := range []int{1000, 100000} {
+		s := newSite(b, func(s *site) {
+			var writers errgroup.Group
+			writers.SetLimit(5000)
+			for i := range count {
+				id := fmt.Sprint("id", i)
+				spec := sandbox.Spec{Team: "victim", TemplateID: "hiddenid", Metadata: map[string]string{"task": id}, Request: "victim/" + id + " sum"}
+				writers.Go(func() error {
+					return sandbox.Table(s.db).Put(id, sandbox.Sandbox{ID: id, Spec: spec, State: sandbox.Paused, StartedAt: time.Now(), Snapshot: id})
+				})
+			}
+			s.must(writers.Wait())
+		})
+		_, owner := s.newKey("victim", auth.Member)
+		_, other := s.newKey("other", auth.Member)
+		handler := s.Public()
+		for _, c := range []struct {
+			name, key, method, path string
+			status                  int
+		}{
+			{"get", owner, http.MethodGet, "/sandboxes/id500", http.StatusOK},
+			{"list", owner, http.MethodGet, "/v2/sandboxes", http.StatusOK},
+			{"list running", owner, http.MethodGet, "/sandboxes", http.StatusOK},
+			{"list by metadata", owner, http.MethodGet, "/v2/sandboxes?metadata=task%3Did500", http.StatusOK},
+			{"list of another team", other, http.MethodGet, "/v2/sandboxes", http.StatusOK},
+			{"templates", owner, http.MethodGet, "/v2/templates", http.StatusOK},
+			{"delete a template in use", owner, http.MethodDelete, "/templates/hiddenid", http.StatusBadRequest},
+			// The template is missing, so this ends just where the VM would start.
+			{"create with a new key", owner, http.MethodPost, "/v2/sandboxes", http.StatusNotFound},
+		} {
+			b.Run(fmt.Sprint(c.name, "/", count), func(b *testing.B) {
 				for b.Loop() {
-					w := httptest.NewRecorder()
-					if handler.ServeHTTP(w, httptest.NewRequestWithContext(b.Context(), http.MethodGet, path, nil)); w.Code != http.StatusOK {
-						b.Fatal(w.Body)
+					w, r := httptest.NewRecorder(), httptest.NewRequestWithContext(b.Context(), c.method, c.path, strings.NewReader(`{"templateID":"none"}`))
+					r.Header.Set("X-API-Key", c.key)
+					r.Header.Set("Idempotency-Key", "new")
+					if handler.ServeHTTP(w, r); w.Code != c.status {
+						b.Fatal(w.Code, w.Body)
 					}
+					s.audited.Reset()
 				}
 			})
 		}
-		sandboxes.Close()
-		_ = db.Close()
+		s.Sandboxes.Close()
 	}
 }

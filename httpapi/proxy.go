@@ -122,13 +122,23 @@ func (p *proxy) target(r *http.Request) (id, port string, found bool) {
 			return "", envd, true
 		}
 		_ = p.api.current() // one that is not found is refused below
-		for _, s := range p.api.directory.List(func(s *sandbox.Sandbox) bool { return signed.signedWith(s.AccessToken) }) {
-			id = s.ID
-		}
-		return id, envd, true
+		return p.signer(signed), envd, true
 	}
 	// A browser's preflight names the headers that it means to send, but not their values.
 	return "", envd, r.Method == http.MethodOptions && strings.Contains(strings.ToLower(r.Header.Get("Access-Control-Request-Headers")), "e2b-sandbox-id")
+}
+
+// signer returns the sandbox whose token a URL was made with, if any. A hash cannot be looked up, so each token has to
+// be tried: first those of the sandboxes that run, the newest first.
+func (p *proxy) signer(signed signedURL) string {
+	for _, state := range sandbox.Existing {
+		for s := range p.api.directory.Select(sandbox.Query{States: []sandbox.State{state}, NewestFirst: true}) {
+			if signed.signedWith(s.AccessToken) {
+				return s.ID
+			}
+		}
+	}
+	return ""
 }
 
 // serve handles a request that is meant for a sandbox, and reports whether it was.

@@ -7,14 +7,22 @@ import (
 	"log/slog"
 	"net/http"
 	"regexp"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"agentenv/records"
 )
 
-// replayLife is how long the answer to a create with an Idempotency-Key is kept.
-const replayLife = 24 * time.Hour
+const (
+	// replayLife is how long the answer to a create with an Idempotency-Key is kept.
+	replayLife = 24 * time.Hour
+	// maxReplays is how many a team keeps. Past that the oldest go early, though a key is still known while its sandbox exists.
+	maxReplays = 100000
+	// Answers are deleted purgeBatch at a time, or once they are purgeDelay overdue, so that few creates pay for a write.
+	purgeBatch, purgeDelay = 256, time.Hour
+)
 
 var validIdempotencyKey = regexp.MustCompile(`^[a-z0-9-]{1,255}$`)
 
@@ -30,10 +38,23 @@ type Replay struct {
 // Replays makes creates that have the same Idempotency-Key give the same sandbox.
 type Replays struct {
 	table records.Table[Replay]
+	limit int
 
-	mu        sync.Mutex
-	byKey     map[string]Replay
-	lastPurge time.Time
+	mu    sync.Mutex
+	byKey map[string]Replay
+	// byTeam has each team's stored answers, the oldest first.
+	byTeam map[string][]stamp
+}
+
+// stamp names an answer. Its key may have got a later one since.
+type stamp struct {
+	key string
+	at  time.Time
+}
+
+func teamOfKey(key string) string {
+	team, _, _ := strings.Cut(key, "/")
+	return team
 }
 
 // ReplayTable is where the answers are recorded.
@@ -43,8 +64,14 @@ func ReplayTable(db *records.DB) records.Table[Replay] {
 
 // OpenReplays loads the stored answers.
 func OpenReplays(db *records.DB) (r *Replays, err error) {
-	r = &Replays{table: ReplayTable(db)}
+	r = &Replays{table: ReplayTable(db), limit: maxReplays, byTeam: map[string][]stamp{}}
 	r.byKey, err = r.table.All()
+	for key, stored := range r.byKey {
+		r.byTeam[teamOfKey(key)] = append(r.byTeam[teamOfKey(key)], stamp{key, stored.At})
+	}
+	for _, stamps := range r.byTeam {
+		slices.SortFunc(stamps, func(a, b stamp) int { return a.at.Compare(b.at) })
+	}
 	return r, err
 }
 
@@ -56,10 +83,10 @@ func fingerprint(key string, request any) string {
 
 // once returns the answer stored under key, or else calls create and stores that.
 func (r *Replays) once(key, request string, create func() (Connection, error)) (Connection, error) {
-	r.purge()
+	r.purge(teamOfKey(key))
 	r.mu.Lock()
 	earlier, seen := r.byKey[key]
-	if !seen {
+	if seen = seen && time.Since(earlier.At) < replayLife; !seen {
 		r.byKey[key] = Replay{Request: request, At: time.Now()}
 	}
 	r.mu.Unlock()
@@ -82,28 +109,48 @@ func (r *Replays) once(key, request string, create func() (Connection, error)) (
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.byKey[key] = outcome; err != nil {
+	if err != nil {
 		delete(r.byKey, key)
+		return answer, err
 	}
-	return answer, err
+	r.byKey[key] = outcome
+	r.byTeam[teamOfKey(key)] = append(r.byTeam[teamOfKey(key)], stamp{key, outcome.At})
+	return answer, nil
 }
 
-func (r *Replays) purge() {
-	var old []string
+// purge deletes some old answers of a team, and of one other at random, since that may make no more creates.
+func (r *Replays) purge(team string) {
 	r.mu.Lock()
-	if time.Since(r.lastPurge) > time.Hour {
-		r.lastPurge = time.Now()
-		for key, stored := range r.byKey {
-			if time.Since(stored.At) > replayLife {
-				old = append(old, key)
-				delete(r.byKey, key)
-			}
-		}
+	old := r.takeOldLocked(team)
+	for other := range r.byTeam {
+		old = append(old, r.takeOldLocked(other)...)
+		break
 	}
 	r.mu.Unlock()
-	if old != nil {
-		if err := r.table.Delete(old...); err != nil {
-			slog.Warn("cannot delete old answers to creates", "error", err)
-		}
+	if old == nil {
+		return
 	}
+	if err := r.table.Delete(old...); err != nil {
+		slog.Warn("cannot delete old answers to creates", "error", err)
+	}
+}
+
+func (r *Replays) takeOldLocked(team string) (keys []string) {
+	stamps := r.byTeam[team]
+	full := len(stamps) >= r.limit
+	if !full && (len(stamps) == 0 || time.Since(stamps[0].at) < replayLife+purgeDelay) {
+		return nil
+	}
+	for n := 0; n < purgeBatch && len(stamps) > 0 && (full || time.Since(stamps[0].at) > replayLife); n++ {
+		oldest := stamps[0]
+		if stamps = stamps[1:]; r.byKey[oldest.key].At.After(oldest.at) {
+			continue
+		}
+		delete(r.byKey, oldest.key)
+		keys = append(keys, oldest.key)
+	}
+	if r.byTeam[team] = stamps; len(stamps) == 0 {
+		delete(r.byTeam, team)
+	}
+	return keys
 }

@@ -74,10 +74,9 @@ func (a *API) describeTemplate(who auth.Caller, t templates.Template) Template {
 	if slices.Contains(build.Tags, templates.DefaultTag) {
 		info.DefaultBuild = new(describeBuild(build))
 	}
-	for _, s := range a.directory.List(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID && who.Owns(s.Team) }) {
-		if info.SpawnCount++; info.LastSpawnedAt == nil || s.StartedAt.After(*info.LastSpawnedAt) {
-			info.LastSpawnedAt = &s.StartedAt
-		}
+	info.SpawnCount = a.directory.CountOf(visibleTeam(who), t.ID)
+	for _, s := range a.first(sandbox.Query{States: sandbox.Existing, Team: visibleTeam(who), TemplateID: t.ID, NewestFirst: true}, 1) {
+		info.LastSpawnedAt = &s.StartedAt
 	}
 	return info
 }

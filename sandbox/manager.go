@@ -63,8 +63,7 @@ type Manager struct {
 	mu      sync.RWMutex
 	entries map[string]*entry
 	running map[*entry]bool
-	// byStart has the entries in the order of their Place.
-	byStart []*entry
+	index   Index
 }
 
 // Table is where sandboxes are stored.
@@ -197,7 +196,7 @@ func (m *Manager) announceSave() {
 func (m *Manager) apply(e *entry, record Sandbox, vm machine) {
 	old, oldLoad := e.vm, e.record.Load()
 	m.mu.Lock()
-	m.reorderLocked(e, record)
+	m.reindex(record)
 	e.record, e.vm = record, vm
 	if m.entries[record.ID] = e; record.State == absent {
 		delete(m.entries, record.ID)

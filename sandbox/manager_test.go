@@ -46,13 +46,9 @@ func (w *world) checkAtRest() {
 			w.t.Errorf("%s has no sandbox, or was left stopped (%v)", vm.name, vm.stopped)
 		}
 	}
-	all := func(*Sandbox) bool { return true }
-	var paged []Sandbox
-	for page := w.Page(all, nil, -1, 2); page != nil; page = w.Page(all, new(page[len(page)-1].Place()), -1, 2) {
-		paged = append(paged, page...)
-	}
-	if len(paged) != len(stored) || !slices.IsSortedFunc(paged, func(a, b Sandbox) int { return b.Place().Compare(a.Place()) }) {
-		w.t.Errorf("the pages have %d of %d sandboxes, or are out of order", len(paged), len(stored))
+	listed := slices.Collect(w.Select(Query{}))
+	if len(listed) != len(stored) || len(w.Running()) != len(slots) || slices.ContainsFunc(listed, func(s *Sandbox) bool { return s.State != stored[s.ID].State }) {
+		w.t.Errorf("the index has %d of %d sandboxes, or an old state of one", len(listed), len(stored))
 	}
 	if len(stored) != len(w.entries) || w.admission.all.Sandboxes != len(slots) || !maps.Equal(holds, w.collector.held()) {
 		w.t.Errorf("%d records for %d sandboxes; %d counted for %d running; holds %v, want %v",

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"maps"
-	"slices"
 	"strings"
 	"time"
 
@@ -53,8 +51,7 @@ func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*
 	if err != nil {
 		return nil, err
 	}
-	// In the order of the list, so that each is added at its end.
-	for _, record := range slices.SortedFunc(maps.Values(all), func(a, b Sandbox) int { return a.Place().Compare(b.Place()) }) {
+	for _, record := range all {
 		collector.Hold(record.Snapshots()...)
 		e := newEntry(record)
 		var vm machine

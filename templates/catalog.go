@@ -50,6 +50,7 @@ type Catalog struct {
 	mu     sync.RWMutex
 	byID   map[string]Template
 	byName map[string]string
+	byTeam map[string]map[string]bool // IDs
 }
 
 // Table is where templates are recorded.
@@ -61,7 +62,7 @@ func Table(db *records.DB) records.Table[Template] {
 func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager, config Config) (c *Catalog, err error) {
 	c = &Catalog{
 		Config: config, launcher: launcher, sandboxes: sandboxes, collector: launcher.Collector, kept: records.Keep(Table(db)),
-		byID: map[string]Template{}, byName: map[string]string{}, changes: make(chan struct{}, 1),
+		byID: map[string]Template{}, byName: map[string]string{}, byTeam: map[string]map[string]bool{}, changes: make(chan struct{}, 1),
 	}
 	c.SetPools(nil)
 	sandboxes.MeasureStoredWith(c.Stored)
@@ -89,8 +90,12 @@ func (c *Catalog) swap(id string, now *Template) {
 	old, t := c.byID[id], *cmp.Or(now, new(Template))
 	delete(c.byID, old.ID)
 	delete(c.byName, old.Team+"/"+old.Name)
+	delete(c.byTeam[old.Team], old.ID)
 	if t.ID != "" {
-		c.byID[t.ID] = t
+		if c.byTeam[t.Team] == nil {
+			c.byTeam[t.Team] = map[string]bool{}
+		}
+		c.byID[t.ID], c.byTeam[t.Team][t.ID] = t, true
 	}
 	if t.Name != "" {
 		c.byName[t.Team+"/"+t.Name] = t.ID
@@ -115,10 +120,25 @@ func (c *Catalog) Find(who auth.Caller, reference string) (Template, error) {
 }
 
 // List returns the templates that a caller can use, in no order.
-func (c *Catalog) List(who auth.Caller) []Template {
+func (c *Catalog) List(who auth.Caller) (list []Template) {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	return slices.DeleteFunc(slices.Collect(maps.Values(c.byID)), func(t Template) bool { return !who.Owns(t.Team) && t.Team != auth.SharedTeam })
+	if who.Local {
+		return slices.Collect(maps.Values(c.byID))
+	}
+	for _, team := range slices.Compact([]string{who.Team, auth.SharedTeam}) {
+		for id := range c.byTeam[team] {
+			list = append(list, c.byID[id])
+		}
+	}
+	return list
+}
+
+// Count returns how many templates there are.
+func (c *Catalog) Count() int {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return len(c.byID)
 }
 
 // hold resolves a reference and holds its snapshot, which the caller must release.
@@ -308,8 +328,8 @@ func (c *Catalog) Delete(who auth.Caller, reference string) error {
 		if len(t.Builds) > 0 {
 			return t, nil
 		}
-		if users := c.usersOf(t); len(users) > 0 {
-			return t, fmt.Errorf("template %.200q is %w by %d running or paused sandboxes, such as %s", reference, ErrInUse, len(users), users[0].ID)
+		if err := c.checkUnused(t, reference); err != nil {
+			return t, err
 		}
 		c.Builder.forget(t.ID)
 		return t, nil

@@ -2,6 +2,8 @@ package templates
 
 import (
 	"context"
+	"fmt"
+	"iter"
 	"slices"
 
 	"agentenv/auth"
@@ -15,8 +17,14 @@ type Cluster struct {
 	Keeper records.Keeper[Template]
 	// Upload puts a snapshot where every node can get it.
 	Upload func(ctx context.Context, snapshot string) error
-	// Sandboxes lists those of all nodes.
-	Sandboxes func(match func(*sandbox.Sandbox) bool) []sandbox.Sandbox
+	// Sandboxes are those of all nodes.
+	Sandboxes Sandboxes
+}
+
+// Sandboxes finds those of a host or of a cluster.
+type Sandboxes interface {
+	Select(sandbox.Query) iter.Seq[*sandbox.Sandbox]
+	CountOf(team, templateID string) int
 }
 
 // share must come before a build is recorded, since any node may then be asked for it.
@@ -27,12 +35,16 @@ func (c *Catalog) share(ctx context.Context, build Build) error {
 	return c.Cluster.Upload(ctx, build.Snapshot)
 }
 
-func (c *Catalog) usersOf(t Template) []sandbox.Sandbox {
-	list := c.sandboxes.List
+// checkUnused refuses a template that sandboxes were made from.
+func (c *Catalog) checkUnused(t Template, reference string) error {
+	var all Sandboxes = c.sandboxes
 	if c.Cluster != nil {
-		list = c.Cluster.Sandboxes
+		all = c.Cluster.Sandboxes
 	}
-	return list(func(s *sandbox.Sandbox) bool { return s.TemplateID == t.ID })
+	for user := range all.Select(sandbox.Query{States: sandbox.Existing, TemplateID: t.ID}) {
+		return fmt.Errorf("template %.200q is %w by %d running or paused sandboxes, such as %s", reference, ErrInUse, all.CountOf("", t.ID), user.ID)
+	}
+	return nil
 }
 
 // Outline is what a create would start, as far as that is known beforehand.

@@ -13,7 +13,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"agentenv/auth"
 	"agentenv/httpapi"
 	"agentenv/sandbox"
 )
@@ -21,14 +20,13 @@ import (
 // scrapeLimit keeps a helper that hangs from taking the other metrics with it.
 const scrapeLimit = 5 * time.Second
 
-func (s *server) count(state sandbox.State) int {
-	return len(s.config.Sandboxes.ListWithLost(func(sb *sandbox.Sandbox) bool { return sb.State == state }))
-}
+func (s *server) count(state sandbox.State) int { return s.config.Sandboxes.Count(state) }
 
 // alive takes each lock that all requests need. It leaves the helpers out, since a restart would not cure them.
 func (s *server) alive() (summary string, err error) {
 	s.pool.Find("")
-	summary = fmt.Sprintf("%d running and %d paused sandboxes, %d templates", s.count(sandbox.Running), s.count(sandbox.Paused), len(s.config.Templates.List(auth.Root)))
+	s.config.Sandboxes.Record("")
+	summary = fmt.Sprintf("%d running and %d paused sandboxes, %d templates", s.count(sandbox.Running), s.count(sandbox.Paused), s.config.Templates.Count())
 	return summary, s.db.Ping()
 }
 
@@ -90,8 +88,10 @@ func (s scraper) Collect(metrics chan<- prometheus.Metric) {
 	}
 	if a := s.config.Archive; a != nil {
 		var waiting int64
-		for _, sb := range s.config.Sandboxes.List(func(sb *sandbox.Sandbox) bool { return sb.Snapshot != "" }) {
-			waiting += map[bool]int64{false: 1}[a.Has(sb.Snapshot)]
+		for sb := range s.config.Sandboxes.Select(sandbox.Query{States: sandbox.Existing}) {
+			if sb.Snapshot != "" && !a.Has(sb.Snapshot) {
+				waiting++
+			}
 		}
 		out.add("uploads_waiting", "Sandboxes whose last pause or snapshot is not whole in the bucket yet.", waiting)
 	}
@@ -124,7 +124,7 @@ func (s scraper) Collect(metrics chan<- prometheus.Metric) {
 
 func (s scraper) collectMemory(out samples, private int64) {
 	var promised int64
-	for _, sb := range s.config.Sandboxes.List(func(sb *sandbox.Sandbox) bool { return sb.State == sandbox.Running }) {
+	for _, sb := range s.config.Sandboxes.Running() {
 		promised += int64(sb.MemoryMiB) << 20
 	}
 	available := sandbox.HostMemory().AvailableMiB

@@ -76,7 +76,7 @@ func (s *server) sharedParts() (peers sandbox.Peers, shared *templates.Cluster, 
 	c.Collector.Ready = c.Cluster.Ready
 	c.Teams, err = auth.OpenWith(cluster.Table[auth.Team](c.Cluster, "teams"), cluster.Table[auth.Key](c.Cluster, "keys"))
 	return c.Cluster, &templates.Cluster{
-		Keeper: cluster.Table[templates.Template](c.Cluster, "templates"), Sandboxes: c.Cluster.List,
+		Keeper: cluster.Table[templates.Template](c.Cluster, "templates"), Sandboxes: c.Cluster,
 		Upload: func(ctx context.Context, snapshot string) error { return c.Archive.Upload(ctx, snapshot) },
 	}, err
 }
@@ -103,7 +103,9 @@ func (s *server) openArchive(context.Context) error {
 
 // worthKeeping visits the snapshots that cannot be made again. A cluster's templates are uploaded before they exist.
 func (s *server) worthKeeping(visit func(snapshot string)) {
-	s.config.Sandboxes.ListWithLost(func(sb *sandbox.Sandbox) bool { visit(sb.Snapshot); return false })
+	for sb := range s.config.Sandboxes.Select(sandbox.Query{}) {
+		visit(sb.Snapshot)
+	}
 	if s.config.Cluster == nil {
 		s.config.Templates.EachSnapshot(visit)
 	}
