@@ -30,9 +30,6 @@ type Limits struct {
 	Peers Peers
 }
 
-// queuePoll is how often a start that waits looks again. Nothing reports that the host's memory has been freed.
-const queuePoll = 50 * time.Millisecond
-
 // admission counts the sandboxes that run or are starting.
 type admission struct {
 	Limits
@@ -46,6 +43,8 @@ type admission struct {
 	mu     sync.Mutex
 	all    Load
 	byTeam map[string]Load
+
+	queue queue
 }
 
 // Load is what runs.
@@ -125,39 +124,65 @@ func (a *admission) checkStored(ctx context.Context, team string, more int64) er
 	return err
 }
 
-// admit counts a VM, after waiting up to queue for room. It is to replace one of the load less.
-func (a *admission) admit(ctx context.Context, team string, vm, less Load, queue time.Duration) error {
+// demand is a VM that a team wants to start, in place of one of the load less.
+type demand struct {
+	team     string
+	vm, less Load
+}
+
+// admit counts a VM, after waiting up to patience for room. It is to replace one of the load less.
+func (a *admission) admit(ctx context.Context, team string, vm, less Load, patience time.Duration) error {
 	if over := vm.exceeds(a.quota(team)); over != "" {
 		return fmt.Errorf("a sandbox of this size is %w of %s", ErrQuota, over)
 	}
-	for deadline := time.Now().Add(queue); ; {
-		reason := a.tryAdmit(team, vm, less)
-		if reason == "" {
+	d := demand{team, vm, less}
+	if patience > 0 && vm != less {
+		if a.queue.empty() && a.tryAdmit(d, a.resources()) == "" {
 			return nil
-		} else if !time.Now().Before(deadline) {
-			return fmt.Errorf("%w: %s %s", ErrFull, fullWords, reason)
 		}
-		select {
-		case <-time.After(queuePoll):
-		case <-ctx.Done():
+		if a.wait(ctx, d, patience) {
+			return nil
+		}
+		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 	}
+	if reason := a.tryAdmit(d, a.resources()); reason != "" {
+		return fmt.Errorf("%w: %s %s", ErrFull, fullWords, reason)
+	}
+	return nil
 }
 
-func (a *admission) tryAdmit(team string, vm, less Load) (refusal string) {
-	shortage, host, quota, elsewhere := a.diskShortage(0), a.memory(), a.quota(team), a.Peers.LoadElsewhere(team)
+// resources is a reading of the host's memory and disk.
+type resources struct {
+	Memory
+	diskShortage string
+}
+
+func (a *admission) resources() resources { return resources{a.memory(), a.diskShortage(0)} }
+
+// full reports whether no further VM fits, whatever its size and team.
+func (a *admission) full(host resources) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	all, over := a.all.Plus(1, vm).Plus(-1, less), a.byTeam[team].Plus(1, elsewhere).Plus(1, vm).Plus(-1, less).exceeds(quota)
+	return host.diskShortage != "" || host.AvailableMiB < a.floorMiB(host.Memory) || a.all.Sandboxes >= a.MaxRunning
+}
+
+// tryAdmit counts a VM, or says why there is no room for it.
+func (a *admission) tryAdmit(d demand, host resources) (refusal string) {
+	quota, elsewhere, floor := a.quota(d.team), a.Peers.LoadElsewhere(d.team), a.floorMiB(host.Memory)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	all := a.all.Plus(1, d.vm).Plus(-1, d.less)
+	over := a.byTeam[d.team].Plus(1, elsewhere).Plus(1, d.vm).Plus(-1, d.less).exceeds(quota)
 	switch {
-	case vm == less:
+	case d.vm == d.less:
 	case over != "":
 		return fmt.Sprintf("for the team's quota of %s; pause or kill some", over)
-	case shortage != "":
-		return "for its disk: " + shortage
-	case host.AvailableMiB < a.floorMiB(host):
-		return fmt.Sprintf("for its memory: %d MiB are available, and limits.min_free_memory_mib or a 16th of the host keeps %d free", host.AvailableMiB, a.floorMiB(host))
+	case host.diskShortage != "":
+		return "for its disk: " + host.diskShortage
+	case host.AvailableMiB < floor:
+		return fmt.Sprintf("for its memory: %d MiB are available, and limits.min_free_memory_mib or a 16th of the host keeps %d free", host.AvailableMiB, floor)
 	case all.Sandboxes > a.MaxRunning:
 		return fmt.Sprintf("(%d); pause or kill some, or raise limits.max_running", a.MaxRunning)
 	case a.MaxVCPUs != 0 && all.VCPUs > a.MaxVCPUs:
@@ -165,7 +190,7 @@ func (a *admission) tryAdmit(team string, vm, less Load) (refusal string) {
 	case a.MemoryOvercommit != 0 && float64(all.MemoryMiB) > a.MemoryOvercommit*float64(host.TotalMiB):
 		return fmt.Sprintf("for its memory: guests would have %d MiB, and limits.memory_overcommit allows %g times the host's %d", all.MemoryMiB, a.MemoryOvercommit, host.TotalMiB)
 	}
-	a.all, a.byTeam[team] = a.all.Plus(1, vm), a.byTeam[team].Plus(1, vm)
+	a.all, a.byTeam[d.team] = a.all.Plus(1, d.vm), a.byTeam[d.team].Plus(1, d.vm)
 	return ""
 }
 
@@ -174,6 +199,9 @@ func (a *admission) add(sign int, team string, vm Load) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.all, a.byTeam[team] = a.all.Plus(sign, vm), a.byTeam[team].Plus(sign, vm)
+	if sign < 0 {
+		a.queue.wake()
+	}
 }
 
 // Load returns what a team runs.

@@ -58,7 +58,7 @@ func (m *Manager) expire(id string) {
 		}
 		if e.record.State == Running && e.record.AutoPause {
 			// A guest that is silent cannot flush, and then only its memory holds all that it wrote.
-			if err = m.pause(ctx, e, PauseOptions{DiskOnly: e.record.AutoPauseDiskOnly}); errors.Is(err, ErrUnresponsive) {
+			if err = m.pauseAndWarm(ctx, e, PauseOptions{DiskOnly: e.record.AutoPauseDiskOnly}); errors.Is(err, ErrUnresponsive) {
 				err = m.pause(ctx, e, PauseOptions{})
 			}
 		} else {

@@ -41,14 +41,17 @@ type fakeEngine struct {
 	halted   map[string]bool // the snapshots of halted guests
 	// gate, if set, is called inside each capture.
 	gate func()
+	// guestLimit is how long a capture waits for a guest that does not answer.
+	guestLimit time.Duration
 }
 
 type fakeVM struct {
-	engine *fakeEngine
-	name   string
-	life   context.Context
-	end    context.CancelCauseFunc
-	from   string
+	engine  *fakeEngine
+	name    string
+	life    context.Context
+	end     context.CancelCauseFunc
+	from    string
+	private int64
 	// These are guarded by engine.mu. Neither a busy guest nor a halted one answers, but a busy one does after a restore.
 	stopped, busy, halted bool
 }
@@ -125,7 +128,7 @@ func (*fakeVM) Dial(context.Context, int) (net.Conn, error) { return nil, errors
 
 func (*fakeVM) Console(context.Context) []guest.LogLine { return nil }
 
-func (*fakeVM) PrivateBytes() int64 { return 0 }
+func (vm *fakeVM) PrivateBytes() int64 { return vm.private }
 
 func (*fakeVM) SetEgress(network.Egress) error { return nil }
 
@@ -140,8 +143,13 @@ func (vm *fakeVM) Capture(_ context.Context, c Capture) (bool, error) {
 		f.t.Errorf("%s was captured while another capture had it stopped", vm.name)
 	}
 	vm.stopped = true
-	gate := f.gate
+	gate, silent := f.gate, vm.busy || vm.halted
 	f.mu.Unlock()
+	if silent {
+		time.Sleep(f.guestLimit)
+	} else if c.answered != nil {
+		c.answered()
+	}
 	if gate != nil {
 		gate()
 	}
@@ -150,7 +158,6 @@ func (vm *fakeVM) Capture(_ context.Context, c Capture) (bool, error) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	silent := vm.busy || vm.halted
 	if silent && !c.EvenIfSilent {
 		return true, ErrUnresponsive
 	}

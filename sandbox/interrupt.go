@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"strings"
 	"sync"
 
@@ -23,12 +24,15 @@ func (s *Sandbox) interrupted() bool {
 	return s.State == Paused && s.Pause.Remaining != 0 && (s.Boot == bootID() || s.Pause.Moving)
 }
 
-// each calls fn, a few at a time, on the sandboxes that match and still do when their turn comes.
+// bulkWorkers is how many sandboxes are paused or resumed at once. It is more than the CPUs, since each also waits for its guest and the disk.
+func bulkWorkers() int { return max(4, 2*runtime.NumCPU()) }
+
+// each calls fn, several at a time, on the sandboxes that match and still do when their turn comes.
 func (m *Manager) each(ctx context.Context, verb string, match func(*Sandbox) bool, fn func(context.Context, *entry) error) error {
 	found := m.List(match)
 	errs := make([]error, len(found))
 	var g errgroup.Group
-	g.SetLimit(4)
+	g.SetLimit(bulkWorkers())
 	for i, s := range found {
 		g.Go(func() error {
 			if err := m.during(ctx, s.ID, func(ctx context.Context, e *entry) error {

@@ -164,17 +164,14 @@ type PauseOptions struct {
 
 	// interrupt is for a pause that nobody asked for, and the other two give its reason.
 	interrupt, pressure, moving bool
+	// answered, if set, is called once the guest has answered.
+	answered func()
 }
 
 // Pause stores a sandbox and ends its VM. It returns once the sandbox is on disk. If it fails, the sandbox runs on.
 func (m *Manager) Pause(ctx context.Context, id string, o PauseOptions) error {
 	return m.on(ctx, id, pause, func(ctx context.Context, e *entry) error {
-		vm := e.vm
-		err := m.pause(ctx, e, o)
-		if err == nil && !o.DiskOnly && !o.interrupt {
-			m.warmAfter(vm, id, e.record.Snapshot)
-		}
-		return err
+		return m.pauseAndWarm(ctx, e, o)
 	})
 }
 
@@ -185,7 +182,7 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err erro
 	snapshot := ids.New()
 	m.collector.Hold(snapshot)
 	defer m.collector.Release(snapshot)
-	silent, err := e.vm.Capture(ctx, Capture{Snapshot: snapshot, DiskOnly: o.DiskOnly, EvenIfSilent: !o.RequireAnswer, Pausing: true})
+	silent, err := e.vm.Capture(ctx, Capture{Snapshot: snapshot, DiskOnly: o.DiskOnly, EvenIfSilent: !o.RequireAnswer, Pausing: true, answered: o.answered})
 	if err == nil {
 		err = m.engine.Sync(ctx, snapshot)
 	}

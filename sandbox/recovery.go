@@ -47,6 +47,7 @@ func open(db *records.DB, engine engine, collector *Collector, limits Limits) (*
 		engine: engine, table: Table(db), collector: collector, admission: admission{Limits: limits, memory: HostMemory, byTeam: map[string]Load{}},
 		saves: make(chan struct{}, 1), stopping: make(chan struct{}), entries: map[string]*entry{}, running: map[*entry]bool{},
 	}
+	m.warming.turns, m.admission.queue.changed = make(chan struct{}, backgroundWorkers()), make(chan struct{}, 1)
 	all, err := m.table.All()
 	if err != nil {
 		return nil, err

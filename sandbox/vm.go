@@ -111,6 +111,8 @@ type Capture struct {
 	EvenIfSilent bool
 	// Pausing says that the VM will not go on, which entitles the capture to the disk's reserve.
 	Pausing bool
+
+	answered func() // if set, is called once the guest has frozen its processes
 }
 
 // Capture stores the VM's changes as a snapshot that can be restored at once and is durable after Sync.
@@ -146,6 +148,9 @@ func (vm *VM) freezeAndSave(ctx context.Context, c Capture, full bool) (silent b
 	}
 	if vm.silent = silent; silent && (c.DiskOnly || !c.EvenIfSilent) {
 		return true, err
+	}
+	if !silent && c.answered != nil {
+		c.answered()
 	}
 	if err := atFrozen.Reach(); err != nil {
 		return silent, err

@@ -3,21 +3,34 @@ package sandbox
 import (
 	"context"
 	"log/slog"
-	"sync"
+	"runtime"
 	"sync/atomic"
 	"time"
 )
 
 const (
 	// maxWarming bounds the pauses that wait to be warmed. The others' resumes do that work themselves.
-	maxWarming = 256
+	maxWarming = 1024
 	warmLimit  = time.Minute
 )
 
-// warming takes paused sandboxes one at a time, so that a wave of pauses leaves the CPUs to those that run.
+// warming takes a few paused sandboxes at a time, so that a wave of pauses leaves most CPUs to those that run.
 type warming struct {
-	turn    sync.Mutex
+	turns   chan struct{}
 	pending atomic.Int32
+}
+
+// backgroundWorkers is how many jobs that nobody waits for may run at once.
+func backgroundWorkers() int { return max(1, runtime.NumCPU()/8) }
+
+// pauseAndWarm is pause for a sandbox that may be resumed at any moment.
+func (m *Manager) pauseAndWarm(ctx context.Context, e *entry, o PauseOptions) error {
+	vm := e.vm
+	err := m.pause(ctx, e, o)
+	if err == nil && !o.DiskOnly && !o.interrupt {
+		m.warmAfter(vm, e.record.ID, e.record.Snapshot)
+	}
+	return err
 }
 
 // Warming counts the paused sandboxes whose working sets have yet to be put in the page cache.
@@ -38,8 +51,8 @@ func (m *Manager) warmAfter(ended machine, id, snapshot string) {
 		case <-m.stopping:
 			return
 		}
-		w.turn.Lock()
-		defer w.turn.Unlock()
+		w.turns <- struct{}{}
+		defer func() { <-w.turns }()
 		if _, s, _ := m.lookUp(id); s.State != Paused || s.Snapshot != snapshot || !m.HasSpareMemory() {
 			return
 		}

@@ -4,7 +4,21 @@ import (
 	"slices"
 	"testing"
 	"testing/synctest"
+	"time"
 )
+
+func TestAPauseAtTheDeadlineIsWarmed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, 1, 1)
+		w.admission.memory = func() Memory { return Memory{1 << 16, 1 << 15} }
+		id := w.mustCreate(Spec{AutoPause: true}).ID
+		time.Sleep(time.Hour)
+		synctest.Wait()
+		if s, _ := w.Get(id); s.State != Paused || !slices.Equal(w.fake.warmed, []string{s.Snapshot}) {
+			t.Errorf("it is %s, and %v were warmed", s.State, w.fake.warmed)
+		}
+	})
+}
 
 func TestOnlyASandboxThatMaySoonResumeIsWarmed(t *testing.T) {
 	for name, c := range map[string]struct {
