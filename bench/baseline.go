@@ -49,7 +49,7 @@ func (r *runner) newBaseline() (b *baseline, err error) {
 	if err := errors.Join(os.RemoveAll(b.dir), os.Mkdir(b.dir, 0o755), r.Store.OpenSlot(r.ctx, b.source)); err != nil {
 		return b, err
 	}
-	if err := r.Store.Attach(r.ctx, snapshots.Attachment{Slot: b.source, Snapshot: snapshot, Machine: machine}); err != nil {
+	if _, err := r.Store.Attach(r.ctx, snapshots.Attachment{Slot: b.source, Snapshot: snapshot, Machine: machine}); err != nil {
 		return b, err
 	}
 	if err := b.flatten(r.ctx); err != nil {

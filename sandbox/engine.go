@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"runtime"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -19,8 +21,12 @@ import (
 	"agentenv/vmunit/network"
 )
 
-// vmmLimit bounds a call to a VMM or the store. It has to cover a full capture of the largest guest.
-const vmmLimit = 10 * time.Minute
+const (
+	// vmmLimit bounds a call to a VMM or the store. It has to cover a full capture of the largest guest.
+	vmmLimit = 10 * time.Minute
+	// patchRest is how long no patch is tried after one has failed, as all do where the host forbids ptrace.
+	patchRest = 10 * time.Minute
+)
 
 // Engine joins slots, the store and the agent into the two operations that everything is made of: restore and capture.
 type Engine struct {
@@ -34,6 +40,8 @@ type Engine struct {
 	// starting bounds the VMs that start at once, so that a burst queues instead of timing out together.
 	starting *semaphore.Weighted
 	standby  standby
+	// patchFailed is when a VMM's memory last could not be patched.
+	patchFailed atomic.Pointer[time.Time]
 }
 
 // NewEngine returns an engine that waits up to guestLimit for each answer from a guest.
@@ -117,19 +125,57 @@ func (e *Engine) restore(ctx context.Context, l Launch, machine snapshots.Machin
 	if d := l.behind; d != nil {
 		attachment.Disk, attachment.Machine.Image, attachment.Machine.DiskMiB = d.disk, d.image, d.diskMiB
 	}
-	vm, err := e.start(ctx, l.Description, attachment, func(ctx context.Context, vm *VM) error {
-		if err := vm.restrict(l.Egress); err != nil {
-			return err
-		}
-		if err := timing.Of(ctx, timing.VMM, func() error { return then(vm.slot.Load(ctx, sizeOf(machine)), atLoaded) }); err != nil {
-			return err
-		}
-		return vm.wake(ctx, l)
-	})
+	attachment.Patchable = e.patchable(identity)
+	vm, err := e.load(ctx, l, attachment)
+	if errors.Is(err, vmunit.ErrPatch) && ctx.Err() == nil {
+		slog.Warn("resumed sandboxes will not share their memory for a while", "error", err)
+		e.patchFailed.Store(new(time.Now()))
+		attachment.Patchable = false
+		vm, err = e.load(ctx, l, attachment)
+	}
 	if errors.Is(err, vmunit.ErrNoVersion) {
 		return nil, incompatible()
 	}
 	return vm, err
+}
+
+// patchable leaves out QEMU, which would take every patched page for one that its guest has changed.
+func (e *Engine) patchable(identity vmunit.Identity) bool {
+	failed := e.patchFailed.Load()
+	return !identity.Emulated && (failed == nil || time.Since(*failed) > patchRest)
+}
+
+func (e *Engine) load(ctx context.Context, l Launch, a snapshots.Attachment) (*VM, error) {
+	return e.start(ctx, l.Description, a, func(ctx context.Context, vm *VM, attached snapshots.Attached) error {
+		warmed := make(chan error, 1)
+		go func() { warmed <- e.store.Warm(ctx, vm.Name(), attached) }()
+		err := vm.restrict(l.Egress)
+		if err == nil {
+			err = then(vm.loadSnapshot(ctx, sizeOf(a.Machine), attached.Patch), atLoaded)
+		}
+		// The store knows best what is wrong with a snapshot.
+		if err := <-warmed; err != nil {
+			return err
+		}
+		if err == nil {
+			err = vm.wake(ctx, l)
+		}
+		return vm.slot.Explain(err)
+	})
+}
+
+func (vm *VM) loadSnapshot(ctx context.Context, size vmunit.Size, parts []snapshots.Range) error {
+	defer timing.Begin(ctx, timing.VMM)()
+	if len(parts) == 0 {
+		return vm.slot.Load(ctx, size)
+	}
+	patch := vmunit.Patch{Path: vm.engine.store.PatchPath(vm.Name())}
+	for _, part := range parts {
+		patch.Parts = append(patch.Parts, vmunit.Range(part))
+	}
+	ours, err := vm.slot.LoadPatched(ctx, size, patch)
+	timing.Add(ctx, timing.VMM, -ours)
+	return err
 }
 
 // restrict is SetEgress for a slot that still has its first, open rules.
@@ -170,11 +216,12 @@ func (e *Engine) Boot(ctx context.Context, description string, machine snapshots
 	}
 	machine.VMM, machine.VMMVersion, machine.CPU = identity.VMM, identity.Version, identity.CPU
 	kernel.Params = kernelParams()
-	return e.start(ctx, description, snapshots.Attachment{Machine: machine, WriteOpens: identity.Emulated}, func(ctx context.Context, vm *VM) error {
-		if err := vm.slot.Boot(ctx, sizeOf(machine), kernel); err != nil {
-			return err
+	return e.start(ctx, description, snapshots.Attachment{Machine: machine, WriteOpens: identity.Emulated}, func(ctx context.Context, vm *VM, _ snapshots.Attached) error {
+		err := vm.slot.Boot(ctx, sizeOf(machine), kernel)
+		if err == nil {
+			err = vm.ask(ctx, slowCall, vm.awaitBoot)
 		}
-		return vm.ask(ctx, slowCall, vm.awaitBoot)
+		return vm.slot.Explain(err)
 	})
 }
 
@@ -204,7 +251,7 @@ func sizeOf(m snapshots.Machine) vmunit.Size {
 	return vmunit.Size{VCPUs: m.VCPUs, MemoryMiB: m.MemoryMiB}
 }
 
-func (e *Engine) start(ctx context.Context, description string, a snapshots.Attachment, run func(context.Context, *VM) error) (*VM, error) {
+func (e *Engine) start(ctx context.Context, description string, a snapshots.Attachment, run func(context.Context, *VM, snapshots.Attached) error) (*VM, error) {
 	if err := e.starting.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
@@ -220,13 +267,11 @@ func (e *Engine) start(ctx context.Context, description string, a snapshots.Atta
 	vm := e.newVM(slot)
 	a.Slot = slot.Name
 	if err := slot.Assign(ctx, description, func() error {
-		if err := then(e.store.Attach(ctx, a), atAttached); err != nil {
+		attached, err := e.store.Attach(ctx, a)
+		if err = then(err, atAttached); err != nil {
 			return err
 		}
-		if err := run(ctx, vm); err != nil {
-			return slot.Explain(err)
-		}
-		return nil
+		return run(ctx, vm, attached)
 	}); err != nil {
 		slot.Kill()
 		return nil, fmt.Errorf("start the VM: %w", err)
@@ -264,7 +309,7 @@ func (e *Engine) warm(ctx context.Context, snapshot string) error {
 	if err != nil {
 		return err
 	}
-	return e.store.Prepare(ctx, snapshots.Attachment{Snapshot: snapshot, WriteOpens: identity.Emulated})
+	return e.store.Prepare(ctx, snapshots.Attachment{Snapshot: snapshot, WriteOpens: identity.Emulated, Patchable: e.patchable(identity)})
 }
 
 // Shares measures the disk space of snapshots.
@@ -278,8 +323,8 @@ func (e *Engine) ImageOf(ctx context.Context, slot, snapshot string) (string, er
 		machine, err := e.Describe(ctx, snapshot)
 		return machine.Image, err
 	}
-	inventory, err := e.store.Inventory(ctx)
-	return inventory.Slots[slot].Image, err
+	machine, err := e.store.DescribeSlot(ctx, slot)
+	return machine.Image, err
 }
 
 func (e *Engine) adopt(name string) (machine, error) {

@@ -75,7 +75,7 @@ func (f *fakeEngine) launch(_ context.Context, l launch) (machine, error) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if _, exists := f.synced[l.Snapshot]; !exists || f.collector.held()[l.Snapshot] == 0 {
+	if _, exists := f.synced[l.Snapshot]; !exists || f.collector.Holders(l.Snapshot) == 0 {
 		f.t.Errorf("restored from %s, which does not exist or could have been collected", l.Snapshot)
 	}
 	if f.halted[l.Snapshot] && !l.fromDisk {

@@ -50,9 +50,9 @@ func (w *world) checkAtRest() {
 	if len(listed) != len(stored) || len(w.Running()) != len(slots) || slices.ContainsFunc(listed, func(s *Sandbox) bool { return s.State != stored[s.ID].State }) {
 		w.t.Errorf("the index has %d of %d sandboxes, or an old state of one", len(listed), len(stored))
 	}
-	if len(stored) != len(w.entries) || w.admission.all.Sandboxes != len(slots) || !maps.Equal(holds, w.collector.held()) {
+	if len(stored) != len(w.entries) || w.admission.all.Sandboxes != len(slots) || !maps.Equal(holds, w.collector.heldNow()) {
 		w.t.Errorf("%d records for %d sandboxes; %d counted for %d running; holds %v, want %v",
-			len(stored), len(w.entries), w.admission.all.Sandboxes, len(slots), w.collector.held(), holds)
+			len(stored), len(w.entries), w.admission.all.Sandboxes, len(slots), w.collector.heldNow(), holds)
 	}
 }
 

@@ -183,11 +183,13 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err erro
 	m.collector.Hold(snapshot)
 	defer m.collector.Release(snapshot)
 	silent, err := e.vm.Capture(ctx, Capture{Snapshot: snapshot, DiskOnly: o.DiskOnly, EvenIfSilent: !o.RequireAnswer, Pausing: true, answered: o.answered})
-	if err == nil {
+	printed := make(chan []guest.LogLine, 1)
+	if vm := e.vm; err == nil {
+		go func() { printed <- vm.Console(ctx) }()
 		err = m.engine.Sync(ctx, snapshot)
 	}
 	if now := time.Now().UTC(); err == nil {
-		console := e.vm.Console(ctx)
+		console := <-printed
 		defer timing.Begin(ctx, timing.Fsync)()
 		err = m.commit(e, pause, nil, func(s *Sandbox) {
 			s.Pause = PauseInfo{DiskOnly: o.DiskOnly, Pressure: o.pressure, Moving: o.moving, RetainedFrom: now}

@@ -1,6 +1,10 @@
 package snapshots
 
-import "agentenv/internal/localrpc"
+import (
+	"cmp"
+
+	"agentenv/internal/localrpc"
+)
 
 // Attachment says what a slot's VM is made of.
 type Attachment struct {
@@ -15,34 +19,43 @@ type Attachment struct {
 	Machine Machine `json:"machine"`
 	// WriteOpens lets the VMM open the memory file for writing. Writes are refused all the same.
 	WriteOpens bool `json:"writeOpens,omitempty"`
+	// Patchable says that the caller can write a patch over the VMM's mapping of the memory file.
+	Patchable bool `json:"patchable,omitempty"`
+}
+
+// Attached is what a VMM's start has to know of its files.
+type Attached struct {
+	// View is the name of the memory's inode in the folder of views.
+	View string `json:"view"`
+	// Patch has the parts of memory that the memory file shows wrongly. The patch's file has their content, one after another.
+	Patch []Range `json:"patch,omitempty"`
 }
 
 // Attach makes a VM's files appear in its slot. It copies nothing.
-func (s *Store) Attach(a Attachment) error {
-	_, err := s.attachNamed(a)
-	return err
-}
-
-// attachNamed also returns the name of the memory's inode in the folder of views.
-func (s *Store) attachNamed(a Attachment) (string, error) {
+func (s *Store) Attach(a Attachment) (attached Attached, err error) {
 	sl, err := s.slot(a.Slot)
 	if err != nil {
-		return "", err
+		return attached, err
 	}
 	sl.console.label(a.Sandbox)
 	v, err := s.useView(a)
 	if err != nil {
-		return "", err
+		return attached, err
 	}
 	disk, err := s.openDisk(v, a.Disk)
 	if err == nil {
 		defer disk.close()
-		err = s.attach(sl, v, disk, a.Machine)
+		err = s.attach(sl, v, disk, a)
 	}
 	if err != nil {
 		s.releaseView(v)
+		return attached, err
 	}
-	return v.file.name, err
+	mapped := sl.maps.Load()
+	if attached.View = mapped.file.name; mapped != v {
+		attached.Patch = ranges(v.patch.Load().parts)
+	}
+	return attached, nil
 }
 
 // openDisk opens the disk of the snapshot named other, or else that of the view.
@@ -60,7 +73,7 @@ func (s *Store) openDisk(v *view, other string) (*stack, error) {
 
 func (s *Store) useView(a Attachment) (*view, error) {
 	if a.Snapshot != "" {
-		return s.useViewOf(a.Snapshot, a.WriteOpens)
+		return s.useViewOf(a)
 	}
 	v, err := s.openView(manifest{Machine: a.Machine}, nil, nil)
 	if err == nil {
@@ -69,7 +82,8 @@ func (s *Store) useView(a Attachment) (*view, error) {
 	return v, err
 }
 
-func (s *Store) attach(sl *slot, v *view, disk *stack, machine Machine) error {
+func (s *Store) attach(sl *slot, v *view, disk *stack, a Attachment) error {
+	machine := a.Machine
 	sl.mu.Lock()
 	defer sl.mu.Unlock()
 	switch {
@@ -82,13 +96,22 @@ func (s *Store) attach(sl *slot, v *view, disk *stack, machine Machine) error {
 	}
 	s.mu.Lock()
 	sl.machine = machine
+	s.imageUses.add(machine, 1)
 	s.mu.Unlock()
-	sl.view, sl.hot = v, v.hot
-	sl.maps.Store(v)
+	sl.view, sl.hot, sl.baseID, sl.patchable = v, v.hot, cmp.Or(v.baseID, v.memory.top()), a.Patchable
+	mapped := v
+	if p := v.patch.Load(); p != nil && a.Patchable {
+		mapped = p.base
+		s.vms.link(sl.dir, patchFile, s.vms.newFile(&file{size: p.size, reads: &s.reads.memory, read: ignoreCancel(func(p []byte, off int64) error {
+			return readAt(v.readPatch, p, off)
+		})}))
+	}
+	sl.maps.Store(mapped)
 	sl.memory, sl.disk = v.memory.clone(), disk.clone()
 	sl.top = newDraft(sl.disk)
+	sl.assignLocked()
 
-	s.vms.link(sl.dir, memoryInFile, v.file.node)
+	s.vms.link(sl.dir, memoryInFile, mapped.file.node)
 	for name, f := range map[string]*file{
 		diskFile: {
 			size: func() int64 { return DriveSize }, read: ignoreCancel(sl.readDisk), write: sl.writeDisk, reads: &s.reads.disk,
@@ -116,14 +139,21 @@ func (s *Store) Warm(name string) error {
 		return err
 	}
 	v := sl.view
-	v.users.Add(1)
+	s.holdView(v)
 	sl.mu.Unlock()
 	defer s.releaseView(v)
-	return v.file.warm(s.vms, v)
+	return s.warm(v.mapped(sl.patchable))
 }
 
 // Range is a part of a device, in bytes.
 type Range struct{ Offset, Size int64 }
+
+func ranges(parts []extent) (list []Range) {
+	for _, part := range parts {
+		list = append(list, Range{int64(part.Start) * BlockSize, int64(part.Count) * BlockSize})
+	}
+	return list
+}
 
 // Occupied returns the parts of a slot's memory and disk that its layers have. The rest is zeros.
 func (s *Store) Occupied(name string) (map[string][]Range, error) {
@@ -138,9 +168,7 @@ func (s *Store) Occupied(name string) (map[string][]Range, error) {
 		for _, r := range layers.runs {
 			parts = appendRange(parts, r.Start, r.Count)
 		}
-		for _, part := range parts {
-			found[file] = append(found[file], Range{int64(part.Start) * BlockSize, int64(part.Count) * BlockSize})
-		}
+		found[file] = ranges(parts)
 	}
 	return found, nil
 }

@@ -136,12 +136,11 @@ func (s *Store) CommitCapture(c Commit) (Captured, error) {
 		close(sl.paused.settled)
 	}
 	if sl.paused = nil; sl.pausing && !c.DiskOnly {
-		sl.paused, snap.settled = snap, make(chan struct{})
+		sl.paused, snap.settled, snap.unsynced.Base = snap, make(chan struct{}), sl.baseID
 	}
 	s.layers.hold(slices.Concat(snap.memory, snap.disk)...)
-	s.mu.Lock()
-	s.snapshots[snap.id] = snap
-	s.mu.Unlock()
+	sl.assignLocked()
+	s.add(snap)
 	s.captures.Add(1)
 	if tooDeep(snap.memory) || tooDeep(snap.disk) {
 		s.compactor.wake()
@@ -155,7 +154,7 @@ func (sl *slot) sealMemoryLocked() {
 	sl.memory, sl.doubt = memory, false
 	// What a boot touched says nothing of what a restore needs.
 	if sl.view.state != nil {
-		sl.hot = sl.hot.next(sl.view.misses(), sl.capture.written)
+		sl.hot = sl.hot.next(sl.maps.Load().misses(), sl.capture.written)
 	}
 }
 

@@ -6,7 +6,12 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"runtime"
 	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"agentenv/internal/keyed"
 )
 
 // maxDepth is the depth past which the upper layers of a stack are merged.
@@ -18,6 +23,8 @@ func tooDeep(layers []*layer) bool { return len(layers) > maxDepth }
 type compactor struct {
 	signal chan struct{}
 	stop   func()
+	// merging is locked by the lowest layer of a run.
+	merging keyed.Locks
 }
 
 func (c *compactor) wake() {
@@ -45,50 +52,39 @@ func (s *Store) StartCompactor() {
 	}()
 }
 
-// compact goes once over every stack. One that fails stays as it was, and is tried again at the next pass.
+// compact goes once over the deep stacks. One that fails stays as it was, and is tried again at the next pass.
 func (s *Store) compact(ctx context.Context) {
-	snapshots, slots := s.contents()
-	try := func(hold func() []*layer) {
-		layers := hold()
-		if layers == nil {
-			return
-		}
-		defer s.layers.release(layers...)
-		if err := s.mergeUpper(ctx, layers); err != nil && ctx.Err() == nil {
-			slog.Warn("cannot compact a stack of layers", "error", err)
-		}
-	}
-	holdIfDeep := func(layers []*layer) []*layer {
-		if !tooDeep(layers) {
-			return nil
-		}
-		s.layers.hold(layers...)
-		return layers
-	}
-	for _, snap := range snapshots {
-		for _, layers := range []*[]*layer{&snap.memory, &snap.disk} {
-			try(func() []*layer {
-				snap.mu.Lock()
-				defer snap.mu.Unlock()
-				if snap.deleted {
-					return nil
+	var g errgroup.Group
+	g.SetLimit(max(1, runtime.NumCPU()/4))
+	for _, o := range s.layers.deepOwners() {
+		for stack := range len(o.stacks) {
+			g.Go(func() error {
+				if err := s.compactStack(ctx, o, stack); err != nil && ctx.Err() == nil {
+					slog.Warn("cannot compact a stack of layers", "error", err)
 				}
-				return holdIfDeep(*layers)
+				return nil
 			})
 		}
 	}
-	for _, sl := range slots {
-		for _, head := range []**stack{&sl.memory, &sl.disk} {
-			try(func() []*layer {
-				sl.mu.RLock()
-				defer sl.mu.RUnlock()
-				if sl.view == nil {
-					return nil
-				}
-				return holdIfDeep((*head).layers)
-			})
-		}
+	_ = g.Wait()
+}
+
+func (s *Store) compactStack(ctx context.Context, o *owner, stack int) error {
+	layers := s.layers.holdIfDeep(o, stack)
+	if layers == nil {
+		return nil
 	}
+	// Relatives take turns, since one merge most often serves them all.
+	unlock, err := s.compactor.merging.Lock(ctx, upperRun(layers)[0].id)
+	if s.layers.release(layers...); err != nil {
+		return err
+	}
+	defer unlock()
+	if layers = s.layers.holdIfDeep(o, stack); layers == nil {
+		return nil
+	}
+	defer s.layers.release(layers...)
+	return s.mergeUpper(ctx, layers)
 }
 
 // upperRun picks the layers to merge: the upper part of the stack, and below it each layer
@@ -123,15 +119,19 @@ func (s *Store) mergeUpper(ctx context.Context, layers []*layer) error {
 	if err := atMerged.Reach(); err != nil {
 		return err
 	}
-	snapshots, slots := s.contents()
-	for _, sl := range slots {
-		if err := sl.replaceRun(old, merged.layers); err != nil {
-			return err
+	// Slots first, so that the snapshots which they take meanwhile are among the rest.
+	for _, o := range s.layers.ownersOf(old[len(old)-1].id) {
+		if o.slot != nil {
+			if err := o.slot.replaceRun(old, merged.layers); err != nil {
+				return err
+			}
 		}
 	}
-	for _, snap := range snapshots {
-		if err := s.replaceRun(snap, old, merged.layers); err != nil {
-			return fmt.Errorf("rewrite snapshot %s: %w", snap.id, err)
+	for _, o := range s.layers.ownersOf(old[len(old)-1].id) {
+		if o.snap != nil {
+			if err := s.replaceRun(o.snap, old, merged.layers); err != nil {
+				return fmt.Errorf("rewrite snapshot %s: %w", o.snap.id, err)
+			}
 		}
 	}
 	return nil
@@ -143,7 +143,7 @@ func (s *Store) merge(ctx context.Context, layers []*layer) (*stack, error) {
 		return nil, err
 	}
 	defer source.close()
-	d := newDraft(&stack{set: s.layers})
+	d := newDraft(s.layers.empty())
 	d.keepAll = true
 	defer d.discard()
 	buf := make([]byte, maxTransfer)
@@ -189,8 +189,10 @@ func (sl *slot) replaceRun(old, merged []*layer) error {
 		if err != nil {
 			return err
 		}
-		(*head).close()
+		deep := *head
 		*head = shallow
+		sl.assignLocked()
+		deep.close()
 		sl.top.below = sl.disk
 		if sl.capture != nil {
 			sl.capture.memory.below = sl.memory
@@ -225,6 +227,7 @@ func (s *Store) replaceRun(snap *snapshot, old, merged []*layer) error {
 		snap.maybe = nil
 	}
 	snap.memory, snap.disk = memory, disk
+	s.layers.assign(&snap.owner, memory, disk)
 	// An open view would hand the deep stack to the next VM.
 	s.dropViewLocked(snap)
 	s.layers.release(old...)

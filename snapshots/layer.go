@@ -62,7 +62,9 @@ func (e extent) from(block uint32) extent {
 type layer struct {
 	id, path string
 	reader   ImageReader
-	refs     int // holders that need the file to exist; guarded by layerSet.mu
+	// These are guarded by layerSet.mu.
+	refs   int // holders that need the file to exist
+	owners map[*owner]struct{}
 
 	mu      sync.Mutex
 	opens   int  // stacks that read it

@@ -22,6 +22,7 @@ type layerSet struct {
 
 	mu    sync.Mutex
 	byID  map[string]*layer
+	deep  map[*owner]struct{} // those with a stack to merge
 	stuck []string
 }
 

@@ -39,6 +39,8 @@ type manifest struct {
 	Disk    []string   `json:"disk"`
 	State   []byte     `json:"state"` // the VMM's devices and CPUs
 	Hot     workingSet `json:"hot"`
+	// Base, in a pause, is the top layer of the memory that the sandbox first started from. A merge may have replaced it since.
+	Base string `json:"base,omitempty"`
 }
 
 // manifestFile wraps a manifest with what is needed to trust it.

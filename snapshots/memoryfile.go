@@ -15,8 +15,8 @@ import (
 const (
 	// probes is how many pages of a working set are looked for, to learn whether the host has reclaimed it.
 	probes = 4
-	// maxPatch is the most blocks that are worth patching. Beyond it, warming a new inode is quicker.
-	maxPatch = 8192
+	// maxInherited is the most blocks that are worth replacing in an inode. Beyond it, warming a new one is quicker.
+	maxInherited = 8192
 )
 
 // memoryFile is the inode that shows a view's memory. Its cached pages are what makes a restore quick,
@@ -60,8 +60,9 @@ func (f *memoryFile) cached(m *mount) bool {
 	return !missing.Load()
 }
 
-// warm pushes the part of a view's working set that the page cache lacks.
-func (f *memoryFile) warm(m *mount, v *view) error {
+// warm pushes those of a view's chunks that the page cache lacks.
+func (s *Store) warm(v *view, wanted []uint32) error {
+	f, m := v.file, s.vms
 	f.pushing.Lock()
 	defer f.pushing.Unlock()
 	if err := atWarm.Reach(); err != nil {
@@ -71,7 +72,6 @@ func (f *memoryFile) warm(m *mount, v *view) error {
 		f.pushed = nil
 	}
 	var parts []extent
-	wanted := v.hot.chunks()
 	for _, c := range wanted {
 		if _, there := slices.BinarySearch(f.pushed, c); !there {
 			parts = appendRange(parts, c*chunkBlocks, chunkBlocks)
@@ -81,7 +81,9 @@ func (f *memoryFile) warm(m *mount, v *view) error {
 	if took, err := f.push(m, v, parts); !took {
 		return err
 	}
-	f.pushed = wanted
+	if parts != nil {
+		f.pushed = union(f.pushed, wanted)
+	}
 	return nil
 }
 
@@ -161,37 +163,44 @@ func changedBlocks(a, b *stack, end uint32) (parts []extent, total uint32) {
 	return parts, total
 }
 
-// inherit gives the view of a pause the inode that its VM ran on, patched, if that was the view of
-// the pause before and nothing else maps it. The VM has ended. The caller holds snap.mu.
-func (s *Store) inherit(snap *snapshot, from *view) {
-	old := from.owner
-	if snap.view != nil || snap.deleted || old == nil || !old.mu.TryLock() {
-		return
-	}
-	defer old.mu.Unlock()
-	// Its two users are that snapshot and our caller, and another would need old.mu to join.
-	if old.view != from || from.users.Load() != 2 {
+// passOn keeps for a pause the cached pages that its VM, which has ended, ran on. The caller holds snap.mu.
+func (s *Store) passOn(snap *snapshot, from *view, patchable bool) {
+	if snap.view != nil || snap.deleted || !patchable && from.owner == nil {
 		return
 	}
 	v, err := s.openViewOf(snap)
 	if err != nil {
 		return // the resume reports it
 	}
-	parts, total := changedBlocks(from.memory, v.memory, uint32(v.size()/BlockSize))
-	if total > maxPatch {
+	if patchable && s.findPatch(v) != nil {
+		s.publish(v, false)
+	} else if !s.inherit(v, from) {
 		s.releaseView(v)
 		return
 	}
-	f := from.file
+	s.setViewLocked(snap, v)
+}
+
+// inherit gives a view the inode of the pause before it, brought up to date, if nothing else maps that.
+func (s *Store) inherit(v, from *view) bool {
+	old := from.owner
+	if old == nil || !old.mu.TryLock() {
+		return false
+	}
+	defer old.mu.Unlock()
+	// Its two users are that snapshot and our caller, and another would need old.mu to join.
+	if old.view != from || from.users.Load() != 2 {
+		return false
+	}
+	parts, total := changedBlocks(from.memory, v.memory, uint32(v.size()/BlockSize))
+	if total > maxInherited {
+		return false
+	}
 	s.setViewLocked(old, nil)
 	s.releaseView(from)
 	// First, so that a page which a late read brings in is either new or overwritten.
-	f.view.Store(v)
-	if took, _ := f.push(s.vms, v, parts); !took {
-		s.vms.unlink(s.views, f.name)
-		s.releaseView(v)
-		return
-	}
-	v.file = f
-	s.setViewLocked(snap, v)
+	v.file = from.file
+	v.file.view.Store(v)
+	took, _ := v.file.push(s.vms, v, parts)
+	return took
 }

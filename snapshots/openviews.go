@@ -1,7 +1,6 @@
 package snapshots
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
@@ -25,9 +24,9 @@ func affordableIdleViews() int {
 }
 
 // useViewOf returns the view of a snapshot, for the caller to release.
-func (s *Store) useViewOf(id string, writeOpens bool) (*view, error) {
-	s.awaitSettled(id)
-	snap, err := s.lockSnapshot(id)
+func (s *Store) useViewOf(a Attachment) (*view, error) {
+	s.awaitSettled(a.Snapshot)
+	snap, err := s.lockSnapshot(a.Snapshot)
 	if err != nil {
 		return nil, err
 	}
@@ -45,11 +44,13 @@ func (s *Store) useViewOf(id string, writeOpens bool) (*view, error) {
 		if err != nil {
 			return nil, err
 		}
-		v.file = s.newMemoryFile(v, writeOpens)
-		s.vms.link(s.views, v.file.name, v.file.node)
+		s.publish(v, a.WriteOpens)
 		s.setViewLocked(snap, v)
 	}
-	snap.view.users.Add(1)
+	if a.Patchable {
+		s.findPatch(snap.view)
+	}
+	s.holdView(snap.view)
 	return snap.view, nil
 }
 
@@ -67,15 +68,16 @@ func (s *Store) awaitSettled(id string) {
 }
 
 // Prepare opens a snapshot that a VM is likely to start from, and returns the name of its inode in the folder of views.
-// Of the attachment it takes Snapshot and WriteOpens.
+// Of the attachment it takes Snapshot, WriteOpens and Patchable.
 func (s *Store) Prepare(a Attachment) (string, error) {
-	v, err := s.useViewOf(a.Snapshot, a.WriteOpens)
+	v, err := s.useViewOf(a)
 	if err != nil {
 		return "", err
 	}
 	defer s.trimViews()
 	defer s.releaseView(v)
-	return v.file.name, nil
+	mapped, _ := v.mapped(a.Patchable)
+	return mapped.file.name, nil
 }
 
 // WarmPrepared is Warm for a snapshot that has no VM yet.
@@ -89,55 +91,58 @@ func (s *Store) WarmPrepared(id string) error {
 		snap.mu.Unlock()
 		return nil
 	}
-	v.users.Add(1)
+	s.holdView(v)
 	snap.mu.Unlock()
 	defer s.releaseView(v)
-	return v.file.warm(s.vms, v)
+	return s.warm(v.mapped(true))
 }
 
 func (s *Store) setViewLocked(snap *snapshot, v *view) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	delete(s.open, snap.view)
+	if old := snap.view; old != nil {
+		delete(s.open, old)
+		s.noteUseLocked(old)
+	}
 	if snap.view = v; v != nil {
 		s.open[v] = snap
+		s.noteUseLocked(v)
+	}
+}
+
+// noteUseLocked keeps the list of idle views. The caller holds Store.mu.
+func (s *Store) noteUseLocked(v *view) {
+	if v.idleAt != nil {
+		s.idle.Remove(v.idleAt)
+	}
+	if v.idleAt = nil; s.open[v] != nil && v.idle() {
+		v.idleAt = s.idle.PushBack(v)
 	}
 }
 
 func (s *Store) dropViewLocked(snap *snapshot) {
 	if v := snap.view; v != nil {
 		s.setViewLocked(snap, nil)
-		s.vms.unlink(s.views, v.file.name)
 		s.releaseView(v)
 	}
 }
 
 // trimViews closes the views that have been unused for longest, beyond those that the host can afford.
 func (s *Store) trimViews() {
-	type idleView struct {
-		view  *view
-		snap  *snapshot
-		since int64
-	}
-	var idle []idleView
+	surplus := map[*view]*snapshot{}
 	s.mu.Lock()
-	for v, snap := range s.open {
-		if v.idle() {
-			idle = append(idle, idleView{v, snap, v.lastUse.Load()})
-		}
+	for e := s.idle.Front(); len(surplus) < s.idle.Len()-s.maxIdleViews; e = e.Next() {
+		v := e.Value.(*view)
+		surplus[v] = s.open[v]
 	}
 	s.mu.Unlock()
-	if len(idle) <= s.maxIdleViews {
-		return
-	}
-	slices.SortFunc(idle, func(a, b idleView) int { return cmp.Compare(b.since, a.since) })
-	for _, old := range idle[s.maxIdleViews:] {
+	for v, snap := range surplus {
 		// One that is locked may be waiting for the disk or the bucket. The next pass gets it.
-		if old.snap.mu.TryLock() {
-			if old.snap.view == old.view && old.view.idle() {
-				s.dropViewLocked(old.snap)
+		if snap.mu.TryLock() {
+			if snap.view == v && v.idle() {
+				s.dropViewLocked(snap)
 			}
-			old.snap.mu.Unlock()
+			snap.mu.Unlock()
 		}
 	}
 }

@@ -39,6 +39,11 @@ const (
 	callEvict     = "/v1/layers/evict"
 	callInventory = "/v1/inventory"
 	callStats     = "/v1/stats"
+
+	// The client does without these while a store of the first release is still running.
+	callImages        = "/v1/images"
+	callAttachPatched = "/v1/slots/attach-patched"
+	callDescribeSlot  = "/v1/slots/describe"
 )
 
 // Handler serves the store to Client.
@@ -46,7 +51,12 @@ func (s *Store) Handler() http.Handler {
 	mux := http.NewServeMux()
 	localrpc.Command(mux, callOpenSlot, s.OpenSlot)
 	localrpc.Command(mux, callCloseSlot, func(name string) error { s.CloseSlot(name); return nil })
-	localrpc.Query(mux, callAttach, s.attachNamed)
+	localrpc.Query(mux, callAttach, func(a Attachment) (string, error) {
+		a.Patchable = false
+		attached, err := s.Attach(a)
+		return attached.View, err
+	})
+	localrpc.Query(mux, callAttachPatched, s.Attach)
 	localrpc.Command(mux, callLabel, s.Label)
 	localrpc.Query(mux, callOccupied, s.Occupied)
 	localrpc.Command(mux, callWarm, s.Warm)
@@ -66,6 +76,8 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Command(mux, callEvict, s.Evict)
 	localrpc.Query(mux, callShares, func(list []string) ([]Share, error) { return s.Shares(list), nil })
 	localrpc.Query(mux, callInventory, func(localrpc.None) (Inventory, error) { return s.Inventory(), nil })
+	localrpc.Query(mux, callImages, func(localrpc.None) (ImageUse, error) { return s.ImagesInUse(), nil })
+	localrpc.Query(mux, callDescribeSlot, func(name string) (Machine, error) { return s.DescribeSlot(name), nil })
 	localrpc.Query(mux, callStats, func(localrpc.None) (Stats, error) { return s.Stats(), nil })
 	return mux
 }
@@ -97,6 +109,11 @@ func (c *Client) DiskPath(name string) string {
 	return filepath.Join(c.mountDir, vmsMount, name, diskFile)
 }
 
+// PatchPath is the file with the content of Attached.Patch.
+func (c *Client) PatchPath(name string) string {
+	return filepath.Join(c.mountDir, vmsMount, name, patchFile)
+}
+
 // OpenSlot calls Store.OpenSlot.
 func (c *Client) OpenSlot(ctx context.Context, name string) error {
 	return c.rpc.Do(ctx, callOpenSlot, name)
@@ -107,21 +124,28 @@ func (c *Client) CloseSlot(ctx context.Context, name string) error {
 	return c.rpc.Do(ctx, callCloseSlot, name)
 }
 
-// Attach calls Store.Attach, then warms the cache.
-func (c *Client) Attach(ctx context.Context, a Attachment) error {
-	name, err := localrpc.Call[string](ctx, c.rpc, callAttach, a)
-	if err != nil || a.Snapshot == "" {
-		return err
+// Attach calls Store.Attach.
+func (c *Client) Attach(ctx context.Context, a Attachment) (attached Attached, err error) {
+	if a.Patchable {
+		if attached, err = localrpc.Call[Attached](ctx, c.rpc, callAttachPatched, a); !errors.Is(err, localrpc.ErrUnknownCall) {
+			return attached, err
+		}
 	}
+	attached.View, err = localrpc.Call[string](ctx, c.rpc, callAttach, a)
+	return attached, err
+}
+
+// Warm calls Store.Warm.
+func (c *Client) Warm(ctx context.Context, slot string, attached Attached) error {
 	// The lookup is made from here: a store that waited on its own mount could not be killed.
-	_, err = os.Stat(filepath.Join(c.ViewsDir(), name))
+	_, err := os.Stat(filepath.Join(c.ViewsDir(), attached.View))
 	if errors.Is(err, os.ErrNotExist) {
-		_, err = os.Stat(filepath.Join(c.mountDir, vmsMount, a.Slot, memoryInFile))
+		_, err = os.Stat(filepath.Join(c.mountDir, vmsMount, slot, memoryInFile))
 	}
 	if err != nil {
 		return err
 	}
-	return c.rpc.Do(ctx, callWarm, a.Slot)
+	return c.rpc.Do(ctx, callWarm, slot)
 }
 
 // Prepare calls Store.Prepare, then warms the cache.
@@ -225,6 +249,26 @@ func (c *Client) Shares(ctx context.Context, list []string) ([]Share, error) {
 // Inventory calls Store.Inventory.
 func (c *Client) Inventory(ctx context.Context) (Inventory, error) {
 	return localrpc.Call[Inventory](ctx, c.rpc, callInventory, localrpc.None{})
+}
+
+// ImagesInUse calls Store.ImagesInUse.
+func (c *Client) ImagesInUse(ctx context.Context) (ImageUse, error) {
+	use, err := localrpc.Call[ImageUse](ctx, c.rpc, callImages, localrpc.None{})
+	if !errors.Is(err, localrpc.ErrUnknownCall) {
+		return use, err
+	}
+	inventory, err := c.Inventory(ctx)
+	return inventory.imagesInUse(), err
+}
+
+// DescribeSlot calls Store.DescribeSlot.
+func (c *Client) DescribeSlot(ctx context.Context, name string) (Machine, error) {
+	machine, err := localrpc.Call[Machine](ctx, c.rpc, callDescribeSlot, name)
+	if !errors.Is(err, localrpc.ErrUnknownCall) {
+		return machine, err
+	}
+	inventory, err := c.Inventory(ctx)
+	return inventory.Slots[name], err
 }
 
 // Stats calls Store.Stats.

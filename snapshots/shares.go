@@ -2,7 +2,6 @@ package snapshots
 
 import (
 	"os"
-	"slices"
 
 	"agentenv/bucket"
 )
@@ -32,43 +31,33 @@ func sizeOnDisk(path string) int64 {
 
 // Shares measures a list of snapshots, and of slots for their disks. One that does not exist takes nothing.
 func (s *Store) Shares(list []string) []Share {
-	listed := map[string][]*layer{}
+	type listed struct {
+		layers []*layer
+		top    int64
+	}
+	found, outside := map[string]listed{}, map[*layer]int{}
 	for _, id := range list {
-		listed[id] = nil
-	}
-	used, tops := map[*layer]bool{}, map[string]int64{}
-	use := func(layers []*layer) {
-		for _, l := range layers {
-			used[l] = true
+		if _, twice := found[id]; twice {
+			continue
 		}
-	}
-	snapshots, slots := s.contents()
-	for _, snap := range snapshots {
-		snap.mu.Lock()
-		if _, ok := listed[snap.id]; ok {
-			listed[snap.id] = slices.Concat(snap.memory, snap.disk)
-		} else {
-			use(slices.Concat(snap.memory, snap.disk))
+		o, top := s.ownerNamed(id)
+		layers, owners := s.layers.owned(o)
+		for i, l := range layers {
+			if _, seen := outside[l]; !seen {
+				outside[l] = owners[i]
+			}
+			outside[l]--
 		}
-		snap.mu.Unlock()
-	}
-	for _, sl := range slots {
-		sl.mu.RLock()
-		if _, ok := listed[sl.name]; ok && sl.view != nil {
-			listed[sl.name], tops[sl.name] = slices.Concat(sl.memory.layers, sl.disk.layers), sl.top.storedBytes()
-		} else if sl.view != nil {
-			use(slices.Concat(sl.memory.layers, sl.disk.layers))
-		}
-		sl.mu.RUnlock()
+		found[id] = listed{layers, top}
 	}
 	shares, counted := make([]Share, len(list)), map[*layer]bool{}
 	for i, id := range list {
 		share := &shares[i]
-		share.Bytes = tops[id]
-		for _, l := range listed[id] {
+		share.Bytes = found[id].top
+		for _, l := range found[id].layers {
 			if !counted[l] {
 				size := sizeOnDisk(l.path)
-				if counted[l], share.Bytes = true, share.Bytes+size; !used[l] {
+				if counted[l], share.Bytes = true, share.Bytes+size; outside[l] <= 0 {
 					share.Alone += size
 				}
 			}
@@ -79,4 +68,22 @@ func (s *Store) Shares(list []string) []Share {
 		}
 	}
 	return shares
+}
+
+// ownerNamed returns a snapshot, or a slot with the size of its disk's top, or else an owner of nothing.
+func (s *Store) ownerNamed(id string) (o *owner, top int64) {
+	s.mu.Lock()
+	snap, sl := s.snapshots[id], s.slots[id]
+	s.mu.Unlock()
+	if snap != nil {
+		return &snap.owner, 0
+	} else if sl == nil {
+		return new(owner), 0
+	}
+	sl.mu.RLock()
+	defer sl.mu.RUnlock()
+	if sl.view != nil {
+		top = sl.top.storedBytes()
+	}
+	return &sl.owner, top
 }

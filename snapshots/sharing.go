@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io/fs"
+	"maps"
 	"os"
 	"slices"
 	"time"
@@ -75,9 +76,7 @@ func (s *Store) Adopt(shared Shared) error {
 		s.layers.release(layers...)
 		return err
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.snapshots[snap.id] = snap
+	s.add(snap)
 	return nil
 }
 
@@ -94,14 +93,17 @@ func (s *layerSet) stubIfMissing(l *layer, file bucket.File) error {
 
 // Evict leaves only stubs of layers that the bucket has, except of those that a VM is using.
 func (s *Store) Evict(files map[string]bucket.File) (err error) {
-	listed := func(l *layer) bool { return files[l.id].Size > 0 }
-	snapshots, _ := s.contents()
-	for _, snap := range snapshots {
-		snap.mu.Lock()
-		if snap.view != nil && snap.view.idle() && slices.ContainsFunc(slices.Concat(snap.memory, snap.disk), listed) {
-			s.dropViewLocked(snap)
+	// Twice, since a base is idle only once the views above it have gone.
+	for _, id := range slices.Repeat(slices.Collect(maps.Keys(files)), 2) {
+		for _, o := range s.layers.ownersOf(id) {
+			if snap := o.snap; snap != nil {
+				snap.mu.Lock()
+				if snap.view != nil && snap.view.idle() {
+					s.dropViewLocked(snap)
+				}
+				snap.mu.Unlock()
+			}
 		}
-		snap.mu.Unlock()
 	}
 	for id, file := range files {
 		err = errors.Join(err, s.layers.evict(id, file))

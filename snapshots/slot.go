@@ -17,12 +17,13 @@ const (
 	imagesMount = "images"
 	viewsDir    = ".views"
 
-	consoleFile   = "console"    // takes the VMM's output
-	memoryInFile  = "memory"     // guest RAM to map privately
-	diskFile      = "disk"       // the writable drive
-	stateFile     = "state"      // device state to load
-	memoryOutFile = "memory.out" // takes dirty pages during a capture
-	stateOutFile  = "state.out"  // takes device state during a capture
+	consoleFile   = "console"      // takes the VMM's output
+	memoryInFile  = "memory"       // guest RAM to map privately
+	patchFile     = "memory.patch" // what to write over that mapping
+	diskFile      = "disk"         // the writable drive
+	stateFile     = "state"        // device state to load
+	memoryOutFile = "memory.out"   // takes dirty pages during a capture
+	stateOutFile  = "state.out"    // takes device state during a capture
 
 	rootImageFile    = "root"
 	modulesImageFile = "modules"
@@ -34,7 +35,8 @@ type slot struct {
 	dir, imageDir *node
 	console       *console
 	space         *space
-	// maps is the view, for a reader that must not wait for mu.
+	owner         owner
+	// maps is the view that its memory file shows, for a reader that must not wait for mu.
 	maps atomic.Pointer[view]
 	// machine is written with both Store.mu and mu held.
 	machine Machine
@@ -46,7 +48,10 @@ type slot struct {
 	memory, disk *stack
 	top          *draft
 	hot          workingSet
-	capture      *capture
+	// baseID is for the manifests of its pauses.
+	baseID    string
+	patchable bool
+	capture   *capture
 	// paused is its last capture, if that was for a pause.
 	paused *snapshot
 	// pausing entitles its writes to the reserve.
@@ -64,6 +69,7 @@ func (s *Store) OpenSlot(name string) error {
 		return localrpc.Invalid("malformed slot name %q", name)
 	}
 	sl := &slot{name: name, dir: s.vms.newDir(), imageDir: s.images.mount.newDir(), console: newConsole(s.consoleRate), space: s.space}
+	sl.owner.slot = sl
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.slots[name] != nil {
@@ -111,7 +117,7 @@ func (s *Store) CloseSlot(name string) {
 	if v, paused := s.closeSlot(sl); v != nil {
 		if paused != nil {
 			paused.mu.Lock()
-			s.inherit(paused, v)
+			s.passOn(paused, v, sl.patchable)
 			paused.mu.Unlock()
 			close(paused.settled)
 		}
@@ -132,12 +138,19 @@ func (s *Store) closeSlot(sl *slot) (*view, *snapshot) {
 	}
 	sl.abortCaptureLocked()
 	sl.top.discard()
+	s.layers.assign(&sl.owner, nil, nil)
+	s.mu.Lock()
+	s.imageUses.add(sl.machine, -1)
+	s.mu.Unlock()
 	sl.memory.close()
 	sl.disk.close()
 	s.images.release(sl, sl.machine.Image)
 	s.images.release(sl, sl.machine.Modules)
 	return v, sl.paused
 }
+
+// assignLocked follows each change of the slot's stacks.
+func (sl *slot) assignLocked() { sl.memory.set.assign(&sl.owner, sl.memory.layers, sl.disk.layers) }
 
 // Label sets the ID under which a slot's console is logged.
 func (s *Store) Label(a Attachment) error {

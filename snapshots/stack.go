@@ -24,7 +24,17 @@ type stack struct {
 
 // openStack opens layers, which the caller must be holding.
 func (s *layerSet) openStack(layers []*layer) (*stack, error) {
-	return (&stack{set: s}).with(layers...)
+	return s.empty().with(layers...)
+}
+
+func (s *layerSet) empty() *stack { return &stack{set: s} }
+
+// top is the ID of the highest layer, which stands for the content of all. It is empty if there is none.
+func (s *stack) top() string {
+	if len(s.layers) == 0 {
+		return ""
+	}
+	return s.layers[len(s.layers)-1].id
 }
 
 // with returns a new stack that has more layers on top. The receiver stays open.

@@ -5,15 +5,14 @@
 package snapshots
 
 import (
+	"container/list"
 	"context"
 	"errors"
 	"log/slog"
-	"maps"
 	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/time/rate"
 
@@ -41,7 +40,6 @@ type Store struct {
 
 	reads    struct{ memory, disk, state atomic.Int64 }
 	captures atomic.Int64
-	uses     atomic.Int64 // a clock for the order in which views were used
 
 	space        *space
 	compactor    compactor
@@ -53,6 +51,10 @@ type Store struct {
 	snapshots map[string]*snapshot
 	slots     map[string]*slot
 	open      map[*view]*snapshot // those that have a view
+	idle      list.List           // those views that no VM uses, the one that was used last at the back
+	bases     map[string]*view    // by the top layer of their memory
+	imageUses imageCounts
+	damaged   int // snapshots that could not be read
 }
 
 // snapshot is a manifest's place in the store. It holds its layers.
@@ -62,6 +64,7 @@ type snapshot struct {
 	damage  error // set if the manifest could not be read
 	// settled is set for a pause that this process has taken, and closed once its VM has ended or has gone on.
 	settled chan struct{}
+	owner   owner
 
 	mu           sync.Mutex
 	memory, disk []*layer
@@ -76,11 +79,13 @@ type snapshot struct {
 func Open(dir, mountDir string, images ImageReader) (*Store, error) {
 	s := &Store{
 		dir:       dir,
-		layers:    &layerSet{dir: filepath.Join(dir, "layers"), byID: map[string]*layer{}, reader: images},
+		layers:    &layerSet{dir: filepath.Join(dir, "layers"), byID: map[string]*layer{}, deep: map[*owner]struct{}{}, reader: images},
 		space:     &space{dir: filepath.Join(dir, "layers"), patience: roomPatience},
 		snapshots: map[string]*snapshot{},
 		slots:     map[string]*slot{},
 		open:      map[*view]*snapshot{},
+		bases:     map[string]*view{},
+		imageUses: imageCounts{},
 
 		compactor:    compactor{signal: make(chan struct{}, 1), stop: func() {}},
 		consoleRate:  rate.NewLimiter(allLinesPerSecond, allLineBurst),
@@ -130,7 +135,6 @@ func (s *Store) load() error {
 	if err != nil {
 		return err
 	}
-	intact := true
 	for _, id := range manifests {
 		m, err := readManifest(s.manifestPath(id))
 		if errors.Is(err, durable.ErrNewerFormat) {
@@ -138,17 +142,27 @@ func (s *Store) load() error {
 		}
 		if err != nil {
 			slog.Error("a snapshot cannot be read; leftover layers are kept in case they are its own", "error", err)
-			s.snapshots[id], intact = &snapshot{id: id, damage: err}, false
+			s.add(&snapshot{id: id, damage: err})
 			continue
 		}
-		s.snapshots[id] = &snapshot{
-			id: id, machine: m.Machine, memory: s.layers.holdStored(m.Memory), disk: s.layers.holdStored(m.Disk),
-		}
+		s.add(&snapshot{id: id, machine: m.Machine, memory: s.layers.holdStored(m.Memory), disk: s.layers.holdStored(m.Disk)})
 	}
-	if !intact {
+	if s.damaged > 0 {
 		return nil
 	}
 	return s.layers.sweep(layerFiles)
+}
+
+// add makes a snapshot known, which holds its layers already.
+func (s *Store) add(snap *snapshot) {
+	snap.owner.snap = snap
+	s.layers.assign(&snap.owner, snap.memory, snap.disk)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.snapshots[snap.id] = snap
+	if s.imageUses.add(snap.machine, 1); snap.damage != nil {
+		s.damaged++
+	}
 }
 
 // lockSnapshot returns an intact snapshot with its lock held.
@@ -224,8 +238,12 @@ func (s *Store) Delete(id string) error {
 	snap.deleted = true
 	s.mu.Lock()
 	delete(s.snapshots, id)
+	if s.imageUses.add(snap.machine, -1); snap.damage != nil {
+		s.damaged--
+	}
 	s.mu.Unlock()
 	s.dropViewLocked(snap)
+	s.layers.assign(&snap.owner, nil, nil)
 	s.layers.release(slices.Concat(snap.memory, snap.disk, snap.maybe)...)
 	return nil
 }
@@ -238,78 +256,4 @@ func (s *Store) Describe(id string) (Machine, error) {
 	}
 	defer snap.mu.Unlock()
 	return snap.machine, nil
-}
-
-// Inventory is what the store has.
-type Inventory struct {
-	Snapshots map[string]Machine `json:"snapshots"`
-	// Slots are the open slots. One that nothing is attached to has a zero Machine.
-	Slots map[string]Machine `json:"slots"`
-	// Damaged means that some snapshot could not be read, so what it refers to is unknown.
-	Damaged bool `json:"damaged"`
-}
-
-// Inventory lists the snapshots and slots.
-func (s *Store) Inventory() Inventory {
-	inv := Inventory{Snapshots: map[string]Machine{}, Slots: map[string]Machine{}}
-	// One lock covers both lists, or an image could pass from a snapshot to a slot unseen.
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for id, snap := range s.snapshots {
-		inv.Snapshots[id] = snap.machine
-		inv.Damaged = inv.Damaged || snap.damage != nil
-	}
-	for name, sl := range s.slots {
-		inv.Slots[name] = sl.machine
-	}
-	return inv
-}
-
-// SlotLayers returns the layers that each VM reads.
-func (s *Store) SlotLayers() map[string][]string {
-	_, slots := s.contents()
-	found := map[string][]string{}
-	for _, sl := range slots {
-		sl.mu.RLock()
-		if sl.view != nil {
-			found[sl.name] = layerIDs(slices.Concat(sl.view.memory.layers, sl.memory.layers, sl.disk.layers))
-		}
-		sl.mu.RUnlock()
-	}
-	return found
-}
-
-func (s *Store) contents() ([]*snapshot, []*slot) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Values(s.snapshots)), slices.Collect(maps.Values(s.slots))
-}
-
-// Stats are counts since the store started, and its present contents.
-type Stats struct {
-	// FUSEReads counts the reads that the kernel's cache could not serve, by kind of file.
-	FUSEReads map[string]int64 `json:"fuseReads"`
-	Captures  int64            `json:"captures"`
-	Snapshots int              `json:"snapshots"`
-	Layers    int              `json:"layers"`
-	Slots     int              `json:"slots"`
-	// Busy is the time that VMs have waited for reads and writes.
-	Busy time.Duration `json:"busyNanoseconds"`
-	// ReserveBytes is the free space that only pauses may use.
-	ReserveBytes int64 `json:"reserveBytes"`
-}
-
-// Stats returns the store's counters.
-func (s *Store) Stats() Stats {
-	snapshots, slots := s.contents()
-	s.layers.mu.Lock()
-	defer s.layers.mu.Unlock()
-	return Stats{
-		FUSEReads: map[string]int64{
-			"memory": s.reads.memory.Load(), "disk": s.reads.disk.Load(),
-			"state": s.reads.state.Load(), "image": s.images.reads.Load(),
-		},
-		Captures: s.captures.Load(), Snapshots: len(snapshots), Layers: len(s.layers.byID), Slots: len(slots),
-		Busy: time.Duration(s.vms.busy.Load() + s.images.mount.busy.Load()), ReserveBytes: s.space.reserve.Load(),
-	}
 }

@@ -1,6 +1,7 @@
 package snapshots
 
 import (
+	"container/list"
 	"fmt"
 	"slices"
 	"sync"
@@ -15,10 +16,15 @@ type view struct {
 	state        []byte
 	hot          workingSet
 	file         *memoryFile
+	baseID       string
+	// patchSought is guarded by the snapshot's lock.
+	patchSought bool
+	patch       atomic.Pointer[patch]
 	// owner is set for the view of a pause, which only one sandbox is expected to use.
-	owner   *snapshot
-	users   atomic.Int32 // slots, and the snapshot while it keeps the view
-	lastUse atomic.Int64 // by Store.uses
+	owner *snapshot
+	users atomic.Int32 // slots, the views that have it as their base, and the snapshot while it keeps the view
+	// idleAt is its place in Store.idle, and is guarded by Store.mu.
+	idleAt *list.Element
 
 	// reading keeps the layers open for a read that outlasts the last VM.
 	reading sync.RWMutex
@@ -57,21 +63,25 @@ func (v *view) misses() []uint32 {
 
 // openView opens the layers of a snapshot, or none for a VM that will boot. It has no file yet.
 func (s *Store) openView(m manifest, memory, disk []*layer) (*view, error) {
-	v := &view{machine: m.Machine, state: m.State, hot: m.Hot}
-	err := atLayerOpen.Reach()
-	if err != nil {
+	if err := atLayerOpen.Reach(); err != nil {
 		return nil, err
 	}
-	if v.memory, err = s.layers.openStack(memory); err != nil {
+	memoryStack, err := s.layers.openStack(memory)
+	if err != nil {
 		return nil, fmt.Errorf("open memory: %w", err)
 	}
-	if v.disk, err = s.layers.openStack(disk); err != nil {
-		v.memory.close()
+	diskStack, err := s.layers.openStack(disk)
+	if err != nil {
+		memoryStack.close()
 		return nil, fmt.Errorf("open disk: %w", err)
 	}
+	return newView(m, memoryStack, diskStack), nil
+}
+
+func newView(m manifest, memory, disk *stack) *view {
+	v := &view{machine: m.Machine, state: m.State, hot: m.Hot, baseID: m.Base, memory: memory, disk: disk}
 	v.users.Store(1)
-	v.lastUse.Store(s.uses.Add(1))
-	return v, nil
+	return v
 }
 
 // openViewOf is openView for a snapshot whose lock is held.
@@ -92,8 +102,7 @@ func (s *Store) explainTo(v *view, err error) error {
 	if err == nil {
 		return nil
 	}
-	_, slots := s.contents()
-	for _, sl := range slots {
+	for _, sl := range s.allSlots() {
 		if sl.maps.Load() == v {
 			_ = sl.console.explain("a read of memory", err)
 		}
@@ -101,12 +110,41 @@ func (s *Store) explainTo(v *view, err error) error {
 	return err
 }
 
+// holdView adds a user to a view that has one.
+func (s *Store) holdView(v *view) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	v.users.Add(1)
+	s.noteUseLocked(v)
+}
+
 func (s *Store) releaseView(v *view) {
-	v.lastUse.Store(s.uses.Add(1))
-	if v.users.Add(-1) == 0 {
-		v.reading.Lock()
-		defer v.reading.Unlock()
-		v.memory.close()
-		v.disk.close()
+	s.mu.Lock()
+	last := v.users.Add(-1) == 0
+	if top := v.memory.top(); last && s.bases[top] == v {
+		delete(s.bases, top)
 	}
+	s.noteUseLocked(v)
+	s.mu.Unlock()
+	if !last {
+		return
+	}
+	if f := v.file; f != nil && f.view.Load() == v { // else it has been passed on
+		s.vms.unlink(s.views, f.name)
+	}
+	v.reading.Lock()
+	v.memory.close()
+	v.disk.close()
+	v.reading.Unlock()
+	if p := v.patch.Load(); p != nil {
+		s.releaseView(p.base)
+	}
+}
+
+// mapped returns the view whose inode a VMM is given for this one, and the chunks of it to warm.
+func (v *view) mapped(patched bool) (*view, []uint32) {
+	if p := v.patch.Load(); patched && p != nil {
+		return p.base, p.chunks
+	}
+	return v, v.hot.chunks()
 }

@@ -40,8 +40,12 @@ func (w workingSet) next(missed []uint32, written map[uint32]int) workingSet {
 }
 
 // chunks returns the whole set in ascending order.
-func (w workingSet) chunks() []uint32 {
-	return slices.Sorted(slices.Values(slices.Concat(w.Core, w.Recent)))
+func (w workingSet) chunks() []uint32 { return union(w.Core, w.Recent) }
+
+func union(a, b []uint32) []uint32 {
+	all := slices.Concat(a, b)
+	slices.Sort(all)
+	return slices.Compact(all)
 }
 
 func firstDistinct(chunks, except []uint32, limit int) []uint32 {

@@ -220,7 +220,7 @@ func (c *Catalog) make(ctx context.Context, id string, a Automatic, m *making, b
 	}
 	if m.err = err; err == nil {
 		// The cache makes room for it before any sandbox can have ended and left it idle.
-		err = c.collector.Collect(ctx)
+		err = c.collector.MakeRoom(ctx)
 	}
 	if err != nil {
 		slog.Warn("cannot prepare an image", "image", a.Source, "team", a.Team, "error", err)

@@ -79,13 +79,17 @@ func (c *Catalog) trim(ctx context.Context, budget int64) (reserved int64, err e
 
 // dropOrphans drops the other sizes of templates that are gone, which no create can ask for any more.
 func (c *Catalog) dropOrphans() error {
+	resized := func(a Automatic) bool { return a.Source == a.Image }
+	if !slices.ContainsFunc(c.automatic.list(), resized) {
+		return nil
+	}
 	named := map[string]bool{}
 	for _, t := range c.List(auth.Root) {
 		for _, b := range t.Builds {
 			named[b.Image] = true
 		}
 	}
-	return c.automatic.drop(func(a *Automatic) bool { return a.Source == a.Image && !named[a.Image] })
+	return c.automatic.drop(func(a *Automatic) bool { return resized(*a) && !named[a.Image] })
 }
 
 // DropAutomatic deletes the automatic templates that no sandbox or snapshot uses, and the cached steps of builds.

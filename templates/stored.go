@@ -4,32 +4,76 @@ import (
 	"context"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"agentenv/auth"
 	"agentenv/sandbox"
 )
 
-// measureLife is how long a measure is trusted, since a burst of creates would otherwise each take one.
-const measureLife = time.Second
+const (
+	// measureLife is how long a measure is trusted, since a burst of creates would otherwise each take one.
+	measureLife = time.Second
+	// A team whose measure takes longer than quickMeasure gets its last one while the next is taken, for one part in measureShare of the time.
+	quickMeasure = 50 * time.Millisecond
+	measureShare = 20
+	// staleMeasure is the age at which a measure is no longer good enough for that.
+	staleMeasure = time.Minute
+)
 
 type measures struct{ byTeam sync.Map }
 
 type measure struct {
-	mu    sync.Mutex
+	// taking is held while one is taken.
+	taking sync.Mutex
+	last   atomic.Pointer[measured]
+}
+
+type measured struct {
 	bytes int64
 	at    time.Time
+	took  time.Duration
+}
+
+func (m *measured) fresh() bool {
+	return m != nil && time.Since(m.at) < max(measureLife, measureShare*m.took)
+}
+
+func (m *measure) get(ctx context.Context, take func(context.Context) (int64, error)) (int64, error) {
+	renew := func(ctx context.Context) (int64, error) {
+		defer m.taking.Unlock()
+		if last := m.last.Load(); last.fresh() {
+			return last.bytes, nil
+		}
+		began := time.Now()
+		bytes, err := take(ctx)
+		if err == nil {
+			m.last.Store(&measured{bytes, time.Now(), time.Since(began)})
+		}
+		return bytes, err
+	}
+	last := m.last.Load()
+	if last == nil || last.took < quickMeasure || time.Since(last.at) > staleMeasure {
+		m.taking.Lock()
+		return renew(ctx)
+	}
+	if !last.fresh() && m.taking.TryLock() {
+		go func() {
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), staleMeasure)
+			defer cancel()
+			_, _ = renew(ctx) // a failure that lasts reaches a caller once the last measure is stale
+		}()
+	}
+	return last.bytes, nil
 }
 
 // Stored measures the disk space of a team's sandboxes, snapshots, templates and builds, beyond what is shared or only a cached image.
 func (c *Catalog) Stored(ctx context.Context, team string) (int64, error) {
 	entry, _ := c.measures.byTeam.LoadOrStore(team, new(measure))
-	m := entry.(*measure)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if time.Since(m.at) < measureLife {
-		return m.bytes, nil
-	}
+	return entry.(*measure).get(ctx, func(ctx context.Context) (int64, error) { return c.measure(ctx, team) })
+}
+
+func (c *Catalog) measure(ctx context.Context, team string) (int64, error) {
 	var free, own []string
 	templateIDs := map[string]bool{}
 	for _, s := range c.spares() {
@@ -56,7 +100,6 @@ func (c *Catalog) Stored(ctx context.Context, team string) (int64, error) {
 	for _, share := range shares[len(free):] {
 		bytes += share.Bytes
 	}
-	m.bytes, m.at = bytes, time.Now()
 	return bytes, nil
 }
 

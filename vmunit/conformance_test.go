@@ -202,6 +202,25 @@ func conform(b *bench) {
 		b.expect(b.restore(b.capture(left)).Dial, "booted then left")
 		b.expect(right.Dial, "booted then right")
 	})
+	step("paused relatives keep their own memory, and on Firecracker map one file", func(t *testing.T) {
+		vms, words := []*sandbox.VM{b.restore(second), b.restore(second)}, []string{"booted then", "booted then"}
+		for generation := range 2 {
+			var files []os.FileInfo
+			for i, vm := range vms {
+				word, id := fmt.Sprint("word", i, generation), ids.New()
+				b.put(vm, word)
+				must(vm.Capture(ctx, sandbox.Capture{Snapshot: id, Pausing: true}))(t)
+				vm.Kill()
+				vms[i], words[i] = b.restore(id), words[i]+" "+word
+				b.expect(vms[i].Dial, words[i])
+				dir, _ := b.store.SlotDirs(vms[i].Name())
+				files = append(files, must(os.Stat(filepath.Join(dir, "memory")))(t))
+			}
+			if shared := os.SameFile(files[0], files[1]); shared == must(b.pool.Probe(ctx))(t).Emulated {
+				t.Errorf("after pause %d they map one file: %v", generation+1, shared)
+			}
+		}
+	})
 	step("a lost diff is made good by a full capture", func(t *testing.T) {
 		vm := b.restore(second)
 		b.put(vm, "lost")
@@ -247,7 +266,7 @@ func conform(b *bench) {
 	})
 	step("a snapshot that cannot be loaded is an error", func(t *testing.T) {
 		slot := must(b.pool.Claim(ctx, vmunit.Size{VCPUs: 1, MemoryMiB: 256}, ""))(t)
-		b.check(b.store.Attach(ctx, snapshots.Attachment{Slot: slot.Name, Machine: b.machine, WriteOpens: true}))
+		must(b.store.Attach(ctx, snapshots.Attachment{Slot: slot.Name, Machine: b.machine, WriteOpens: true}))(t)
 		if slot.Load(ctx, vmunit.Size{VCPUs: 1, MemoryMiB: 256}) == nil {
 			t.Error("an empty state was loaded")
 		}

@@ -1,16 +1,21 @@
 package vmunit
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
 // Process follows a process through a pidfd, so it need not be our child and its PID cannot be confused with a later one's.
 type Process struct {
-	PID    int
-	pidfd  *os.File
+	PID   int
+	pidfd *os.File
+	// statm stays open, since that of every VMM is read each second. It is nil if the process had ended already.
+	statm  *os.File
 	exited chan struct{}
 }
 
@@ -24,6 +29,7 @@ func watch(pid int) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.statm, _ = os.Open(fmt.Sprintf("/proc/%d/statm", pid))
 	go func() {
 		err := raw.Read(func(fd uintptr) bool {
 			for {
@@ -48,19 +54,35 @@ func watch(pid int) (*Process, error) {
 func (p *Process) Exited() <-chan struct{} { return p.exited }
 
 // Signal does nothing to a process that has ended.
-func (p *Process) Signal(sig unix.Signal) {
-	if raw, err := p.pidfd.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), sig, nil, 0) })
+func (p *Process) Signal(sig unix.Signal) { _ = p.signal(sig) }
+
+func (p *Process) alive() bool { return p.signal(0) == nil }
+
+func (p *Process) signal(sig unix.Signal) error {
+	raw, err := p.pidfd.SyscallConn()
+	if err != nil {
+		return err
 	}
+	return errors.Join(raw.Control(func(fd uintptr) { err = unix.PidfdSendSignal(int(fd), sig, nil, 0) }), err)
 }
 
 // Forget stops following the process and leaves it running.
-func (p *Process) Forget() { _ = p.pidfd.Close() }
+func (p *Process) Forget() { _, _ = p.pidfd.Close(), p.statm.Close() }
 
 // privateBytes is the process's anonymous memory, or 0 if it has ended.
-func (p *Process) privateBytes() int64 {
-	statm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/statm", p.PID))
-	var size, resident, shared int64
-	_, _ = fmt.Sscan(string(statm), &size, &resident, &shared)
-	return (resident - shared) * int64(os.Getpagesize())
+func (p *Process) privateBytes() (bytes int64) {
+	var text [128]byte
+	raw, err := p.statm.SyscallConn()
+	if err != nil {
+		return 0
+	}
+	_ = raw.Control(func(fd uintptr) {
+		n, _ := unix.Pread(int(fd), text[:], 0)
+		if pages := strings.Fields(string(text[:max(n, 0)])); len(pages) > 2 {
+			resident, _ := strconv.ParseInt(pages[1], 10, 64)
+			shared, _ := strconv.ParseInt(pages[2], 10, 64)
+			bytes = (resident - shared) * int64(os.Getpagesize())
+		}
+	})
+	return bytes
 }

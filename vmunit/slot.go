@@ -59,6 +59,9 @@ func (s *Slot) Released() <-chan struct{} { return s.released }
 
 // Explain replaces the error of a call that failed because the VMM died with the reason for that.
 func (s *Slot) Explain(err error) error {
+	if err == nil || errors.Is(err, ErrPatch) {
+		return err
+	}
 	// A dying process closes its sockets a moment before it is seen to have exited.
 	select {
 	case <-s.life.Done():

@@ -26,6 +26,9 @@ var ErrUnreachable = errors.New("unreachable")
 // ErrOutage means that the bucket or etcd cannot be used for now.
 var ErrOutage = errors.New("outage")
 
+// ErrUnknownCall means that the peer is of a release that lacks the call.
+var ErrUnknownCall = errors.New("it is of another release")
+
 // kinds are the errors that keep their identity across a call.
 var kinds = map[string]error{
 	"not_found":   fs.ErrNotExist,
@@ -173,7 +176,7 @@ func (c *Client) Send(ctx context.Context, path string, body io.Reader) (io.Read
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode == http.StatusNotFound {
-		return nil, fmt.Errorf("the running %s is of another release and lacks %s: restart it", c.peer, path)
+		return nil, fmt.Errorf("the running %s lacks %s, since %w: restart it", c.peer, path, ErrUnknownCall)
 	}
 	e := new(remoteError)
 	if err := json.NewDecoder(resp.Body).Decode(e); err != nil {

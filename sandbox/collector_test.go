@@ -1,0 +1,117 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"agentenv/imagecache"
+	"agentenv/internal/localrpc"
+	"agentenv/snapshots"
+)
+
+// services stands in for a store of the first release, and for the image service.
+type services struct {
+	*Collector
+	// deleting is called before a snapshot goes.
+	deleting func(id string)
+
+	mu          sync.Mutex
+	snapshots   map[string]snapshots.Machine
+	inventories int
+	kept        []string
+}
+
+func newServices(t *testing.T, stored map[string]snapshots.Machine) *services {
+	s, mux, socket := &services{snapshots: stored, deleting: func(string) {}}, http.NewServeMux(), filepath.Join(t.TempDir(), "s")
+	locked := func(fn func()) error {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		fn()
+		return nil
+	}
+	localrpc.Query(mux, "/v1/inventory", func(localrpc.None) (inv snapshots.Inventory, err error) {
+		err = locked(func() { inv.Snapshots = maps.Clone(s.snapshots); s.inventories++ })
+		return inv, err
+	})
+	localrpc.Command(mux, "/v1/snapshots/delete", func(id string) error {
+		s.deleting(id)
+		return locked(func() { delete(s.snapshots, id) })
+	})
+	localrpc.Query(mux, "/v1/leases", func(localrpc.None) (imagecache.Leases, error) { return imagecache.Leases{}, nil })
+	localrpc.Command(mux, "/v1/collect", func(c imagecache.Collection) error { return locked(func() { s.kept = c.Keep }) })
+	l, err := localrpc.Listen(socket)
+	if err != nil {
+		t.Fatal(err)
+	}
+	go func() { _ = localrpc.Serve(t.Context(), l, mux) }()
+	s.Collector = NewCollector(snapshots.NewClient(socket, ""), imagecache.NewClient(socket))
+	return s
+}
+
+func TestNothingWaitsForALongCollection(t *testing.T) {
+	stored := map[string]snapshots.Machine{"template": {}}
+	for i := range 10_000 {
+		stored[fmt.Sprint("old", i)] = snapshots.Machine{}
+	}
+	s := newServices(t, stored)
+	begun, goOn := make(chan struct{}), make(chan struct{})
+	announce := sync.OnceFunc(func() { close(begun) })
+	s.deleting = func(id string) {
+		if strings.HasPrefix(id, "old") {
+			announce()
+			<-goOn
+		}
+	}
+	s.Hold("template")
+	collected := make(chan error)
+	go func() { collected <- s.Collect(t.Context()) }()
+	<-begun
+
+	s.Trim = func(context.Context) (int64, error) { s.Release("template"); return 0, nil }
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	s.Revive("other")
+	if err := s.MakeRoom(ctx); err != nil {
+		t.Fatal(err)
+	}
+	s.mu.Lock()
+	if _, there := s.snapshots["template"]; there || len(s.snapshots) != 10_000 {
+		t.Errorf("%d snapshots are left, and the one that had to make room: %v", len(s.snapshots), there)
+	}
+	s.mu.Unlock()
+	close(goOn)
+	if err := <-collected; err != nil || len(s.snapshots) != 0 {
+		t.Errorf("Collect = %v, with %d snapshots left", err, len(s.snapshots))
+	}
+}
+
+func TestAPassDeletesWhatWasLetGoAndKeepsWhatIsHeldAgain(t *testing.T) {
+	image := func(letter string) string { return strings.Repeat(letter, 64) }
+	s := newServices(t, map[string]snapshots.Machine{"held": {Image: image("a")}, "released": {Image: image("b")}, "revived": {}, "stray": {}})
+	pass := func(wantSnapshots string, wantImages ...string) {
+		t.Helper()
+		err := s.pass(t.Context(), false)
+		if left := strings.Join(slices.Sorted(maps.Keys(s.snapshots)), " "); err != nil || left != wantSnapshots || !slices.Equal(s.kept, wantImages) {
+			t.Errorf("the pass gave %v, and left %q and the images %v", err, left, s.kept)
+		}
+	}
+	s.Hold("held", "released", "revived", image("c"))
+	pass("held released revived", image("a"), image("b"), image("c"))
+	s.Release("released", "revived", image("c"))
+	s.Revive("revived")
+	pass("held revived", image("a"))
+}
+
+func (c *Collector) heldNow() map[string]int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return maps.Clone(c.holds)
+}

@@ -1,0 +1,86 @@
+package vmunit
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// tracee is the main thread of a process under ptrace. The kernel takes calls about it only from the
+// thread that seized it, and kills the process if that thread ends before it has let go.
+type tracee struct {
+	pid int
+	// signal is one that the thread was about to get when it stopped.
+	signal unix.Signal
+}
+
+// mapping is a part of a file in a process's memory.
+type mapping struct {
+	Range
+	address uintptr
+}
+
+// seize stops a process's main thread. The caller must be locked to its own thread.
+func seize(p *Process) (*tracee, error) {
+	if err := unix.PtraceSeize(p.PID); err != nil {
+		return nil, fmt.Errorf("trace the VMM: %w", err)
+	}
+	if !p.alive() { // so the PID is another's
+		return nil, errExited
+	}
+	t := &tracee{pid: p.PID}
+	if err := unix.PtraceInterrupt(t.pid); err != nil {
+		return nil, err
+	}
+	if _, err := t.wait(); err != nil {
+		return nil, err
+	}
+	return t, unix.PtraceSetOptions(t.pid, unix.PTRACE_O_TRACESYSGOOD|unix.PTRACE_O_EXITKILL)
+}
+
+// wait waits for the next stop, and reports whether that is at either end of a system call.
+func (t *tracee) wait() (inCall bool, err error) {
+	var status unix.WaitStatus
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		_, err = unix.Wait4(t.pid, &status, unix.WALL, nil)
+	}
+	if err != nil || !status.Stopped() {
+		return false, errExited
+	}
+	inCall, t.signal = status.StopSignal() == unix.SIGTRAP|0x80, 0
+	if event := status >> 16; !inCall && event == 0 {
+		t.signal = status.StopSignal()
+	}
+	return inCall, nil
+}
+
+// untilMapped lets the thread run until it has mapped size bytes of a file privately, and no further.
+func (t *tracee) untilMapped(file os.FileInfo, size int64) (mappings []mapping, err error) {
+	for size > 0 {
+		if err := unix.PtraceSyscall(t.pid, int(t.signal)); err != nil {
+			return nil, errExited
+		}
+		var r unix.PtraceRegs
+		if inCall, err := t.wait(); err != nil {
+			return nil, err
+		} else if !inCall || unix.PtraceGetRegs(t.pid, &r) != nil {
+			continue
+		}
+		// On the way into a call, the result reads as an error.
+		call, result, length, flags, fd, offset := r.Orig_rax, int64(r.Rax), int64(r.Rsi), r.R10, int32(r.R8), int64(r.R9)
+		if call == unix.SYS_CLONE || call == unix.SYS_CLONE3 {
+			return nil, errors.New("the VMM starts its threads without having mapped the memory file")
+		}
+		if call != unix.SYS_MMAP || result < 0 || flags&(unix.MAP_PRIVATE|unix.MAP_ANONYMOUS) != unix.MAP_PRIVATE {
+			continue
+		}
+		if mapped, err := os.Stat(fmt.Sprintf("/proc/%d/fd/%d", t.pid, fd)); err == nil && os.SameFile(mapped, file) {
+			mappings, size = append(mappings, mapping{Range{offset, length}, uintptr(result)}), size-length
+		}
+	}
+	return mappings, nil
+}
+
+func (t *tracee) letGo() error { return unix.PtraceDetach(t.pid) }
