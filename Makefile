@@ -76,6 +76,7 @@ soak-cluster:
 	PYTHONPATH=e2e scripts/with-server $(VENV)/python -m cluster.soak $(MINUTES) $(SEED)
 
 test-slow: deps
+	scripts/install-deps rollouts
 	scripts/test-e2e -m slow
 
 test-images:
