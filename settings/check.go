@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode"
 )
@@ -22,9 +23,11 @@ func (s *Settings) complete() error {
 	if s.RunDir == "" {
 		s.RunDir = DefaultRunDir + s.Instance
 	}
+	s.VMM, s.Supervisor, s.LogLevel = strings.ToLower(s.VMM), strings.ToLower(s.Supervisor), strings.ToLower(s.LogLevel)
 	subnet, dns := s.Network.Subnet, s.Network.DNS
 	return errors.Join(s.checkSharing(), s.locate(
 		require(validListen.MatchString(s.Listen), "listen must be an address and a port, such as 127.0.0.1:8000, not %q", s.Listen),
+		ports("listen", s.Listen), ports("s3.url", s.S3.URL), ports("cluster.address", s.Cluster.Address), ports("cluster.etcd", s.Cluster.Etcd...),
 		absolute("data_dir", s.DataDir, true), absolute("run_dir", s.RunDir, true),
 		absolute("firecracker.binary", s.Firecracker.Binary, false), absolute("setup.files", s.Setup.Files, false),
 		require(len(s.RunDir) <= maxRunDir, "run_dir must be at most %d bytes long, because it holds sockets", maxRunDir),
@@ -89,7 +92,7 @@ func hosts(name string, valid *regexp.Regexp, values ...string) error {
 			return fmt.Errorf(`%s takes hosts such as "registry.example:5000", without a scheme, not %q`, name, value)
 		}
 	}
-	return nil
+	return ports(name, values...)
 }
 
 func (s *Settings) checkMirrors() error {
@@ -108,12 +111,39 @@ func (s *Settings) locate(errs ...error) error {
 			continue
 		}
 		name, _, _ := strings.Cut(err.Error(), " ")
+		if unknown, ok := errors.AsType[unknownError](err); ok {
+			name = strings.ToLower(string(unknown))
+		}
 		table, _, _ := strings.Cut(name, ".")
-		if line := cmp.Or(s.lines[name], s.lines[table]); line != 0 {
+		if line := cmp.Or(s.lines[name], s.firstLineBelow(name), s.lines[table]); line != 0 {
 			errs[i] = fmt.Errorf("line %d: %w", line, err)
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// firstLineBelow finds a table that has no header, by its first key.
+func (s *Settings) firstLineBelow(table string) (first int) {
+	for name, line := range s.lines {
+		if strings.HasPrefix(name, table+".") && (first == 0 || line < first) {
+			first = line
+		}
+	}
+	return first
+}
+
+var portPart = regexp.MustCompile(`:(\d+)(/|$)`)
+
+// ports checks those of addresses and URLs.
+func ports(name string, values ...string) error {
+	for _, value := range values {
+		if match := portPart.FindStringSubmatch(value); match != nil {
+			if _, err := strconv.ParseUint(match[1], 10, 16); err != nil {
+				return fmt.Errorf("%s has the port %s, and the highest is 65535", name, match[1])
+			}
+		}
+	}
+	return nil
 }
 
 func require(ok bool, format string, args ...any) error {
@@ -142,6 +172,6 @@ func between(name string, value, low, high int) error {
 // mirror admits only what stays one word in a line of apt's sources.
 func mirror(name, value string) error {
 	u, err := url.Parse(value)
-	return require(err == nil && slices.Contains([]string{"http", "https", "file"}, u.Scheme) && !strings.ContainsAny(value, " \t#[]\""),
-		"%s must be an http, https or file URL, not %q", name, value)
+	return cmp.Or(ports(name, value), require(err == nil && slices.Contains([]string{"http", "https", "file"}, u.Scheme) && !strings.ContainsAny(value, " \t#[]\""),
+		"%s must be an http, https or file URL, not %q", name, value))
 }

@@ -2,19 +2,12 @@
 package settings
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/netip"
 	"os"
-	"regexp"
-	"slices"
-	"strings"
-
-	"github.com/pelletier/go-toml/v2"
-	"github.com/pelletier/go-toml/v2/unstable"
 )
 
 // DefaultFile is read if it exists and no other file is named.
@@ -169,47 +162,5 @@ func Load(file string) (Settings, error) {
 	return s, nil
 }
 
-// wrongType matches the decoder's message, which spells out the whole struct.
-var wrongType = regexp.MustCompile(`^cannot decode (TOML \w+) into .* of type (\S+)$`)
-
-func parse(content []byte) (Settings, error) {
-	s := defaults()
-	if bytes.HasPrefix(content, []byte("\xff\xfe")) || bytes.HasPrefix(content, []byte("\xfe\xff")) {
-		return s, errors.New("the file is UTF-16; save it as UTF-8")
-	}
-	content = bytes.TrimPrefix(content, []byte("\ufeff"))
-	err := toml.NewDecoder(bytes.NewReader(content)).DisallowUnknownFields().Decode(&s)
-	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
-		line, _ := unknown.Errors[0].Position()
-		return s, fmt.Errorf("line %d: there is no setting %s", line, strings.Join(unknown.Errors[0].Key(), "."))
-	}
-	if bad, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := bad.Position()
-		text := strings.Split(string(content), "\n")[line-1]
-		cause := wrongType.ReplaceAllString(strings.TrimPrefix(bad.Error(), "toml: "), "it takes the type $2, not a $1")
-		return s, fmt.Errorf("line %d (%.80q): %s", line, strings.TrimSpace(text), cause)
-	}
-	s.lines = findLines(content)
-	return s, err
-}
-
 // Has reports whether the file sets a setting, such as "limits.max_running".
 func (s *Settings) Has(name string) bool { return s.lines[name] != 0 }
-
-func findLines(content []byte) map[string]int {
-	lines := map[string]int{}
-	var p unstable.Parser
-	var table []string
-	for p.Reset(content); p.NextExpression(); {
-		var key []string
-		var line int
-		for parts := p.Expression().Key(); parts.Next(); {
-			key, line = append(key, strings.ToLower(string(parts.Node().Data))), p.Shape(parts.Node().Raw).Start.Line
-		}
-		if p.Expression().Kind != unstable.KeyValue {
-			table, key = key, nil
-		}
-		lines[strings.Join(slices.Concat(table, key), ".")] = line
-	}
-	return lines
-}

@@ -58,8 +58,8 @@ func TestThePackagedFileShowsEveryDefault(t *testing.T) {
 func TestMistakesAreNamed(t *testing.T) {
 	for content, want := range map[string]string{
 		"\n[sandbox]\nmemory = 5":                                  "line 3: there is no setting sandbox.memory",
-		"vmm = \"qemu\"\nsandbox.cpus = \"two\"":                   "\"): it takes the type int, not a TOML string",
-		"cache.max_size = \"lots\"":                                "is not a size",
+		"vmm = \"qemu\"\nsandbox.cpus = \"two\"":                   `line 2: sandbox.cpus takes a whole number without quotes, not "two"`,
+		"cache.max_size = \"lots\"":                                "line 1: cache.max_size takes a size",
 		"cache.max_size = 20":                                      "line 1: cache.max_size must be at least",
 		"registries.plain_http = [\"http://a\"]":                   "without a scheme",
 		"listen = 8000":                                            "line 1",
