@@ -2,6 +2,7 @@ import os
 
 import pytest
 from harness import PATIENCE, Server
+from panics import check_no_panic
 from registries import Registry, gateway_to
 
 
@@ -35,6 +36,14 @@ def one_host(*_, **__):
 class Cluster(Server):
     settings = crash = status = layers = vmms = pid_of = cache = one_host
     data_dir = property(one_host)
+
+
+@pytest.fixture(autouse=True)
+def no_panic():
+    with open(os.environ["AGENTENV_LOG"], errors="replace") as log:
+        log.seek(0, os.SEEK_END)
+        yield
+        check_no_panic(log.read())
 
 
 @pytest.fixture

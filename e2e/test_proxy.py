@@ -1,10 +1,14 @@
 """Traffic into sandboxes: their own ports, signed URLs, and waking on a request."""
 
+import contextlib
+import http.client
+import select
 import socket
+import time
 import urllib.parse
 
 import pytest
-from e2b import SandboxState
+from e2b import SandboxState, TimeoutException
 from harness import PATIENCE, eventually, fork, sh, spawn, upload_program
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
@@ -120,4 +124,33 @@ def test_traffic_wakes_a_sandbox_but_only_with_the_right_token(server):
     sandbox.pause()
     assert sh(sandbox, "echo awake") == "awake"
     sandbox.pause(mode="filesystem")
+    assert not sandbox.is_running()
+
+
+def test_a_connection_outlasts_answers_that_come_before_the_body_is_read(server, sandbox):
+    api = urllib.parse.urlsplit(server.env["E2B_API_URL"])
+    target = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
+    with contextlib.closing(http.client.HTTPConnection(api.hostname, api.port, timeout=PATIENCE)) as connection:
+        for port, status in (("9", 502), ("49983", 404)):
+            connection.request("POST", "/nothing", headers={**target, "E2b-Sandbox-Port": port, "Content-Length": "4"})
+            select.select([connection.sock], [], [], 2)  # the agent itself waits for the body
+            connection.send(b"late")
+            with connection.getresponse() as response:
+                assert (response.status, bool(response.read())) == (status, True)
+            time.sleep(0.1)  # the panic came between two requests
+
+
+def test_a_pause_after_a_client_has_given_up_on_a_guest_without_a_network(server, sandbox):
+    spawn(sandbox, "sleep 0.5; sudo ip link set eth0 down")
+
+    def gives_up():
+        try:
+            sandbox.commands.run("true", timeout=1, request_timeout=1)
+        except TimeoutException:
+            return True
+        return False
+
+    for _ in range(3):  # the first uses up the connection that the proxy had kept
+        eventually(gives_up, "the guest cannot be reached")
+    assert sandbox.pause()
     assert not sandbox.is_running()

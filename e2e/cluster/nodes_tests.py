@@ -9,6 +9,7 @@ import subprocess
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import pytest
 from e2b import Sandbox
@@ -274,6 +275,34 @@ def test_without_etcd_what_runs_goes_on(site, nodes):
         *("running", "paused", None)
     ]
     assert ask(pausing.connect()) == sums(EMPTY)
+
+
+def test_what_was_done_without_etcd_outlasts_a_restart(site, nodes):
+    a, b, _ = nodes
+    killed = create_on(a, nodes)
+    killed_unsaved, pausing, retimed = fork(killed, 3)
+    pause_and_upload(a, killed)
+    killed.connect()
+    site.etcd.kill()
+    killed.kill()
+    killed_unsaved.kill()
+    pausing.pause()
+    retimed.set_timeout(7200)
+    deadline = retimed.get_info().end_at
+    assert [a.request("GET", f"/sandboxes/{s.sandbox_id}").status for s in (killed, killed_unsaved)] == [404] * 2
+    assert {name: s["state"] for name, s in a.listed().items()} == {
+        **{pausing.sandbox_id: "paused", retimed.sandbox_id: "running"}
+    }
+    a.crash()
+
+    site.etcd.start()
+    await_whole(nodes)
+    for node in nodes:
+        assert {name: s["state"] for name, s in node.listed().items()} == {
+            **{pausing.sandbox_id: "paused", retimed.sandbox_id: "running"}
+        }
+        assert node.request("POST", f"/sandboxes/{killed.sandbox_id}/rollback").status == 404
+    assert datetime.fromisoformat(b.info(retimed.sandbox_id)["endAt"]) == deadline
 
 
 def test_without_the_bucket_what_runs_goes_on(site, nodes):

@@ -15,6 +15,7 @@ from typing import Any
 
 from harness import PATIENCE, Server, eventually
 from internet import ip
+from panics import check_no_panic
 
 HUB, ETCD_PORT, S3_PORT, PEER_PORT = "192.168.77.1", 2379, 8333, 8001
 LEASE = 8
@@ -183,6 +184,8 @@ class Node(Server):
         ip(f"link delete {self.link}")  # a namespace takes its links with it only some time later
         self.holder.kill()
         self.holder.wait()
+        if self.daemon.log.exists():
+            check_no_panic(self.daemon.log.read_text(errors="replace"))
 
     def nft(self, script: str) -> None:
         subprocess.run([*self.inside, "nft", "-f", "-"], input=script, text=True, check=True)
