@@ -1,14 +1,12 @@
 package network
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"net"
-	"net/netip"
 	"os"
 	"runtime"
-	"time"
+	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
@@ -17,16 +15,25 @@ import (
 type Namespace struct {
 	file  *os.File
 	relay relay
+	// reached is set once the guest has accepted a connection.
+	reached atomic.Bool
 }
+
+// home is this process's own namespace. No thread leaves that before it has been opened.
+var home = sync.OnceValues(func() (*os.File, error) { return os.Open("/proc/self/ns/net") })
 
 // OpenNamespace opens the namespace of a process, which must not be the caller's own.
 func OpenNamespace(pid int) (*Namespace, error) {
+	own, err := home()
+	if err != nil {
+		return nil, err
+	}
 	f, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
 	if err != nil {
 		return nil, err
 	}
 	theirs, err1 := f.Stat()
-	ours, err2 := os.Stat("/proc/self/ns/net")
+	ours, err2 := own.Stat()
 	if err = errors.Join(err1, err2); err == nil && os.SameFile(theirs, ours) {
 		// systemd carries on without PrivateNetwork where it cannot provide it.
 		err = errors.New("the VMM was not given a network namespace of its own")
@@ -43,7 +50,7 @@ func (ns *Namespace) Close() error {
 	return ns.file.Close()
 }
 
-func enter(namespace *os.File) error {
+func setns(namespace *os.File) error {
 	conn, err := namespace.SyscallConn()
 	if err != nil {
 		return err
@@ -51,85 +58,36 @@ func enter(namespace *os.File) error {
 	return errors.Join(conn.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) }), err)
 }
 
-// The main thread is kept out of run, because /proc/self/ns/net shows its namespace.
+// Other goroutines are kept off the main thread, because /proc/self/ns/net shows its namespace.
 func init() { runtime.LockOSThread() }
 
-// run calls fn on a thread that is inside the namespace.
-func (ns *Namespace) run(fn func() error) error {
-	result := make(chan error, 1)
-	go func() {
-		runtime.LockOSThread()
-		home, err := os.Open("/proc/thread-self/ns/net")
-		if err == nil {
-			defer home.Close()
-			err = enter(ns.file)
-		}
-		if err != nil {
-			runtime.UnlockOSThread()
-			result <- fmt.Errorf("enter the slot's network: %w", err)
-			return
-		}
-		result <- fn()
-		// A thread that cannot return stays locked, so that the runtime ends it.
-		if enter(home) == nil {
-			runtime.UnlockOSThread()
-		}
-	}()
-	return <-result
-}
-
-// Dial connects to a port of the guest from inside the namespace. The host has no route there,
-// so no other process on it can reach a guest around the proxy.
-func (ns *Namespace) Dial(ctx context.Context, port int) (net.Conn, error) {
-	// The kernel would wait a second to repeat a SYN that a waking guest missed.
-	for patience := 100 * time.Millisecond; ; patience = min(2*patience, 2*time.Second) {
-		conn, err := ns.connect(ctx, netip.AddrPortFrom(Guest.Addr(), uint16(port)), patience)
-		if ctx.Err() != nil && err != nil {
-			return nil, context.Cause(ctx)
-		}
-		if !errors.Is(err, os.ErrDeadlineExceeded) {
-			return conn, err
-		}
-	}
-}
-
-// connect holds a thread only to make the socket, not while it waits for an answer.
-func (ns *Namespace) connect(ctx context.Context, target netip.AddrPort, patience time.Duration) (net.Conn, error) {
-	var fd int
-	if err := ns.run(func() (err error) {
-		fd, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		return err
-	}); err != nil {
+// enter moves the calling goroutine into the namespace until it calls leave.
+func (ns *Namespace) enter() (leave func(), err error) {
+	own, err := home()
+	if err != nil {
 		return nil, err
 	}
-	// Left to grow, the buffer would let one client that stops reading hold several MiB of the host's memory.
-	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 512<<10)
-	err := unix.Connect(fd, &unix.SockaddrInet4{Addr: target.Addr().As4(), Port: int(target.Port())})
-	socket := os.NewFile(uintptr(fd), target.String())
-	defer socket.Close()
-	if errors.Is(err, unix.EINPROGRESS) {
-		_ = socket.SetWriteDeadline(time.Now().Add(patience))
-		defer context.AfterFunc(ctx, func() { _ = socket.SetWriteDeadline(time.Now()) })()
-		err = awaitConnected(socket)
+	runtime.LockOSThread()
+	if err := setns(ns.file); err != nil {
+		runtime.UnlockOSThread()
+		return nil, fmt.Errorf("enter the slot's network: %w", err)
 	}
-	if err != nil {
-		return nil, fmt.Errorf("connect to port %d of the guest: %w", target.Port(), err)
-	}
-	return net.FileConn(socket)
+	return func() {
+		// The goroutine must not go on in a guest's network, and the end of this process harms no VM.
+		if err := setns(own); err != nil {
+			go panic(fmt.Errorf("leave a slot's network: %w", err)) // where no HTTP server recovers from it
+			select {}
+		}
+		runtime.UnlockOSThread()
+	}, nil
 }
 
-func awaitConnected(socket *os.File) error {
-	raw, err := socket.SyscallConn()
+// run calls fn inside the namespace.
+func (ns *Namespace) run(fn func() error) error {
+	leave, err := ns.enter()
 	if err != nil {
 		return err
 	}
-	waitErr := raw.Write(func(fd uintptr) bool {
-		if code, _ := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ERROR); code != 0 {
-			err = unix.Errno(code)
-			return true
-		}
-		_, notYet := unix.Getpeername(int(fd))
-		return notYet == nil
-	})
-	return errors.Join(waitErr, err)
+	defer leave()
+	return fn()
 }
