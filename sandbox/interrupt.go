@@ -43,6 +43,9 @@ func (m *Manager) each(ctx context.Context, verb string, match func(*Sandbox) bo
 			}); err != nil && !errors.Is(err, ErrNotFound) {
 				errs[i] = fmt.Errorf("%s sandbox %s: %w", verb, s.ID, err)
 			}
+			if m.Progress != nil {
+				m.Progress()
+			}
 			return nil
 		})
 	}

@@ -50,6 +50,9 @@ type entry struct {
 
 // Manager runs the sandboxes of this host. Once an operation has begun it finishes or rolls back, whatever its caller does.
 type Manager struct {
+	// Progress, if set before any operation, is called after each sandbox when all are paused or resumed.
+	Progress func()
+
 	engine    engine
 	table     records.Table[Sandbox]
 	collector *Collector

@@ -6,17 +6,15 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	benchmark "agentenv/bench"
 	"agentenv/settings"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
@@ -94,41 +92,8 @@ func (h *denseHost) openPool() {
 	h.pool = must(vmunit.NewPool(context.Background(), h.config, h.held))(h.t)
 }
 
-func (h *denseHost) claim() (*vmunit.Slot, error) {
-	return h.pool.Claim(h.t.Context(), vmunit.Size{VCPUs: 2, MemoryMiB: 512}, "")
-}
-
-// growTo makes slots in bursts, and gives up before the host runs out of memory.
 func (h *denseHost) growTo(n int) {
-	const burst, leastFreeKiB = 50, 1 << 20
-	for len(h.held) < n {
-		var free int
-		_, available, _ := strings.Cut(string(must(os.ReadFile("/proc/meminfo"))(h.t)), "MemAvailable:")
-		if must(fmt.Sscan(available, &free))(h.t); free < leastFreeKiB {
-			h.t.Fatalf("only %d KiB of memory are left with %d slots", free, len(h.held))
-		}
-		names := make([]string, min(burst, n-len(h.held)))
-		var g errgroup.Group
-		g.SetLimit(2 * runtime.NumCPU())
-		for i := range names {
-			g.Go(func() error {
-				slot, err := h.claim()
-				if err != nil {
-					return err
-				}
-				names[i] = slot.Name
-				return slot.Assign(h.t.Context(), "agentenv test", func() error { return nil })
-			})
-		}
-		must(0, g.Wait())(h.t)
-		h.held = append(h.held, names...)
-	}
-}
-
-func cpuTime(pid int) time.Duration {
-	var used unix.Timespec
-	_ = unix.ClockGettime(int32(^pid<<3|2), &used) // the clock that clock_getcpuclockid gives
-	return time.Duration(used.Nano())
+	h.held = append(h.held, must(benchmark.AddSlots(h.t.Context(), h.pool, n-len(h.held)))(h.t)...)
 }
 
 var costNames = []string{"making", "ending", "CPU of PID 1", "CPU of the pool", "CPU of the store"}
@@ -141,18 +106,13 @@ func (h *denseHost) costs() (p50 []time.Duration) {
 	for range rounds {
 		var before []time.Duration
 		for _, pid := range pids {
-			before = append(before, cpuTime(pid))
+			before = append(before, benchmark.CPUTime(pid))
 		}
-		began := time.Now()
-		slot := must(h.claim())(h.t)
-		samples[0] = append(samples[0], time.Since(began))
-		began = time.Now()
-		slot.Kill()
-		<-slot.Released()
-		h.awaitUnloaded(slot.Name)
-		samples[1] = append(samples[1], time.Since(began))
+		making, ending, err := benchmark.TimeSlot(h.t.Context(), h.pool)
+		must(0, err)(h.t)
+		samples[0], samples[1] = append(samples[0], making), append(samples[1], ending)
 		for i, pid := range pids {
-			samples[2+i] = append(samples[2+i], cpuTime(pid)-before[i])
+			samples[2+i] = append(samples[2+i], benchmark.CPUTime(pid)-before[i])
 		}
 	}
 	for _, s := range samples {
@@ -160,16 +120,6 @@ func (h *denseHost) costs() (p50 []time.Duration) {
 		p50 = append(p50, s[rounds/2])
 	}
 	return p50
-}
-
-// awaitUnloaded watches a file, since asking systemd would add to its work.
-func (h *denseHost) awaitUnloaded(slot string) {
-	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if _, err := os.Stat(filepath.Join("/run/systemd/transient", vmunit.UnitName(slot))); err != nil {
-			return
-		}
-	}
-	h.t.Fatalf("the unit of %s is still loaded", slot)
 }
 
 // count returns how many there are of each kind of thing that a slot can hold.
@@ -200,7 +150,7 @@ func (h *denseHost) awaitCount(wanted func(map[string]int) bool) {
 }
 
 func TestManySlotsAreHeldAndLeaveNothing(t *testing.T) {
-	const few = 10
+	const few = benchmark.FewSlots
 	many, _ := strconv.Atoi(os.Getenv("DENSITY_SLOTS"))
 	if many < few {
 		t.Skip("this needs a throwaway host with systemd; run it through make test-density")

@@ -94,5 +94,10 @@ func vmProperties(spec unitSpec, storeUnit string) ([]sd.Property, error) {
 	} {
 		properties = append(properties, property(on, true))
 	}
-	return properties, nil
+	return append(properties, spec.Limits.properties()...), nil
+}
+
+func (l limits) properties() []sd.Property {
+	const oneCPU = 1_000_000 // microseconds each second
+	return []sd.Property{property("MemoryMax", uint64(l.memoryMiB)<<20), property("CPUQuotaPerSecUSec", uint64(l.cpus)*oneCPU)}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"runtime"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -12,9 +13,14 @@ import (
 const (
 	// burstMemory is how long the slots that a burst needed are kept with no claim.
 	burstMemory = 5 * time.Minute
-	// A refill lets a VM that has just started run its first command, unless the idle slots are running out.
-	minRefillDelay, maxRefillDelay = 500 * time.Millisecond, 10 * time.Second
+	// maxFillers keeps systemd, which has one thread, busy without a queue in front of other calls.
+	maxFillers = 16
 )
+
+// settleTime is how long work that can wait leaves a VM alone, for its first command. A host on which its start took long is as slow with that.
+func settleTime(start time.Duration) time.Duration {
+	return min(max(500*time.Millisecond, 3*start), 10*time.Second)
+}
 
 // takeIdle returns an idle slot that runs program, and kills those before it that do not.
 func (p *Pool) takeIdle(program string) *Slot {
@@ -32,10 +38,9 @@ func (p *Pool) takeIdle(program string) *Slot {
 }
 
 // Refill starts idle slots in the background. Call it once a claimed VM is up, so that the two do not compete.
-// A host on which that took long is as slow with the VM's first command.
 func (p *Pool) Refill(took time.Duration) {
 	select {
-	case p.refill <- min(max(minRefillDelay, 3*took), maxRefillDelay):
+	case p.refill <- settleTime(took):
 	default:
 	}
 }
@@ -80,18 +85,33 @@ func (p *Pool) keepFull(ctx context.Context) {
 
 func (p *Pool) fill(ctx context.Context) error {
 	_, program, err := p.probe(ctx)
-	for err == nil && ctx.Err() == nil && len(p.idle) < p.addExtra(0) {
-		var g errgroup.Group
-		for range min(p.addExtra(0)-len(p.idle), max(1, runtime.NumCPU()/4)) {
-			g.Go(func() error {
-				s, err := p.start(ctx, program)
-				if err == nil {
-					p.idle <- s
-				}
-				return err
-			})
-		}
-		err = g.Wait()
+	if err != nil {
+		return err
 	}
-	return err
+	// Each worker counts its slot as coming before it starts it, and the filler is the only one that adds to p.idle.
+	var mu sync.Mutex
+	var coming int
+	next := func(started *Slot) bool {
+		mu.Lock()
+		defer mu.Unlock()
+		if started != nil {
+			p.idle <- started
+			coming--
+		}
+		if ctx.Err() != nil || len(p.idle)+coming >= p.addExtra(0) {
+			return false
+		}
+		coming++
+		return true
+	}
+	var g errgroup.Group
+	for range min(max(1, runtime.NumCPU()/4), maxFillers) {
+		g.Go(func() (err error) {
+			for s := (*Slot)(nil); err == nil && next(s); {
+				s, err = p.start(ctx, program, *p.lastSize.Load())
+			}
+			return err
+		})
+	}
+	return g.Wait()
 }

@@ -25,9 +25,9 @@ func NewPlain(jail ...string) Supervisor { return plain{jail} }
 func (plain) Name() string { return "plain" }
 func (plain) Close()       {}
 
-func (plain) claimVM(context.Context, string, string, Size, int) error { return nil }
-func (plain) endOfVM(context.Context, string) string                   { return "" }
-func (plain) releaseVM(context.Context, string) error                  { return nil }
+func (plain) changeVM(context.Context, string, string, *limits) error { return nil }
+func (plain) endOfVM(context.Context, string) string                  { return "" }
+func (plain) releaseVM(context.Context, string) error                 { return nil }
 
 // launch starts cmd in a session of its own, out of reach of the terminal's signals.
 func launch(cmd *exec.Cmd, namespaces uintptr) (*Process, error) {

@@ -13,6 +13,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"agentenv/internal/ids"
 	"agentenv/internal/localrpc"
 	"agentenv/vmunit/network"
@@ -43,20 +45,24 @@ type Config struct {
 	KernelsDir string
 	// Idle is how many slots are kept ready, and MaxIdle how many after a burst that needed them.
 	Idle, MaxIdle int
+	// Size is what the first claim is expected to ask for.
+	Size Size
 }
 
 // Pool starts slots ahead of need, and owns each until it is released.
 type Pool struct {
 	Config
-	idle   chan *Slot
-	refill chan time.Duration
-	ctx    context.Context // ends with Close
-	cancel context.CancelFunc
-	wg     sync.WaitGroup
+	idle      chan *Slot
+	refill    chan time.Duration
+	releasing chan struct{}
+	ctx       context.Context // ends with Close
+	cancel    context.CancelFunc
+	wg        sync.WaitGroup
 	// stopFilling ends the filler and waits for it.
 	stopFilling func()
 	// killedAll is the reason of the latest KillAll, at a new address each time.
 	killedAll atomic.Pointer[string]
+	lastSize  atomic.Pointer[Size]
 
 	mu       sync.Mutex
 	identity Identity
@@ -71,7 +77,11 @@ type Pool struct {
 // NewPool returns a pool that has adopted the slots of an earlier process. It keeps
 // those that are named in keep and still run, for Find, and kills the rest.
 func NewPool(ctx context.Context, config Config, keep []string) (*Pool, error) {
-	p := &Pool{Config: config, idle: make(chan *Slot, max(config.Idle, config.MaxIdle)), refill: make(chan time.Duration, 1), slots: map[string]*Slot{}, ended: map[string]error{}}
+	p := &Pool{
+		Config: config, idle: make(chan *Slot, max(config.Idle, config.MaxIdle)), refill: make(chan time.Duration, 1), releasing: make(chan struct{}, maxReleases),
+		slots: map[string]*Slot{}, ended: map[string]error{},
+	}
+	p.lastSize.Store(&config.Size)
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.stopFilling = func() {}
 	if err := errors.Join(os.MkdirAll(p.Dir, 0o700), os.MkdirAll(p.KernelsDir, 0o755), os.Chmod(p.KernelsDir, 0o755)); err != nil {
@@ -81,11 +91,21 @@ func NewPool(ctx context.Context, config Config, keep []string) (*Pool, error) {
 	if err != nil {
 		return nil, err
 	}
+	keep = slices.Sorted(slices.Values(keep))
+	var g errgroup.Group
+	g.SetLimit(maxReleases)
 	for _, entry := range entries {
-		if err := p.adopt(ctx, entry.Name(), slices.Contains(keep, entry.Name())); err != nil {
-			p.Close()
-			return nil, fmt.Errorf("adopt slot %s: %w", entry.Name(), err)
-		}
+		g.Go(func() error {
+			_, kept := slices.BinarySearch(keep, entry.Name())
+			if err := p.adopt(ctx, entry.Name(), kept); err != nil {
+				return fmt.Errorf("adopt slot %s: %w", entry.Name(), err)
+			}
+			return nil
+		})
+	}
+	if err := g.Wait(); err != nil {
+		p.Close()
+		return nil, err
 	}
 	filling, cancel := context.WithCancel(p.ctx)
 	done := make(chan struct{})
@@ -121,7 +141,10 @@ func (p *Pool) adopt(ctx context.Context, name string, keep bool) error {
 	}
 	if s.ns == nil {
 		if keep {
-			p.ended[name] = s.lastWords()
+			reason := s.lastWords()
+			p.mu.Lock()
+			p.ended[name] = reason
+			p.mu.Unlock()
 		}
 		s.Kill()
 		s.release()
@@ -175,6 +198,7 @@ func (p *Pool) Claim(ctx context.Context, size Size, version string) (*Slot, err
 	if err != nil {
 		return nil, err
 	}
+	p.lastSize.Store(&size)
 	var s *Slot
 	if current {
 		if s = p.takeIdle(program.Path); s == nil {
@@ -182,15 +206,15 @@ func (p *Pool) Claim(ctx context.Context, size Size, version string) (*Slot, err
 		}
 	}
 	if s == nil {
-		if s, err = p.start(ctx, program); err != nil {
+		if s, err = p.start(ctx, program, size); err != nil {
 			return nil, err
 		}
 	}
-	s.size, s.overheadMiB = size, program.OverheadMiB
+	s.wanted = limitsOf(size, program)
 	return s, nil
 }
 
-func (p *Pool) start(ctx context.Context, program Program) (*Slot, error) {
+func (p *Pool) start(ctx context.Context, program Program, size Size) (*Slot, error) {
 	ctx, cancel := context.WithTimeout(ctx, startLimit)
 	defer cancel()
 	link, err := p.Network.Reserve()
@@ -198,7 +222,7 @@ func (p *Pool) start(ctx context.Context, program Program) (*Slot, error) {
 		return nil, err
 	}
 	s := p.newSlot(ids.Hex(6)+linkMark+strconv.Itoa(link), link)
-	s.program = program.Path
+	s.program, s.limits = program.Path, limitsOf(size, program)
 	before := p.killedAll.Load()
 	if err := s.start(ctx, program); err != nil {
 		if s.process != nil {

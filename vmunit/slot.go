@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -23,17 +23,20 @@ type Slot struct {
 	Machine
 	Name string
 
-	pool        *Pool
-	link        int
-	program     string // the VMM's path; empty in an adopted slot
-	size        Size
-	overheadMiB int
-	process     *Process
-	ns          *network.Namespace
+	pool    *Pool
+	link    int
+	program string // the VMM's path; empty in an adopted slot
+	// limits are those of its unit, and wanted those of its VM.
+	limits, wanted limits
+	process        *Process
+	ns             *network.Namespace
 	// life ends, with the reason as its cause, when the VMM is killed or exits.
 	life     context.Context
 	end      context.CancelCauseFunc
 	released chan struct{}
+
+	description atomic.Pointer[string]
+	describing  sync.Mutex
 
 	mu    sync.Mutex
 	conns map[*conn]struct{} // nil once the VM has stopped
@@ -73,18 +76,6 @@ func (s *Slot) Explain(err error) error {
 
 // PrivateBytes is the memory that the VMM does not share, most of which is what its guest has written.
 func (s *Slot) PrivateBytes() int64 { return s.process.privateBytes() }
-
-// Assign gives a claimed slot's unit its description and its limits while start runs, and waits for both.
-// systemd takes longer over that than all the rest of our work. Meanwhile a guest is bounded by its own RAM and CPUs.
-func (s *Slot) Assign(ctx context.Context, description string, start func() error) error {
-	assigned := make(chan error, 1)
-	go func() { assigned <- s.pool.Supervisor.claimVM(ctx, s.Name, description, s.size, s.overheadMiB) }()
-	failed := start()
-	if err := <-assigned; err != nil && failed == nil {
-		return fmt.Errorf("set the limits of the VM's unit: %w", err)
-	}
-	return failed
-}
 
 // SetEgress replaces the policy on where the guest may send.
 func (s *Slot) SetEgress(e network.Egress) error {
@@ -147,7 +138,7 @@ func (s *Slot) start(ctx context.Context, program Program) error {
 	vm, images := p.Files.SlotDirs(s.Name)
 	sockets := filepath.Dir(s.socket())
 	spec := unitSpec{
-		Name: s.Name, Dir: s.dir(), Link: s.link, Program: program, Output: Endpoint{VMDir: vm}.HostPath(ConsolePath),
+		Name: s.Name, Dir: s.dir(), Link: s.link, Program: program, Limits: s.limits, Output: Endpoint{VMDir: vm}.HostPath(ConsolePath),
 		Binds: append(programBinds(program),
 			bind{vm, vmDir, false}, bind{images, imagesDir, true}, bind{p.KernelsDir, kernelsDir, true}, bind{sockets, socketDir, false}),
 	}
@@ -179,35 +170,4 @@ func (s *Slot) stop() {
 		s.process.Signal(syscall.SIGKILL)
 	}
 	s.closeConns()
-}
-
-// release clears away a stopped slot, however far it got. Its folder goes last, since that is what a later process would find.
-func (s *Slot) release() {
-	p := s.pool
-	ctx, cancel := context.WithTimeout(context.Background(), storeLimit)
-	defer cancel()
-	// First, because a VMM that waits for a read cannot exit.
-	err := p.Files.CloseSlot(ctx, s.Name)
-	if storeEnded(err) {
-		err = nil
-	}
-	if s.process != nil {
-		select {
-		case <-s.process.Exited():
-		case <-ctx.Done():
-			err = errors.Join(err, errors.New("its VMM has not exited"))
-		}
-	}
-	err = errors.Join(err, p.Supervisor.releaseVM(ctx, s.Name))
-	p.Network.Release(s.link)
-	if s.ns != nil {
-		err = errors.Join(err, s.ns.Close())
-	}
-	if err = errors.Join(err, os.RemoveAll(s.dir())); err != nil {
-		slog.Warn("a slot was not cleared away cleanly", "slot", s.Name, "error", err)
-	}
-	p.mu.Lock()
-	delete(p.slots, s.Name)
-	p.mu.Unlock()
-	close(s.released)
 }

@@ -23,8 +23,8 @@ type Supervisor interface {
 	startVM(context.Context, unitSpec) (p *Process, uid, gid int, err error)
 	// findVM returns a unit's process, or nil if it does not run.
 	findVM(ctx context.Context, name, dir string) (*Process, error)
-	// claimVM names a unit's sandbox and sets its limits, where the supervisor has either.
-	claimVM(ctx context.Context, name, description string, size Size, overheadMiB int) error
+	// changeVM describes a unit and, unless they are nil, sets its limits, where the supervisor has either.
+	changeVM(ctx context.Context, name, description string, l *limits) error
 	// endOfVM says what ended a unit's process from outside, or nothing if that is not known.
 	endOfVM(ctx context.Context, name string) string
 	// releaseVM clears away a unit whose process has ended.
@@ -38,6 +38,7 @@ type unitSpec struct {
 	Dir     string // the slot's own folder on the host
 	Link    int
 	Program Program
+	Limits  limits `json:"-"`
 	Binds   []bind
 	Output  string
 }

@@ -12,11 +12,16 @@ import (
 
 	sd "github.com/coreos/go-systemd/v22/dbus"
 	"github.com/godbus/dbus/v5"
+	"golang.org/x/sync/semaphore"
 )
+
+// maxCalls is well below the 128 answers that the system bus lets a connection wait for. Calls whose callers have given up count there too.
+const maxCalls = 32
 
 // systemd supervises with transient units.
 type systemd struct {
 	storeUnit string
+	calls     *semaphore.Weighted
 
 	mu   sync.Mutex
 	conn *sd.Conn
@@ -30,7 +35,7 @@ func SystemdRunning() bool {
 
 // NewSystemd returns a supervisor whose VM units are bound to the service named store.
 func NewSystemd(store string) (Supervisor, error) {
-	s := &systemd{storeUnit: store + ".service"}
+	s := &systemd{storeUnit: store + ".service", calls: semaphore.NewWeighted(maxCalls)}
 	_, err := s.bus()
 	return s, err
 }
@@ -63,6 +68,25 @@ func (s *systemd) bus() (*sd.Conn, error) {
 	return s.conn, nil
 }
 
+// call makes a call once it has its turn.
+func (s *systemd) call(ctx context.Context, fn func(*sd.Conn) error) error {
+	if err := s.calls.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer s.calls.Release(1)
+	conn, err := s.bus()
+	if err != nil {
+		return err
+	}
+	return fn(conn)
+}
+
+// ask is call with a result.
+func ask[T any](ctx context.Context, s *systemd, fn func(*sd.Conn) (T, error)) (result T, err error) {
+	err = s.call(ctx, func(conn *sd.Conn) (err error) { result, err = fn(conn); return err })
+	return result, err
+}
+
 // UnitName returns the name of a slot's unit.
 func UnitName(slot string) string { return "agentenv-vm-" + slot + ".service" }
 
@@ -71,12 +95,8 @@ type job func(conn *sd.Conn, result chan<- string) (int, error)
 
 // await queues a job and waits for its end. The unit's state tells how it went.
 func (s *systemd) await(ctx context.Context, queue job) error {
-	conn, err := s.bus()
-	if err != nil {
-		return err
-	}
 	result := make(chan string, 1) // an unread channel would block every other job
-	if _, err := queue(conn, result); err != nil {
+	if _, err := ask(ctx, s, func(conn *sd.Conn) (int, error) { return queue(conn, result) }); err != nil {
 		return err
 	}
 	select {
@@ -115,22 +135,16 @@ func unlessMissing(err error) error {
 
 // releaseVM does not wait for its job, which at shutdown is ordered after the very process that asks.
 func (s *systemd) releaseVM(ctx context.Context, name string) error {
-	conn, err := s.bus()
-	if err != nil {
-		return err
-	}
-	_, err = conn.StopUnitContext(ctx, UnitName(name), "replace", nil)
-	return errors.Join(unlessMissing(err), unlessMissing(conn.ResetFailedUnitContext(ctx, UnitName(name))))
+	return s.call(ctx, func(conn *sd.Conn) error {
+		_, err := conn.StopUnitContext(ctx, UnitName(name), "replace", nil)
+		return errors.Join(unlessMissing(err), unlessMissing(conn.ResetFailedUnitContext(ctx, UnitName(name))))
+	})
 }
 
 // endOfVM relies on RemainAfterExit: a unit whose process ended by itself stays, and only a stop job takes it away.
 func (s *systemd) endOfVM(ctx context.Context, name string) string {
 	for {
-		conn, err := s.bus()
-		if err != nil {
-			return ""
-		}
-		unit, err := conn.GetAllPropertiesContext(ctx, UnitName(name))
+		unit, err := ask(ctx, s, func(conn *sd.Conn) (map[string]any, error) { return conn.GetAllPropertiesContext(ctx, UnitName(name)) })
 		switch {
 		case err != nil:
 			return ""
@@ -147,11 +161,7 @@ func (s *systemd) endOfVM(ctx context.Context, name string) string {
 }
 
 func (s *systemd) mainProcess(ctx context.Context, unit string) (*Process, error) {
-	conn, err := s.bus()
-	if err != nil {
-		return nil, err
-	}
-	property, err := conn.GetServicePropertyContext(ctx, unit, "MainPID")
+	property, err := ask(ctx, s, func(conn *sd.Conn) (*sd.Property, error) { return conn.GetServicePropertyContext(ctx, unit, "MainPID") })
 	if err != nil {
 		return nil, fmt.Errorf("ask about %s: %w", unit, err)
 	}
@@ -187,28 +197,19 @@ func (s *systemd) startVM(ctx context.Context, spec unitSpec) (p *Process, uid, 
 	return p, int(stat.Uid), int(stat.Gid), nil
 }
 
-func (s *systemd) claimVM(ctx context.Context, name, description string, size Size, overheadMiB int) error {
-	conn, err := s.bus()
-	if err != nil {
-		return err
+func (s *systemd) changeVM(ctx context.Context, name, description string, l *limits) error {
+	properties := []sd.Property{sd.PropDescription(description)}
+	if l != nil {
+		properties = append(properties, l.properties()...)
 	}
-	const oneCPU = 1_000_000 // microseconds each second
-	return conn.SetUnitPropertiesContext(ctx, UnitName(name), true,
-		sd.PropDescription(description),
-		// The 64th part is for the host's page tables and KVM's.
-		property("MemoryMax", uint64(size.MemoryMiB+size.MemoryMiB/64+overheadMiB)<<20),
-		// One more for the thread that serves the devices.
-		property("CPUQuotaPerSecUSec", uint64(size.VCPUs+1)*oneCPU),
-	)
+	return s.call(ctx, func(conn *sd.Conn) error {
+		return conn.SetUnitPropertiesContext(ctx, UnitName(name), true, properties...)
+	})
 }
 
 func (s *systemd) startService(ctx context.Context, svc Service) (*Process, error) {
 	unit := svc.Name + ".service"
-	conn, err := s.bus()
-	if err != nil {
-		return nil, err
-	}
-	known, err := conn.GetUnitPropertiesContext(ctx, unit)
+	known, err := ask(ctx, s, func(conn *sd.Conn) (map[string]any, error) { return conn.GetUnitPropertiesContext(ctx, unit) })
 	if err != nil {
 		return nil, fmt.Errorf("ask about %s: %w", unit, err)
 	}

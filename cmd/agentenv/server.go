@@ -177,6 +177,7 @@ func (s *server) openSlots(ctx context.Context) error {
 	if s.pool, err = vmunit.NewPool(ctx, vmunit.Config{
 		Driver: s.driver, Supervisor: s.supervisor, Network: host, Files: s.store,
 		Dir: s.settings.Run("slots"), KernelsDir: s.settings.Data("kernels"), Idle: s.settings.Sandbox.IdleSlots, MaxIdle: s.settings.Sandbox.MaxIdleSlots,
+		Size: vmunit.Size{VCPUs: s.settings.Sandbox.CPUs, MemoryMiB: s.settings.Sandbox.MemoryMiB},
 	}, running); err != nil {
 		return err
 	}
@@ -212,6 +213,7 @@ func (s *server) openSandboxes(context.Context) (err error) {
 	}); err != nil {
 		return err
 	}
+	c.Sandboxes.Progress = extendTimeout
 	s.onClose(func() {
 		c.Sandboxes.Close()
 		s.inUse = s.count(sandbox.Running) > 0

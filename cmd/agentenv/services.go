@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/http/pprof"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -75,6 +76,9 @@ func withAbout(s *settings.Settings, h http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	localrpc.Query(mux, aboutCall, func(localrpc.None) (about, error) { return about{version, s.DataDir, runtime.NumGoroutine()}, nil })
 	localrpc.Query(mux, heapCall, liveHeap)
+	mux.HandleFunc("GET /debug/pprof/", pprof.Index)
+	mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
+	mux.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
 	fault.Serve(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// Not through the mux, which would clean the paths of traffic for a sandbox.

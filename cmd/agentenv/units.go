@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
@@ -34,6 +35,9 @@ const (
 
 // notify tells systemd something, if it is listening.
 func notify(state string) { _, _ = daemon.SdNotify(false, state) }
+
+// extendTimeout gives a unit that is starting or stopping the time for one more sandbox, so that its limit grows with the work.
+func extendTimeout() { notify(fmt.Sprint("EXTEND_TIMEOUT_USEC=", (10 * time.Minute).Microseconds())) }
 
 // dropIns carries the settings that systemd has to know into the units.
 func dropIns(s *settings.Settings) (map[string]string, error) {

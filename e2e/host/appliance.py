@@ -63,9 +63,12 @@ def apt(arguments: str) -> str:
 
 
 def unit_of(sandbox: Sandbox) -> str:
-    units = json.loads(host("systemctl list-units --output=json 'agentenv-vm-*'"))
-    (name,) = (unit["unit"] for unit in units if sandbox.sandbox_id in unit["description"])
-    return str(name)
+    def named() -> list[str]:
+        units = json.loads(host("systemctl list-units --output=json 'agentenv-vm-*'"))
+        return [unit["unit"] for unit in units if sandbox.sandbox_id in unit["description"]]
+
+    (name,) = eventually(named, "a unit is named for the sandbox")
+    return name
 
 
 class Counter:

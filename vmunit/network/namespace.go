@@ -22,6 +22,23 @@ type Namespace struct {
 // home is this process's own namespace. No thread leaves that before it has been opened.
 var home = sync.OnceValues(func() (*os.File, error) { return os.Open("/proc/self/ns/net") })
 
+// newNamespace makes one that no process is in.
+func newNamespace() (*Namespace, error) {
+	if _, err := home(); err != nil {
+		return nil, err
+	}
+	ns, made := new(Namespace), make(chan error)
+	go func() {
+		runtime.LockOSThread() // and so it ends with this goroutine
+		err := unix.Unshare(unix.CLONE_NEWNET)
+		if err == nil {
+			ns.file, err = os.Open("/proc/thread-self/ns/net")
+		}
+		made <- os.NewSyscallError("make a network namespace", err)
+	}()
+	return ns, <-made
+}
+
 // OpenNamespace opens the namespace of a process, which must not be the caller's own.
 func OpenNamespace(pid int) (*Namespace, error) {
 	own, err := home()

@@ -38,6 +38,9 @@ var (
 	Gateway = netip.MustParseAddr("169.254.77.1")
 	// Resolvers are the name servers that a guest sees. They are translated to the host's.
 	Resolvers = []netip.Addr{netip.MustParseAddr("169.254.77.53"), netip.MustParseAddr("169.254.77.54")}
+
+	// The two ends of every link. udev replaces only an address that the kernel has picked.
+	hostMAC, uplinkMAC = net.HardwareAddr{2, 0xae, 0, 0, 1, 1}, net.HardwareAddr{2, 0xae, 0, 0, 1, 2}
 )
 
 // Config is the settings of a Host.
@@ -58,8 +61,8 @@ type Config struct {
 // Host is the host's side of all slots.
 type Host struct {
 	Config
-	closed   []netip.Prefix
-	isolated bool
+	closed  []netip.Prefix
+	deadEnd *Namespace // set if it is isolated
 	// relayed counts the connections of all relays.
 	relayed atomic.Int64
 
@@ -89,9 +92,25 @@ func NewHost(config Config) (*Host, error) {
 	return h, turnOn("ipv4/ip_forward")
 }
 
-// Isolated returns a Host whose slots have a tap and no way out. It touches nothing of the host's, and so can be used beside a server.
-func Isolated() *Host {
-	return &Host{isolated: true, Config: Config{Subnet: netip.PrefixFrom(netip.IPv4Unspecified(), 16)}, used: map[int]bool{}, next: MaxLinks / 2}
+// Isolated returns a Host whose links end in an empty namespace. It touches nothing of the host's, and so can be used beside a server.
+func Isolated() (*Host, error) {
+	deadEnd, err := newNamespace()
+	return &Host{deadEnd: deadEnd, Config: Config{Subnet: netip.MustParsePrefix("192.168.0.0/16")}, used: map[int]bool{}, next: MaxLinks / 2}, err
+}
+
+// Close frees what an isolated Host holds.
+func (h *Host) Close() {
+	if h.deadEnd != nil {
+		_ = h.deadEnd.Close()
+	}
+}
+
+// outside calls fn in the namespace that has the host's ends of the links.
+func (h *Host) outside(fn func() error) error {
+	if h.deadEnd != nil {
+		return h.deadEnd.run(fn)
+	}
+	return fn()
 }
 
 // turnOn sets a switch of the calling thread's namespace.
@@ -135,11 +154,13 @@ func (h *Host) Keep(n int) {
 	h.used[n] = true
 }
 
-// Release removes a link, if it exists, and frees its number.
+// Disconnect removes a link, if it exists.
+func (h *Host) Disconnect(n int) {
+	_ = h.outside(func() error { removeLink(n); return nil })
+}
+
+// Release frees the number of a link.
 func (h *Host) Release(n int) {
-	if !h.isolated {
-		removeLink(n)
-	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	delete(h.used, n)
@@ -163,18 +184,17 @@ func (h *Host) addresses(n int) (host, slot netip.Addr) {
 
 // Connect makes link n into ns, and in ns a tap that the given user and group can open.
 func (h *Host) Connect(n int, ns *Namespace, uid, gid int) error {
-	if h.isolated {
-		return ns.run(func() error { return addTap(uid, gid) })
-	}
-	removeLink(n) // left by a slot that died while nothing watched
 	hostAddr, slotAddr := h.addresses(n)
 	veth := &netlink.Veth{LinkAttrs: netlink.NewLinkAttrs(), PeerName: uplinkName, PeerNamespace: netlink.NsFd(ns.file.Fd())}
-	veth.Name = linkName(n)
-	if err := netlink.LinkAdd(veth); err != nil {
+	veth.Name, veth.HardwareAddr, veth.PeerHardwareAddr = linkName(n), hostMAC, uplinkMAC
+	if err := h.outside(func() error {
+		removeLink(n) // left by a slot that died while nothing watched
+		if err := netlink.LinkAdd(veth); err != nil {
+			return err
+		}
+		return errors.Join(disableIPv6(veth.Name), bringUp(veth, netip.PrefixFrom(hostAddr, 31)), addNeighbour(veth, slotAddr, uplinkMAC))
+	}); err != nil {
 		return fmt.Errorf("add the veth pair %s: %w", veth.Name, err)
-	}
-	if err := errors.Join(disableIPv6(veth.Name), bringUp(veth, netip.PrefixFrom(hostAddr, 31))); err != nil {
-		return fmt.Errorf("configure %s: %w", veth.Name, err)
 	}
 	return ns.run(func() error {
 		if err := errors.Join(disableIPv6("all"), disableIPv6("default"), h.setSlotRules(Egress{})); err != nil {
@@ -189,6 +209,7 @@ func (h *Host) Connect(n int, ns *Namespace, uid, gid int) error {
 		}
 		return errors.Join(
 			bringUp(uplink, netip.PrefixFrom(slotAddr, 31)),
+			addNeighbour(uplink, hostAddr, hostMAC),
 			netlink.RouteAdd(&netlink.Route{LinkIndex: uplink.Attrs().Index, Gw: hostAddr.AsSlice()}),
 			turnOn("ipv4/ip_forward"),
 		)
@@ -217,9 +238,12 @@ func addTap(uid, gid int) error {
 	return errors.Join(
 		netlink.LinkSetHardwareAddr(tap, gatewayMAC),
 		bringUp(tap, netip.PrefixFrom(Gateway, Guest.Bits())),
-		// Static, since an unanswered ARP request would cost the first connection a second.
-		netlink.NeighAdd(&netlink.Neigh{
-			LinkIndex: tap.Index, State: netlink.NUD_PERMANENT, IP: Guest.Addr().AsSlice(), HardwareAddr: guestMAC,
-		}),
+		addNeighbour(tap, Guest.Addr(), guestMAC),
 	)
+}
+
+// addNeighbour makes a permanent entry. Learnt ones count towards one limit for all namespaces, which about 500 slots
+// would reach, and an unanswered ARP request would cost a first connection a second.
+func addNeighbour(link netlink.Link, address netip.Addr, mac net.HardwareAddr) error {
+	return netlink.NeighSet(&netlink.Neigh{LinkIndex: link.Attrs().Index, State: netlink.NUD_PERMANENT, IP: address.AsSlice(), HardwareAddr: mac})
 }

@@ -93,16 +93,23 @@ type ruleset struct {
 	table *nftables.Table
 }
 
-func newRuleset() ruleset {
-	// A transaction and its acknowledgements must each fit in the socket's buffers. Only a lasting connection can fail here.
-	conn, _ := nftables.New(nftables.WithSockOptions(func(c *netlink.Conn) error {
+// replaceRules sets the rules that fill adds, in the calling thread's namespace.
+func replaceRules(fill func(ruleset)) error {
+	// A transaction and its acknowledgements must each fit in the socket's buffers.
+	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(c *netlink.Conn) error {
 		_, _ = c.SetWriteBuffer(4<<20), c.SetReadBuffer(8<<20) // small policies fit without
 		return nil
 	}))
+	if err != nil {
+		return err
+	}
+	// Closing the socket waits until the kernel has freed the old rules, which takes an RCU grace period.
+	defer func() { go conn.CloseLasting() }() //nolint:errcheck // nothing is buffered
 	r := ruleset{conn: conn, table: &nftables.Table{Family: nftables.TableFamilyINet, Name: tableName}}
 	r.conn.AddTable(r.table) // so that deleting it cannot fail
 	r.conn.DelTable(r.table)
-	return r
+	fill(r)
+	return conn.Flush()
 }
 
 // chain adds a chain and returns the function that appends a rule to it.

@@ -187,7 +187,9 @@ func (r *relay) lead(f *flow, name string, address netip.Addr) bool {
 
 func (r *relay) dial(ctx context.Context, network string, target netip.AddrPort) (conn net.Conn, err error) {
 	if network != "udp" {
-		return r.ns.connect(ctx, target, relayPatience/3)
+		ctx, cancel := context.WithTimeout(ctx, relayPatience/3)
+		defer cancel()
+		return r.ns.connect(ctx, target)
 	}
 	err = r.ns.run(func() (err error) {
 		conn, err = net.DialUDP("udp4", nil, net.UDPAddrFromAddrPort(target))

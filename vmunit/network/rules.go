@@ -52,8 +52,9 @@ func (h *Host) forwardOutward(r ruleset, inward string, sender netip.Prefix, pol
 	rule(from(inward), drop)
 }
 
-func (h *Host) setRules() error {
-	r := newRuleset()
+func (h *Host) setRules() error { return replaceRules(h.hostRules) }
+
+func (h *Host) hostRules(r ruleset) {
 	input := r.filter("input", nftables.ChainHookInput)
 	h.allowDNS(input, hostPrefix)
 	for _, open := range h.Open {
@@ -64,12 +65,14 @@ func (h *Host) setRules() error {
 	input(from(hostPrefix), reject)
 	h.forwardOutward(r, hostPrefix, h.Subnet, Egress{})
 	r.postrouting()(from(hostPrefix), masquerade)
-	return r.conn.Flush()
 }
 
 // setSlotRules repeats the filter inside the slot, where a reload of the host's firewall cannot flush it.
 func (h *Host) setSlotRules(policy Egress) error {
-	r := newRuleset()
+	return replaceRules(func(r ruleset) { h.slotRules(r, policy) })
+}
+
+func (h *Host) slotRules(r ruleset, policy Egress) {
 	h.police(r)
 	translate := r.chain("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
 	if len(policy.Domains) > 0 {
@@ -86,7 +89,6 @@ func (h *Host) setSlotRules(policy Egress) error {
 	input(from(uplinkName), drop)
 	h.forwardOutward(r, TapName, only(Guest.Addr()), policy)
 	r.postrouting()(to(uplinkName), masquerade)
-	return r.conn.Flush()
 }
 
 // police drops what a guest sends under another address or protocol, or beyond its limits. The proxy's connections to it have none.
@@ -145,7 +147,7 @@ func (h *Host) nameServers(policy Egress) []netip.Addr {
 
 // RemoveRules deletes our table and our rules elsewhere. Call it only when no VM is left.
 func (h *Host) RemoveRules() error {
-	return errors.Join(newRuleset().conn.Flush(), passFirewall(false))
+	return errors.Join(replaceRules(func(ruleset) {}), passFirewall(false))
 }
 
 // CheckNftables reports whether this process can use nftables.
