@@ -22,7 +22,7 @@ import (
 )
 
 // baseline runs the same VMM and guest from flat files on the data folder's filesystem, with the memory in the page cache.
-// It is not charged for its jail, its tap or its own copy of the disk, all of which are ready before its clock starts.
+// It is not charged for its jail, its tap or its own copies of the memory and the disk, all of which are ready before its clock starts.
 type baseline struct {
 	dir, runDir string
 	store       *snapshots.Client
@@ -30,7 +30,10 @@ type baseline struct {
 	source string
 	size   vmunit.Size
 	pool   *vmunit.Pool
-	driver vmunit.Driver
+	host   *network.Host
+	// oneFile gives the next VM the memory file that others have had, in place of a copy.
+	oneFile bool
+	driver  vmunit.Driver
 }
 
 func (r *runner) newBaseline() (b *baseline, err error) {
@@ -55,8 +58,11 @@ func (r *runner) newBaseline() (b *baseline, err error) {
 	if err := b.flatten(r.ctx); err != nil {
 		return b, err
 	}
+	if b.host, err = network.Isolated(); err != nil {
+		return b, err
+	}
 	b.pool, err = vmunit.NewPool(r.ctx, vmunit.Config{
-		Driver: r.Driver, Supervisor: r.Config.Supervisor, Network: network.Isolated(), Files: b, Dir: b.runDir, KernelsDir: filepath.Join(r.DataDir, "kernels"),
+		Driver: r.Driver, Supervisor: r.Config.Supervisor, Network: b.host, Files: b, Dir: b.runDir, KernelsDir: filepath.Join(r.DataDir, "kernels"),
 	}, nil)
 	return b, err
 }
@@ -67,6 +73,7 @@ func (b *baseline) close() error {
 	}
 	if b.pool != nil {
 		b.pool.Close()
+		b.host.Close()
 	}
 	return errors.Join(b.store.CloseSlot(context.Background(), b.source), os.RemoveAll(b.dir), os.RemoveAll(b.runDir))
 }
@@ -130,7 +137,11 @@ func (b *baseline) flatten(ctx context.Context) error {
 			return err
 		}
 	}
-	memory, err := os.Open(filepath.Join(b.dir, "memory"))
+	return cache(filepath.Join(b.dir, "memory"))
+}
+
+func cache(path string) error {
+	memory, err := os.Open(path)
 	if err != nil {
 		return err
 	}
@@ -143,8 +154,12 @@ func (b *baseline) flatten(ctx context.Context) error {
 func (b *baseline) OpenSlot(_ context.Context, name string) error {
 	dir, _ := b.SlotDirs(name)
 	errs := []error{os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755), syncAndClose(copySparse(filepath.Join(b.dir, "disk"), filepath.Join(dir, "disk")))}
-	for _, file := range []string{"memory", "state"} {
-		errs = append(errs, os.Link(filepath.Join(b.dir, file), filepath.Join(dir, file)))
+	errs = append(errs, os.Link(filepath.Join(b.dir, "state"), filepath.Join(dir, "state")))
+	// Each pause is a new file. An emulated host keeps its translations of the code in a file that it has run before.
+	if first, memory := filepath.Join(b.dir, "memory"), filepath.Join(dir, "memory"); b.oneFile {
+		errs = append(errs, os.Link(first, memory))
+	} else {
+		errs = append(errs, syncAndClose(copySparse(first, memory)), cache(memory))
 	}
 	for _, file := range []string{"memory.out", "state.out", "console"} {
 		errs = append(errs, os.WriteFile(filepath.Join(dir, file), nil, 0o666), os.Chmod(filepath.Join(dir, file), 0o666))
@@ -190,7 +205,8 @@ func (b *baseline) spawn(ctx context.Context) (time.Duration, error) {
 	return time.Since(began), err
 }
 
-func (b *baseline) sample(ctx context.Context, report *Report, pause bool) error {
+func (b *baseline) sample(ctx context.Context, report *Report, name string, pause bool) error {
+	b.oneFile = name == sharedStart
 	spawn, err := b.spawn(ctx)
 	if err != nil {
 		return err
@@ -212,8 +228,8 @@ func (b *baseline) sample(ctx context.Context, report *Report, pause bool) error
 	}
 	start := spawn + time.Since(began)
 	output, err := shell(ctx, agent.Processes(), ":")
-	report.addTime(bareStart, start)
-	if report.addTime(bareStart+toOutput, start+output); err != nil || !pause {
+	report.addTime(name, start)
+	if report.addTime(name+toOutput, start+output); err != nil || !pause {
 		return err
 	}
 	began = time.Now()

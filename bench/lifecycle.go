@@ -18,12 +18,13 @@ import (
 )
 
 const (
-	toOutput  = ", to first output"
-	bareStart = "baseline: spawn and load"
-	barePause = "baseline: full snapshot and disk copy"
+	toOutput    = ", to first output"
+	bareStart   = "baseline: spawn and load"
+	sharedStart = "baseline: the same from one memory file for all"
+	barePause   = "baseline: full snapshot and disk copy"
 )
 
-func (t *steps) baseline(pause bool) {
+func (t *steps) baseline(name string, pause bool) {
 	t.do(func() (err error) {
 		if t.bare == nil {
 			t.bare, err = t.newBaseline()
@@ -31,16 +32,24 @@ func (t *steps) baseline(pause bool) {
 		return err
 	})
 	t.do(t.settle)
-	t.do(func() error { return t.bare.sample(t.ctx, t.Report, pause) })
+	t.do(func() error { return t.bare.sample(t.ctx, t.Report, name, pause) })
+}
+
+func (t *steps) baselineIfLacking() {
+	if row := t.find(bareStart); row == nil || row.Samples < t.Rounds {
+		t.baseline(bareStart, false)
+	}
 }
 
 // lifecycle takes turns with the baseline, so that a change in the host's load affects both.
 func (r *runner) lifecycle() error {
 	t := r.steps()
 	defer func() {
-		r.compare("create"+toOutput, bareStart+toOutput)
-		r.compare("first resume"+toOutput, bareStart+toOutput)
-		r.compare("resume"+toOutput, bareStart+toOutput)
+		for _, bare := range []string{bareStart, sharedStart} {
+			for _, start := range []string{"create", "first resume", "resume"} {
+				r.compare(start+toOutput, bare+toOutput)
+			}
+		}
 		r.compare("pause", barePause)
 	}()
 	return t.rounds(r.Rounds, func() {
@@ -52,7 +61,8 @@ func (r *runner) lifecycle() error {
 		t.resume("resume", s)
 		r.addSplit("snapshot", t.snapshot(s))
 		t.kill(s)
-		t.baseline(true)
+		t.baseline(bareStart, true)
+		t.baseline(sharedStart, false)
 	})
 }
 
@@ -108,9 +118,7 @@ func (r *runner) pool() (err error) {
 	defer r.compare(name, bareStart)
 	return t.rounds(r.Rounds, func() {
 		t.do(func() error { return r.awaitStandby(status.Standby + 1) })
-		if row := r.find(bareStart); row == nil || row.Samples < r.Rounds {
-			t.baseline(false)
-		}
+		t.baselineIfLacking()
 		s, took := t.create(nil)
 		t.started(name, s, took)
 		t.kill(s)
@@ -164,6 +172,7 @@ func (r *runner) cold() error {
 	defer r.compare(name+toOutput, bareStart+toOutput)
 	return t.rounds(r.Rounds, func() {
 		t.act(s, "pause")
+		t.baselineIfLacking()
 		t.dropCache(r.Store.ViewsDir(), filepath.Join(r.DataDir, "snapshots", "layers"))
 		t.resume(name, s)
 	})

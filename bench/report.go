@@ -80,7 +80,7 @@ func (r *Report) addTime(name string, d time.Duration) *Row {
 func (r *Report) addSplit(name string, s split) {
 	row := r.addTime(name, s.total)
 	row.Parts = map[string]float64{}
-	for i, d := range []time.Duration{s.total - s.vmm - s.guest - s.fsync, s.vmm, s.guest, s.fsync} {
+	for i, d := range []time.Duration{s.ours(), s.vmm, s.guest, s.fsync} {
 		row.values[partNames[i]] = append(row.values[partNames[i]], milliseconds(d))
 		row.Parts[partNames[i]] = percentile(row.values[partNames[i]], 50)
 	}

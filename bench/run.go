@@ -31,16 +31,19 @@ type Config struct {
 	Rounds   int
 	// Many is the size of the largest fork and of a burst.
 	Many int
+	// Idle and Slots are how many sandboxes, and how many slots, make a host dense.
+	Idle, Slots int
 	// Step is told of each measurement, and runs it.
 	Step func(title string, work func() error) error
 
 	// These are for the baseline, and for looking at the server from outside.
-	Driver     vmunit.Driver
-	Supervisor vmunit.Supervisor
-	Store      *snapshots.Client
-	DataDir    string
-	RunDir     string
-	Helpers    []int
+	Driver vmunit.Driver
+	// Supervisor is a plain one.
+	Supervisor, ServerSupervisor vmunit.Supervisor
+	Store                        *snapshots.Client
+	DataDir                      string
+	RunDir                       string
+	Helpers                      []int
 }
 
 type measurement struct {
@@ -54,7 +57,7 @@ var measurements = []measurement{
 	{"lifecycle", false, (*runner).lifecycle}, {"fork", false, (*runner).forks}, {"pool", false, (*runner).pool},
 	{"burst", false, (*runner).burst}, {"io", false, (*runner).io}, {"memory", false, (*runner).memory},
 	{"cold", true, (*runner).cold}, {"writes", true, (*runner).writes}, {"depth", true, (*runner).depth},
-	{"size", true, (*runner).size}, {"services", true, (*runner).services},
+	{"size", true, (*runner).size}, {"services", true, (*runner).services}, {"density", true, (*runner).density},
 }
 
 // Names lists the measurements, with or without the long ones.
@@ -131,6 +134,8 @@ func (r *runner) status() (s httpapi.Status, err error) {
 
 // split is a time and the parts of it that are not ours.
 type split struct{ total, vmm, guest, fsync, frozen time.Duration }
+
+func (s split) ours() time.Duration { return s.total - s.vmm - s.guest - s.fsync }
 
 func (s split) plus(other split) split {
 	return split{s.total + other.total, s.vmm + other.vmm, s.guest + other.guest, s.fsync + other.fsync, s.frozen}

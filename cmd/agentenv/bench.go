@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 
@@ -12,6 +13,7 @@ import (
 	"agentenv/snapshots"
 	"agentenv/templates"
 	"agentenv/vmunit"
+	"agentenv/vmunit/network"
 )
 
 func (a *app) benchCommand() *cobra.Command {
@@ -24,12 +26,17 @@ func (a *app) benchCommand() *cobra.Command {
 	cmd.Flags().StringVar(&config.Template, "template", templates.Base, "the template to measure, which needs bash and dd")
 	cmd.Flags().IntVarP(&config.Rounds, "rounds", "n", 20, "samples of each figure; the slow ones get a fifth as many")
 	cmd.Flags().IntVar(&config.Many, "many", 32, "the size of the largest fork, and of a burst")
+	cmd.Flags().IntVar(&config.Idle, "idle", 200, "the idle sandboxes of the measurement density, if the server has room")
+	cmd.Flags().IntVar(&config.Slots, "slots", 1000, "its slots, if the host has the memory")
 	only := cmd.Flags().StringSlice("only", nil, "measure only some of: "+strings.Join(bench.Names(true), ", "))
 	all, asJSON := cmd.Flags().Bool("all", false, "also the long measurements"), cmd.Flags().Bool("json", false, "print JSON")
 	cmd.MarkFlagsMutuallyExclusive("only", "all")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if config.Rounds < 1 || config.Many < 1 || config.Many > httpapi.MaxFork {
 			return errors.New("--rounds must be at least 1, and --many from 1 to 256")
+		}
+		if config.Idle < 1 || config.Slots <= bench.FewSlots || config.Slots > network.MaxLinks {
+			return fmt.Errorf("--idle must be at least 1, and --slots from %d to %d", bench.FewSlots+1, network.MaxLinks)
 		}
 		c, err := choose(&a.settings)
 		if err != nil {
@@ -41,6 +48,10 @@ func (a *app) benchCommand() *cobra.Command {
 		}
 		config.Call, config.HTTP, config.DataDir, config.RunDir = admin.call, admin.http, s.DataDir, s.RunDir
 		config.Driver, config.Supervisor, config.Store = c.driver, vmunit.NewPlain(c.self, jailName), snapshots.NewClient(s.Socket(storeRole), s.RunDir)
+		if config.ServerSupervisor, err = c.supervisor(s); err != nil {
+			return err
+		}
+		defer config.ServerSupervisor.Close()
 		for _, role := range []string{storeRole, imagesRole} {
 			pid, err := vmunit.ListenerPID(cmd.Context(), s.Socket(role))
 			if err != nil {
