@@ -64,7 +64,7 @@ func (a *API) pass(w http.ResponseWriter, r *http.Request, to cluster.Node, who 
 	defer cancel()
 	out := r.WithContext(ctx)
 	out.Body = io.NopCloser(r.Body) // it may be wanted for another try
-	_ = http.NewResponseController(w).EnableFullDuplex()
+	body := overlap(w, out)
 	(&httputil.ReverseProxy{
 		Transport: a.Cluster.Transport(), FlushInterval: -1, ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 		Rewrite: func(pr *httputil.ProxyRequest) {
@@ -78,9 +78,13 @@ func (a *API) pass(w http.ResponseWriter, r *http.Request, to cluster.Node, who 
 			for name := range resp.Header { // those for browsers would be there twice
 				w.Header().Del(name)
 			}
+			body.answering(resp.StatusCode)
 			return nil
 		},
-		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, failed error) { err = a.Cluster.Failed(to, failed) },
+		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, failed error) {
+			body.answering(http.StatusBadGateway)
+			err = a.Cluster.Failed(to, failed)
+		},
 	}).ServeHTTP(w, out)
 	v.passed = err == nil
 	return err

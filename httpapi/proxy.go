@@ -214,13 +214,19 @@ func failure(id string, err error) proxyError {
 }
 
 func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbox, port int) {
-	_ = http.NewResponseController(w).EnableFullDuplex() // a command's input and output overlap
+	r = r.WithContext(r.Context()) // the server looks at the body of its own copy
+	body := overlap(w, r)
 	(&httputil.ReverseProxy{
 		Transport:     p.transport,
 		FlushInterval: -1,
 		ErrorLog:      slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 		Rewrite:       func(pr *httputil.ProxyRequest) { rewrite(pr, s, port) },
+		ModifyResponse: func(resp *http.Response) error {
+			body.answering(resp.StatusCode)
+			return nil
+		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
+			body.answering(http.StatusBadGateway)
 			if now, _ := p.sandboxes.Get(s.ID); r.Context().Err() != nil || now.Slot != s.Slot || errors.Is(err, vmunit.ErrStopped) {
 				notRunning(s.ID).write(w, r)
 				return
