@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"strings"
 	"sync"
@@ -113,6 +114,7 @@ type Cluster struct {
 	state   state
 	session session
 	pending pending
+	kills   kills
 	// owning has a lock for each sandbox, held while its entry and its record may differ, and one for each team's quota.
 	owning keyed.Locks
 }
@@ -131,7 +133,11 @@ func New(db *records.DB, config Config) (*Cluster, error) {
 		}
 	}
 	c.id, c.session.entered = c.session.saved.Node, make(chan struct{})
-	c.pending = pending{ids: map[string]bool{}, killed: map[string]bool{}, wake: make(chan struct{}, 1)}
+	c.kills.table = KillTable(db)
+	if c.kills.ids, err = c.kills.table.All(); err != nil {
+		return nil, err
+	}
+	c.pending = pending{ids: maps.Clone(c.kills.ids), wake: make(chan struct{}, 1)}
 	c.followAll()
 	clientTLS, err := config.TLS.client()
 	if err != nil {

@@ -25,6 +25,11 @@ func (s *state) view(e *entry) sandbox.Sandbox {
 // orphaned is what is left of a sandbox without its node.
 func (s *state) orphaned(e *entry, node string) sandbox.Sandbox {
 	box, reason := e.Sandbox, "its node "+node+" was lost"
+	if !s.uploaded(box.Fallback.Snapshot) {
+		if box.Fallback = (sandbox.Origin{}); box.Saved.Silent && e.Earlier != nil && !e.Earlier.Silent && s.uploaded(e.Earlier.Snapshot) {
+			box.Fallback = *e.Earlier
+		}
+	}
 	if box.State == sandbox.Paused && s.uploaded(box.Snapshot) {
 		return box
 	} else if box.State == sandbox.Paused {
@@ -33,6 +38,9 @@ func (s *state) orphaned(e *entry, node string) sandbox.Sandbox {
 	if !s.uploaded(box.Snapshot) {
 		if box.Snapshot, box.Saved = "", (sandbox.Saved{}); e.Earlier != nil && s.uploaded(e.Earlier.Snapshot) {
 			box.Snapshot, box.Saved, box.Shape = e.Earlier.Snapshot, e.Earlier.Saved, *e.Earlier.Shape
+		}
+		if f := box.Fallback; f.Snapshot != "" {
+			box.Snapshot, box.Saved, box.Shape, box.Fallback = f.Snapshot, f.Saved, *cmp.Or(f.Shape, &e.Sandbox.Shape), sandbox.Origin{}
 		}
 	}
 	if box.State != sandbox.Lost {

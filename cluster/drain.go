@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -32,14 +34,14 @@ func (c *Cluster) Drain(ctx context.Context) error {
 	// Again and again, since a start that was placed before the drain can still arrive.
 	for range 10 {
 		all := c.Sandboxes.ListWithLost(func(s *sandbox.Sandbox) bool {
-			return s.State == sandbox.Running || s.Snapshot != "" && !c.Archive.Has(s.Snapshot)
+			return s.State == sandbox.Running || slices.ContainsFunc(s.Snapshots(), func(id string) bool { return !c.Archive.Has(id) })
 		})
 		if all == nil {
 			return nil
 		}
 		errs := make([]error, len(all))
 		var g errgroup.Group
-		g.SetLimit(4)
+		g.SetLimit(max(4, runtime.NumCPU()/4))
 		for i, s := range all {
 			g.Go(func() error {
 				if err := c.moveOut(ctx, s); err != nil && !errors.Is(err, sandbox.ErrNotFound) {
@@ -55,14 +57,20 @@ func (c *Cluster) Drain(ctx context.Context) error {
 	return fmt.Errorf("a full drain is %w: sandboxes keep starting on the node", ErrState)
 }
 
+func (c *Cluster) uploadSaves(ctx context.Context, s sandbox.Sandbox) (err error) {
+	defer c.Collector.Release(s.Snapshots()...)
+	for _, snapshot := range s.Snapshots() {
+		c.Collector.Revive(snapshot)
+		if now, _ := c.Sandboxes.Record(s.ID); err == nil && slices.Contains(now.Snapshots(), snapshot) {
+			err = c.Archive.Upload(ctx, snapshot)
+		}
+	}
+	return err
+}
+
 func (c *Cluster) moveOut(ctx context.Context, s sandbox.Sandbox) error {
 	if s.State != sandbox.Running {
-		c.Collector.Revive(s.Snapshot)
-		defer c.Collector.Release(s.Snapshot)
-		if now, _ := c.Sandboxes.Record(s.ID); now.Snapshot != s.Snapshot {
-			return nil
-		}
-		return c.Archive.Upload(ctx, s.Snapshot)
+		return c.uploadSaves(ctx, s)
 	}
 	vmm, err := c.VMM(ctx)
 	if err != nil {

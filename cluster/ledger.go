@@ -165,7 +165,8 @@ func (l ledger) unneededLocked() map[string]archive.Entry {
 		}
 	}
 	for _, e := range l.state.sandboxes {
-		if delete(unneeded, e.Sandbox.Snapshot); e.Earlier != nil && !l.state.uploaded(e.Sandbox.Snapshot) {
+		delete(unneeded, e.Sandbox.Fallback.Snapshot)
+		if delete(unneeded, e.Sandbox.Snapshot); e.Earlier != nil && !l.state.whole(&e.Sandbox) {
 			delete(unneeded, e.Earlier.Snapshot)
 		}
 	}

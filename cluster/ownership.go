@@ -21,10 +21,9 @@ const keptHistory = 8
 
 // pending has the sandboxes whose entries may differ from this node's records.
 type pending struct {
-	mu sync.Mutex
-	// killed has those whose kill etcd has not heard of.
-	ids, killed map[string]bool
-	wake        chan struct{}
+	mu   sync.Mutex
+	ids  map[string]bool
+	wake chan struct{}
 }
 
 func (p *pending) nudge() {
@@ -41,16 +40,6 @@ func (p *pending) add(id string) {
 	p.nudge()
 }
 
-func (p *pending) setKilled(id string, killed bool) (was bool) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	was = p.killed[id]
-	if delete(p.killed, id); killed {
-		p.killed[id] = true
-	}
-	return was
-}
-
 func (c *Cluster) ownsLocked(s sandbox.Sandbox) bool {
 	e := c.state.sandboxes[s.ID]
 	return e != nil && e.Node == c.id && e.Sandbox.Epoch == s.Epoch
@@ -62,10 +51,10 @@ func (c *Cluster) entryOf(s sandbox.Sandbox, old *entry) entry {
 	sum := fnv.New64a()
 	_ = json.NewEncoder(sum).Encode(s) // it is stored as JSON
 	e := entry{Node: c.id, Sandbox: s, Sum: sum.Sum64()}
-	if old == nil || c.state.uploaded(s.Snapshot) {
+	if old == nil || c.state.whole(&s) {
 		return e
 	}
-	if e.Earlier = old.Earlier; c.state.uploaded(old.Sandbox.Snapshot) {
+	if e.Earlier = old.Earlier; c.state.whole(&old.Sandbox) {
 		// The mirror lacks the root, which only a rollback changes, and that goes to what is uploaded.
 		shape := old.Sandbox.Shape
 		shape.Root = s.Root
@@ -123,7 +112,7 @@ func (c *Cluster) Publish(before, after sandbox.Sandbox, firm bool) (func(bool),
 		return append(conditions, c.unchanged(keys...)...), changes, err
 	})
 	done := func(written bool) {
-		if c.pending.setKilled(after.ID, written && err != nil && after.Gone()); !written || err != nil {
+		if !written || err != nil {
 			c.pending.add(after.ID)
 		}
 		unlock()
@@ -131,6 +120,12 @@ func (c *Cluster) Publish(before, after sandbox.Sandbox, firm bool) (func(bool),
 	if err != nil && (firm || errors.Is(err, sandbox.ErrMoved)) {
 		done(false)
 		return nil, err
+	}
+	if err != nil && after.Gone() {
+		if err := c.kills.add(after.ID); err != nil {
+			done(false)
+			return nil, err
+		}
 	}
 	return done, nil
 }
@@ -176,7 +171,7 @@ func (c *Cluster) settle(ctx context.Context, id string, lease int64) error {
 		return err
 	}
 	s, here := c.Sandboxes.Record(id)
-	joining, killed := c.membership().Cluster == "", c.pending.setKilled(id, false)
+	joining, killed := c.membership().Cluster == "", c.kills.has(id)
 	var unclaimed bool
 	err = c.change(func() ([]etcd.Cmp, []etcd.Op, error) {
 		e, self := c.state.sandboxes[id], c.state.nodes[c.id]
@@ -204,8 +199,8 @@ func (c *Cluster) settle(ctx context.Context, id string, lease int64) error {
 			return nil
 		})
 	}
-	if err != nil {
-		c.pending.setKilled(id, killed)
+	if err == nil {
+		c.kills.forget(id)
 	}
 	if unlock(); here && errors.Is(err, sandbox.ErrMoved) {
 		return c.dropStale(ctx, s)

@@ -133,6 +133,24 @@ func TestWhatALostNodeLeaves(t *testing.T) {
 	}
 }
 
+func TestALostNodeLeavesAGoodPauseBehindASilentOne(t *testing.T) {
+	for _, c := range []struct{ silent, fallback, snapshot, rollback string }{
+		{"uploaded", "good", "uploaded", "good"},
+		{"uploaded", "local", "uploaded", "earlier"},
+		{"local", "good", "good", "good"},
+		{"local", "local", "earlier", "earlier"},
+	} {
+		s := simulate(1, 1)
+		s.snapshots["uploaded"], s.snapshots["good"], s.snapshots["earlier"] = archive.Entry{}, archive.Entry{}, archive.Entry{}
+		s.setPresence("node0", nil)
+		box := sandbox.Sandbox{State: sandbox.Paused, Snapshot: c.silent, Saved: sandbox.Saved{Silent: true}, Fallback: sandbox.Origin{Snapshot: c.fallback}}
+		seen := s.view(&entry{Node: "node0", Sandbox: box, Earlier: &sandbox.Origin{Snapshot: "earlier", Shape: &small}})
+		if seen.Snapshot != c.snapshot || seen.RollbackTarget().Snapshot != c.rollback {
+			t.Errorf("%+v has %q, and goes back to %q", c, seen.Snapshot, seen.RollbackTarget().Snapshot)
+		}
+	}
+}
+
 func TestTheSandboxesOfALostNodeAreListedAndCountedAsLost(t *testing.T) {
 	c := &Cluster{state: newState()}
 	for i := range 6 {

@@ -110,6 +110,11 @@ func (s *state) uploaded(snapshot string) bool {
 	return found
 }
 
+// whole reports whether the bucket has the sandbox's snapshot, and any that it keeps to fall back on.
+func (s *state) whole(box *sandbox.Sandbox) bool {
+	return s.uploaded(box.Snapshot) && (box.Fallback.Snapshot == "" || s.uploaded(box.Fallback.Snapshot))
+}
+
 func (s *state) setPresence(id string, p *presence) {
 	n := s.node(id)
 	if n.alive() && p == nil {

@@ -31,7 +31,7 @@ func (c *Cluster) reassign(id, to string, check func(*entry) error) (sandbox.San
 		if c.revisions[name] != found.Kvs[0].ModRevision {
 			return nil, nil, sandbox.ErrMoved
 		}
-		if s = old.Sandbox; s.State == sandbox.Running || !c.state.uploaded(s.Snapshot) {
+		if s = old.Sandbox; s.State == sandbox.Running || !c.state.whole(&s) {
 			s = c.state.orphaned(&old, c.state.nameOf(old.Node))
 		}
 		s.Epoch, s.Slot = s.Epoch+1, ""
@@ -77,10 +77,11 @@ func (c *Cluster) Take(ctx context.Context, id string) error {
 			return err
 		}
 	}
-	c.Collector.Revive(seen.Snapshot)
-	defer c.Collector.Release(seen.Snapshot)
-	if seen.Snapshot != "" {
-		err = c.Archive.Adopt(ctx, seen.Snapshot)
+	defer c.Collector.Release(seen.Snapshots()...)
+	for _, snapshot := range seen.Snapshots() {
+		if c.Collector.Revive(snapshot); err == nil {
+			err = c.Archive.Adopt(ctx, snapshot)
+		}
 	}
 	if err == nil && here {
 		err = c.Sandboxes.Forget(ctx, id, stale.Epoch)
@@ -105,7 +106,7 @@ func (c *Cluster) Take(ctx context.Context, id string) error {
 
 // takeableLocked allows a live owner to lose only what it has wholly uploaded. It finds out when it next writes, which is before any VM serves.
 func (c *Cluster) takeableLocked(e *entry) error {
-	if s := &e.Sandbox; c.state.nodes[e.Node].alive() && (s.State == sandbox.Running || s.Snapshot != "" && !c.state.uploaded(s.Snapshot)) {
+	if s := &e.Sandbox; c.state.nodes[e.Node].alive() && (s.State == sandbox.Running || s.Snapshot != "" && !c.state.whole(s)) {
 		return sandbox.ErrMoved
 	}
 	return nil

@@ -27,6 +27,8 @@ MIB = 1 << 20
 PATIENCE = 120 * int(os.environ.get("TEST_PATIENCE", "1"))
 # Scenarios run at their full counts only on request.
 FULL = os.environ.get("TEST_FULL") == "1"
+# Python that stops a guest's kernel, and leaves its VMM running.
+HALT = "import ctypes; ctypes.CDLL(None).reboot(0xCDEF0123 - (1 << 32))"
 
 
 def count(everyday: int, full: int) -> int:

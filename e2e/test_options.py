@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from e2b import GuestUnresponsiveException, Sandbox, SandboxException, SandboxState, ServiceBusyException, Template
-from harness import eventually, own_server, sh, spawn
+from harness import HALT, eventually, own_server, sh, spawn, upload_program
 
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
@@ -49,9 +49,7 @@ def test_a_guest_that_does_not_answer():
         sandbox = server.create()
         sh(sandbox, "echo saved >file; sync")
         spawn(sandbox, "sleep 1; sudo ip link set eth0 down")
-        eventually(
-            lambda: server.request("GET", f"/sandboxes/{sandbox.sandbox_id}/metrics").status == 503, "it is silent"
-        )
+        await_silence(server, sandbox)
         for refused in ({"strict": True}, {"mode": "filesystem"}):
             with pytest.raises(ServiceBusyException, match="still running"):
                 sandbox.pause(**refused)
@@ -62,6 +60,39 @@ def test_a_guest_that_does_not_answer():
             sandbox.connect()
         server.cli("resume", "--from-disk", sandbox.sandbox_id)
         assert sandbox.files.read("file") == "saved\n"
+
+
+def await_silence(server, sandbox):
+    eventually(lambda: server.request("GET", f"/sandboxes/{sandbox.sandbox_id}/metrics").status == 503, "it is silent")
+
+
+@pytest.mark.slow
+def test_the_pause_of_a_halted_guest_does_not_replace_a_good_one():
+    with own_server("sandbox.guest_timeout_seconds = 5") as server:
+        sandbox = server.create()
+        sh(sandbox, "echo unsynced >file")
+        sandbox.pause()
+        spawn(sandbox.connect(), f"sleep 1; sudo python3 -c '{HALT}'")
+        await_silence(server, sandbox)
+        assert sandbox.pause()
+        with pytest.raises(GuestUnresponsiveException, match="rollback"):
+            sandbox.connect()
+        server.cli("gc")
+        server.cli("rollback", sandbox.sandbox_id)
+        assert sandbox.files.read("file") == "unsynced\n"
+
+
+@pytest.mark.slow
+def test_a_guest_that_was_too_busy_to_answer_comes_back_with_its_processes():
+    with own_server("sandbox.guest_timeout_seconds = 8") as server:
+        sandbox = server.create()
+        pid = spawn(sandbox, "echo kept >/dev/shm/word; sleep infinity")
+        spawn(sandbox, f"sleep 1; sudo {upload_program(sandbox, 'hog.py')} 30")
+        await_silence(server, sandbox)
+        assert sandbox.pause()
+        assert sandbox.get_info().envd_unresponsive_at_pause
+        assert sh(sandbox.connect(), "cat /dev/shm/word") == "kept"
+        assert pid in [process.pid for process in sandbox.commands.list()]
 
 
 def test_paused_retention(server):

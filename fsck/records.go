@@ -101,6 +101,7 @@ func ReadRecords(db *records.DB) (*Records, error) {
 		read(r, archive.Table(db), "uploaded snapshot", false, nil),
 		read(r, archive.IdentityTable(db), "owner of the bucket", false, nil),
 		read(r, cluster.MembershipTable(db), "membership of the cluster", false, nil),
+		read(r, cluster.KillTable(db), "note of a kill", false, nil),
 		read(r, httpapi.ReplayTable(db), "stored answer", true, nil),
 	)
 }
