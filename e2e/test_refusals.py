@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from e2b import AuthenticationException, RateLimitException, SandboxException, ServiceBusyException
-from harness import eventually, own_server, sh
+from harness import MIB, count, eventually, own_server, sh
 
 
 def expect_error(reply, status, words):
@@ -77,6 +77,9 @@ BAD_CREATES = [
     ({"timeout": "soon"}, 400, "timeout must be a whole number"),
     ({"timeout": 0}, 400, "timeout must be from 1"),
     ({"timeout": 1 << 62}, 400, "timeout must be from 1"),
+    ({"timeout": 1 << 63}, 400, "timeout is out of range"),
+    ({"network": {"httpsPorts": [70000]}}, 400, "from 1 to 65535, not 70000"),
+    ({"network": {"httpsPorts": [49983]}}, 400, "the agent's port"),
     ({"metadata": {"a": 1}}, 400, "must be a string"),
     ({"metadata": {"a": "x" * 70_000}}, 400, "the limit is"),
     ({"envVars": {"A=B": "c"}}, 400, "cannot be set"),
@@ -95,6 +98,34 @@ BAD_CREATES = [
     ({"volumeMounts": [{"name": "v", "path": "/v"}]}, 400, "volumeMounts"),
     ({"mcp": {}}, 400, "mcp"),
 ]
+
+
+@pytest.mark.parametrize("timeout", [-1, (1 << 63) - 1])
+def test_every_route_has_the_same_rule_for_a_timeout(server, unchanged, timeout):
+    own = [f"/sandboxes/{unchanged.sandbox_id}/{route}" for route in ("connect", "timeout", "fork", "rollback")]
+    for path in ("/sandboxes", "/v2/sandboxes", "/v2" + own[0], *own):
+        reply = server.request("POST", path, {"templateID": "base", "timeout": timeout})
+        expect_error(reply, 400, f"timeout must be from 1 to 2592000 seconds, not {timeout}")
+
+
+def test_an_error_names_a_field_as_the_client_does(server):
+    for body, name in (
+        ({"cpuCount": "2"}, "cpuCount"),
+        ({"pausedRetentionSeconds": []}, "pausedRetentionSeconds"),
+        ({"network": {"allowOut": 1}}, "network.allowOut"),
+    ):
+        assert server.request("POST", "/sandboxes", body).body["message"].startswith(f"{name} must be")
+
+
+def test_requests_with_very_many_tags_leave_nothing_in_memory(server):
+    tags = [f"tag-{n}" for n in range(60_000)]
+    before = server.call("admin", "/v1/heap", {})
+    for n in range(count(10, 100)):
+        for method, path in (("POST", "/v3/templates"), ("POST", "/templates/tags"), ("DELETE", "/templates/tags")):
+            name = f"tagged-{n}" if path == "/v3/templates" else "base"
+            reply = server.request(method, path, {"name": name, "target": name, "tags": tags})
+            expect_error(reply, 400, "there are 60000, and one request can have 256")
+    assert server.call("admin", "/v1/heap", {}) < before + 4 * MIB
 
 
 def test_bad_requests(server, unchanged):

@@ -143,10 +143,14 @@ func (a *API) timeout(r *http.Request, seconds *int64, fallback time.Duration) (
 	if seconds == nil {
 		return min(fallback, longest), nil
 	}
-	if limit := int64(longest.Seconds()); *seconds <= 0 || *seconds > limit {
-		return 0, badRequest("timeout must be from 1 to %d seconds, not %d", limit, *seconds)
+	return timeoutWithin(*seconds, longest)
+}
+
+func timeoutWithin(seconds int64, longest time.Duration) (time.Duration, error) {
+	if limit := int64(longest.Seconds()); seconds <= 0 || seconds > limit {
+		return 0, badRequest("timeout must be from 1 to %d seconds, not %d", limit, seconds)
 	}
-	return time.Duration(*seconds) * time.Second, nil
+	return time.Duration(seconds) * time.Second, nil
 }
 
 func (a *API) create(defaultTimeout time.Duration) handler {

@@ -2,11 +2,13 @@ package httpapi
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"io"
 	"net/http"
 	"reflect"
+	"strings"
 	"time"
 )
 
@@ -39,9 +41,9 @@ func readJSON[T any](w http.ResponseWriter, r *http.Request) (body T, err error)
 	}
 	err = json.Unmarshal(data, &body)
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		what := "the body"
-		if mismatch.Field != "" {
-			what = mismatch.Field
+		what := cmp.Or(embedded.Replace(mismatch.Field), "the body")
+		if number, _ := strings.CutPrefix(mismatch.Value, "number "); jsonKind(mismatch.Type) == wholeNumber && strings.Trim(number, "-0123456789") == "" {
+			return body, badRequest("%s is out of range: %.40s", what, number)
 		}
 		return body, badRequest("%s must be %s, not %.40s", what, jsonKind(mismatch.Type), mismatch.Value)
 	} else if err != nil {
@@ -49,6 +51,11 @@ func readJSON[T any](w http.ResponseWriter, r *http.Request) (body T, err error)
 	}
 	return body, nil
 }
+
+// embedded takes out of a field's path the names that exist only in Go.
+var embedded = strings.NewReplacer("sizes.", "", "retention.", "", "networkFields.", "")
+
+const wholeNumber = "a whole number"
 
 func jsonKind(t reflect.Type) string {
 	switch t.Kind() {
@@ -61,7 +68,7 @@ func jsonKind(t reflect.Type) string {
 	case reflect.Map, reflect.Struct:
 		return "an object"
 	default:
-		return "a whole number"
+		return wholeNumber
 	}
 }
 

@@ -15,6 +15,8 @@ import (
 	"agentenv/vmunit/network"
 )
 
+const maxHTTPSPorts = 1024
+
 // networkFields are the fields of E2B's network options that are enforced.
 type networkFields struct {
 	AllowPublicTraffic   *bool     `json:"allowPublicTraffic,omitempty"`
@@ -57,8 +59,15 @@ func (n *networkOptions) ingress() (i sandbox.Ingress, err error) {
 	if len(n.MaskRequestHost) > 255 || !httpguts.ValidHostHeader(maskedHost(n.MaskRequestHost, "1")) {
 		return i, badRequest("network.maskRequestHost must be a host name, in which ${PORT} stands for the port")
 	}
-	if len(n.HTTPSPorts) > 1024 || slices.ContainsFunc(n.HTTPSPorts, func(p int) bool { return p < 1 || p > 65535 || p == guest.EnvdPort }) {
-		return i, badRequest("network.httpsPorts takes up to 1024 ports, and not the agent's, %d", guest.EnvdPort)
+	if len(n.HTTPSPorts) > maxHTTPSPorts {
+		return i, badRequest("network.httpsPorts has %d ports, and the limit is %d", len(n.HTTPSPorts), maxHTTPSPorts)
+	}
+	for _, port := range n.HTTPSPorts {
+		if port < 1 || port > 65535 {
+			return i, badRequest("network.httpsPorts: a port must be from 1 to 65535, not %d", port)
+		} else if port == guest.EnvdPort {
+			return i, badRequest("network.httpsPorts cannot have the agent's port, %d", port)
+		}
 	}
 	return sandbox.Ingress{
 		Private: isFalse(n.AllowPublicTraffic), HideLoopback: isFalse(n.ExposeLocalhostPorts), MaskHost: n.MaskRequestHost, TLSPorts: n.HTTPSPorts,

@@ -81,10 +81,16 @@ func (a *API) setTimeout(w http.ResponseWriter, r *http.Request, id string) erro
 	if err != nil {
 		return err
 	}
-	if req.Timeout == nil || *req.Timeout < 0 {
+	if req.Timeout == nil {
 		return badRequest("timeout is required, in seconds from now")
 	}
-	timeout := time.Duration(min(*req.Timeout, int64(a.MaxTimeout.Seconds()))) * time.Second
+	// Zero is now. A team's lifetime is not checked, since a client that keeps a sandbox alive cannot know how much of that is left.
+	var timeout time.Duration
+	if *req.Timeout != 0 {
+		if timeout, err = timeoutWithin(*req.Timeout, a.MaxTimeout); err != nil {
+			return err
+		}
+	}
 	return noContent(w, notFoundIfPaused(a.Sandboxes.SetTimeout(r.Context(), id, timeout)))
 }
 

@@ -17,10 +17,11 @@ const nodeDegree = 8
 // Index finds records without looking at the others. A search reads a copy-on-write view, so it holds up no change.
 // The zero value is empty.
 type Index struct {
-	mu     sync.Mutex
-	byID   map[string]*Sandbox
-	rows   *btree.BTreeG[row]
-	counts map[uint64]int // by the hash of a term
+	mu      sync.Mutex
+	byID    map[string]*Sandbox
+	rows    *btree.BTreeG[row]
+	counts  map[uint64]int // by the hash of a term
+	weights map[string]int // by team
 }
 
 // term is a set of records that the index lists together, in the order of their Place.
@@ -76,11 +77,12 @@ func (x *Index) Put(s *Sandbox) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if x.rows == nil {
-		x.byID, x.counts = map[string]*Sandbox{}, map[uint64]int{}
+		x.byID, x.counts, x.weights = map[string]*Sandbox{}, map[uint64]int{}, map[string]int{}
 		x.rows = btree.NewBTreeGOptions(row.less, btree.Options{NoLocks: true, Degree: nodeDegree})
 	}
 	x.removeLocked(s.ID)
 	x.byID[s.ID] = s
+	x.weights[s.Team] += s.weight()
 	for _, t := range s.terms() {
 		x.rows.Set(row{t, s.StartedAt.UnixNano(), s})
 		x.counts[t]++
@@ -100,6 +102,7 @@ func (x *Index) removeLocked(id string) {
 		return
 	}
 	delete(x.byID, id)
+	x.weights[s.Team] -= s.weight()
 	for _, t := range s.terms() {
 		x.rows.Delete(row{t, s.StartedAt.UnixNano(), s})
 		if x.counts[t]--; x.counts[t] == 0 {

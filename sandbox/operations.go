@@ -32,6 +32,9 @@ func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, o
 		return Sandbox{}, err
 	}
 	defer m.work.Done()
+	if err := m.checkWeight(&record.Spec); err != nil {
+		return Sandbox{}, err
+	}
 	record.ID, record.AccessToken = ids.New(), ids.Hex(32)
 	if record.Ingress.Private {
 		record.TrafficToken = ids.Hex(32)

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -72,4 +73,17 @@ func TestAFullQuotaHoldsUpNoOtherTeamAndFreedMemoryIsNoticed(t *testing.T) {
 			t.Errorf("the start over its quota gave %v", err)
 		}
 	})
+}
+
+func TestTheRecordsOfATeamHaveALimit(t *testing.T) {
+	defer func(old int) { MaxWeight = old }(MaxWeight)
+	MaxWeight = 1 << 20
+	w, heavy := newWorld(t, 0, 9), Spec{Team: "heavy", Metadata: map[string]string{"text": strings.Repeat("x", 600<<10)}}
+	first := w.mustCreate(heavy)
+	if err := w.checkWeight(&heavy); !errors.Is(err, ErrQuota) {
+		t.Errorf("a second gave %v", err)
+	}
+	w.mustCreate(Spec{Team: "other", Metadata: heavy.Metadata})
+	w.must(w.Kill(t.Context(), first.ID))
+	w.mustCreate(heavy)
 }

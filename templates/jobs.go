@@ -252,11 +252,15 @@ func (b *Builder) Start(who auth.Caller, templateID, id string, recipe Recipe) e
 		return err
 	}
 	key := keyOf(j.TemplateID, j.Size, j.MinFreeMiB, recipe)
-	r, running := b.runs[key], 0
+	r, running, bytes := b.runs[key], 0, recipe.weight()
+	weight := bytes
 	for _, other := range b.runs {
 		if other.job.Team == j.Team {
-			running++
+			running, bytes = running+1, bytes+other.weight
 		}
+	}
+	if r == nil && bytes > maxRecipeBytes {
+		return fmt.Errorf("%w: the recipes of the team's unfinished builds have more than %d MiB", sandbox.ErrFull, maxRecipeBytes>>20)
 	}
 	if limit := b.catalog.Teams.Quota(j.Team).Builds; r == nil && limit > 0 && running >= limit {
 		return fmt.Errorf("%w: you have reached the maximum number of concurrent builds for the team's quota of %d", sandbox.ErrFull, limit)
@@ -267,7 +271,7 @@ func (b *Builder) Start(who auth.Caller, templateID, id string, recipe Recipe) e
 		return err
 	}
 	if r == nil {
-		r = &run{Builder: b, who: who, job: *j, recipe: recipe, log: new(buildLog)}
+		r = &run{Builder: b, who: who, job: *j, recipe: recipe, weight: weight, log: new(buildLog)}
 		var ctx context.Context
 		ctx, r.cancel = context.WithCancelCause(context.Background())
 		b.runs[key] = r
@@ -291,7 +295,7 @@ func (b *Builder) checkUploads(j *Job, recipe Recipe) error {
 
 func (b *Builder) endLocked(j *Job, step string, err error) {
 	if j.Status, j.UpdatedAt, j.wants = Ready, time.Now().UTC(), nil; err != nil {
-		j.Status, j.Step, j.Reason = Failed, step, err.Error()
+		j.Status, j.Step, j.Reason = Failed, step, fmt.Sprintf("%.8000s", err)
 	}
 	if b.jobs[j.ID] == nil {
 		return

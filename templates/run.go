@@ -30,6 +30,7 @@ type run struct {
 	who    auth.Caller
 	job    Job
 	recipe Recipe
+	weight int // of the recipe
 	log    *buildLog
 	cancel context.CancelCauseFunc
 	// members is guarded by Builder.mu, and final once the run has left Builder.runs.

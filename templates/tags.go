@@ -10,8 +10,14 @@ import (
 	"agentenv/sandbox"
 )
 
+// maxGivenTags bounds one request. A build that waits keeps its own.
+const maxGivenTags = 256
+
 // parseTags takes tags of a template, each alone or after its name.
 func parseTags(name Name, given []string) (tags []string, err error) {
+	if len(given) > maxGivenTags {
+		return nil, fmt.Errorf("%w tags: there are %d, and one request can have %d", ErrInvalid, len(given), maxGivenTags)
+	}
 	for _, text := range given {
 		tag := strings.ToLower(text)
 		if strings.Contains(text, ":") {
