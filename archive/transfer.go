@@ -17,8 +17,8 @@ import (
 	"agentenv/imagecache"
 	"agentenv/internal/durable"
 	"agentenv/internal/fault"
+	"agentenv/sandbox"
 	"agentenv/snapshots"
-	"agentenv/vmunit"
 )
 
 const layersFolder, imagesFolder = "snapshots/layers/", "images/"
@@ -128,7 +128,7 @@ func (a *Archive) uploadOnce(ctx context.Context, id string) error {
 	}
 	var e Entry
 	if !machine.DiskOnly {
-		e.VMM = vmunit.Identity{VMM: machine.VMM, Version: machine.VMMVersion, CPU: machine.CPU}.String()
+		e.VMM = sandbox.BootedOn(machine).String()
 	}
 	if e.Document, err = a.Bucket.Upload(ctx, bytes.NewReader(content), int64(len(content))); err != nil {
 		return err

@@ -38,6 +38,9 @@ type Config struct {
 	Region    string `json:"region,omitempty"`
 	AccessKey string `json:"accessKey,omitempty"`
 	SecretKey string `json:"secretKey,omitempty"`
+	// Role takes the keys from the host's AWS role, through the metadata service at RoleEndpoint or its usual place.
+	Role         bool   `json:"role,omitempty"`
+	RoleEndpoint string `json:"roleEndpoint,omitempty"`
 	// CAs has certificates in PEM to trust besides the system's.
 	CAs string `json:"cas,omitempty"`
 	// Outage is how long a guest's read waits for it.
@@ -64,8 +67,12 @@ func Open(c Config) (*Bucket, error) {
 	if roots = cmp.Or(roots, x509.NewCertPool()); c.CAs != "" && !roots.AppendCertsFromPEM([]byte(c.CAs)) {
 		return nil, errors.New("s3.ca_file has no certificate in PEM")
 	}
+	keys := credentials.NewStaticV4(c.AccessKey, c.SecretKey, "")
+	if c.Role {
+		keys = credentials.New(&credentials.IAM{Endpoint: c.RoleEndpoint})
+	}
 	client, err := minio.New(endpoint.Host, &minio.Options{
-		Creds: credentials.NewStaticV4(c.AccessKey, c.SecretKey, ""), Secure: endpoint.Scheme == "https", Region: c.Region, MaxRetries: 2,
+		Creds: keys, Secure: endpoint.Scheme == "https", Region: c.Region, MaxRetries: 2,
 		Transport: &http.Transport{
 			DialContext: (&net.Dialer{Timeout: 3 * time.Second}).DialContext, TLSClientConfig: &tls.Config{RootCAs: roots},
 			TLSHandshakeTimeout: CallLimit, ResponseHeaderTimeout: CallLimit, MaxIdleConnsPerHost: 2 * maxUploads, IdleConnTimeout: time.Minute, DisableCompression: true,

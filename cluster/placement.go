@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"agentenv/sandbox"
+	"agentenv/vmunit"
 )
 
 const (
@@ -81,7 +82,7 @@ func (n *node) rank(need *Need, vmm string, name uint64, now time.Time) (r rank)
 			}
 		}
 	}
-	if vmm != "" && p.VMM != vmm {
+	if vmm != "" && p.VMM != vmm && !vmunit.ParseIdentity(p.VMM).Runs(vmunit.ParseIdentity(vmm)) {
 		r.unfit |= otherVMM
 	}
 	if now.Sub(n.unreachedAt) < shunTime {

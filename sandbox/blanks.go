@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"log/slog"
 	"maps"
 	"os"
 	"path/filepath"
@@ -64,9 +65,10 @@ type Launcher struct {
 
 	boots singleflight.Group
 
-	mu     sync.Mutex
-	kernel InstalledKernel
-	blanks map[string]Blank // by all that went into them
+	mu      sync.Mutex
+	kernel  InstalledKernel
+	blanks  map[string]Blank // by all that went into them
+	booting map[string]int   // by the kernel's ID
 }
 
 // KernelTable is where the installed kernel is recorded.
@@ -80,7 +82,7 @@ func BlankTable(db *records.DB) records.Table[Blank] { return records.NewTable[B
 // OpenLauncher loads the kernel's record and the blanks.
 func OpenLauncher(db *records.DB, config LauncherConfig) (*Launcher, error) {
 	b := &Launcher{
-		LauncherConfig: config, kernels: KernelTable(db), blankTable: BlankTable(db),
+		LauncherConfig: config, kernels: KernelTable(db), blankTable: BlankTable(db), booting: map[string]int{},
 	}
 	kernels, err := b.kernels.All()
 	if err != nil {
@@ -121,6 +123,9 @@ func (b *Launcher) InstallKernel(ctx context.Context, id string, modules io.Read
 	b.Collector.Release(b.kernel.Modules)
 	b.kernel = next
 	b.installed.Store(true)
+	if err := kernel.Prune(b.KernelsDir, func(other string) bool { return other == id || b.booting[other] > 0 }); err != nil {
+		slog.Warn("could not remove an old guest kernel", "error", err)
+	}
 	return nil
 }
 
@@ -193,11 +198,32 @@ func (b *Launcher) dropBlanks(match func(key string, blank Blank) bool) error {
 	return nil
 }
 
+func (b *Launcher) beginBoot(k InstalledKernel) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.kernel != k {
+		return false
+	}
+	b.booting[k.ID]++
+	b.Collector.Hold(k.Modules)
+	return true
+}
+
+func (b *Launcher) endBoot(k InstalledKernel) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.booting[k.ID]--
+	b.Collector.Release(k.Modules)
+}
+
 // bootBlank makes and records a blank, and returns its snapshot held for the caller too.
+// It returns none if another kernel has been installed meanwhile.
 func (b *Launcher) bootBlank(ctx context.Context, key string, installed InstalledKernel, blank Blank) (string, error) {
+	if !b.beginBoot(installed) {
+		return "", nil
+	}
+	defer b.endBoot(installed)
 	id := installed.ID
-	b.Collector.Hold(installed.Modules)
-	defer b.Collector.Release(installed.Modules)
 	if err := kernel.WriteInitramfs(filepath.Join(b.KernelsDir, id), b.Agent); err != nil {
 		return "", err
 	}

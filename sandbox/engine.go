@@ -115,11 +115,12 @@ func (e *Engine) restore(ctx context.Context, l Launch, machine snapshots.Machin
 		return nil, err
 	}
 	incompatible := func() error {
-		return fmt.Errorf("%w: it was taken by %s %s on the CPU %q, and this host has %s %s on %q", ErrIncompatible,
-			machine.VMM, machine.VMMVersion, machine.CPU, identity.VMM, identity.Version, identity.CPU)
+		return fmt.Errorf("%w: it was taken by %s %s, and this host has %s %s", ErrIncompatible, machine.VMM, machine.VMMVersion, identity.VMM, identity.Version)
 	}
-	if machine.VMM != identity.VMM || machine.CPU != identity.CPU {
+	if machine.VMM != identity.VMM {
 		return nil, incompatible()
+	} else if err := identity.CheckCPU(BootedOn(machine)); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrIncompatible, err)
 	}
 	attachment := snapshots.Attachment{Sandbox: l.Sandbox, Snapshot: l.Snapshot, Machine: machine, WriteOpens: identity.Emulated}
 	if d := l.behind; d != nil {
@@ -215,6 +216,7 @@ func (e *Engine) Boot(ctx context.Context, description string, machine snapshots
 		return nil, err
 	}
 	machine.VMM, machine.VMMVersion, machine.CPU = identity.VMM, identity.Version, identity.CPU
+	machine.CPUFeatures, machine.CPUTemplate = uint64(identity.Features), identity.Template
 	kernel.Params = kernelParams()
 	return e.start(ctx, description, snapshots.Attachment{Machine: machine, WriteOpens: identity.Emulated}, func(ctx context.Context, vm *VM, _ snapshots.Attached) error {
 		err := vm.slot.Boot(ctx, sizeOf(machine), kernel)
@@ -245,6 +247,11 @@ func (vm *VM) awaitBoot(ctx context.Context) error {
 		}
 		time.Sleep(20 * time.Millisecond)
 	}
+}
+
+// BootedOn returns the host on which a snapshot's guest first ran.
+func BootedOn(m snapshots.Machine) vmunit.Identity {
+	return vmunit.Identity{VMM: m.VMM, Version: m.VMMVersion, CPU: m.CPU, Features: vmunit.Features(m.CPUFeatures), Template: m.CPUTemplate}
 }
 
 func sizeOf(m snapshots.Machine) vmunit.Size {

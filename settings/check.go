@@ -30,6 +30,7 @@ func (s *Settings) complete() error {
 		ports("listen", s.Listen), ports("s3.url", s.S3.URL), ports("cluster.address", s.Cluster.Address), ports("cluster.etcd", s.Cluster.Etcd...),
 		absolute("data_dir", s.DataDir, true), absolute("run_dir", s.RunDir, true),
 		absolute("firecracker.binary", s.Firecracker.Binary, false), absolute("setup.files", s.Setup.Files, false),
+		absolute("firecracker.cpu_template", s.Firecracker.CPUTemplate, false), proxy("setup.proxy", s.Setup.Proxy),
 		require(len(s.RunDir) <= maxRunDir, "run_dir must be at most %d bytes long, because it holds sockets", maxRunDir),
 		oneOf("vmm", s.VMM, "auto", "firecracker", "qemu"),
 		oneOf("supervisor", s.Supervisor, "auto", "systemd", "plain"),
@@ -167,6 +168,17 @@ func oneOf(name, value string, choices ...string) error {
 
 func between(name string, value, low, high int) error {
 	return require(low <= value && value <= high, "%s must be from %d to %d, not %d", name, low, high, value)
+}
+
+// proxy does not repeat the value, which may have a password.
+func proxy(name, value string) error {
+	u, err := url.Parse(value)
+	if value == "" {
+		return nil
+	} else if err != nil || !isServer(u.Scheme+"://"+u.Host+u.Path, "http", "https") {
+		return fmt.Errorf("%s must be a URL such as http://proxy.internal:3128, with any login percent-encoded", name)
+	}
+	return ports(name, u.Host)
 }
 
 // mirror admits only what stays one word in a line of apt's sources.

@@ -95,6 +95,7 @@ type Settings struct {
 		Region        string `toml:"region"`
 		AccessKey     string `toml:"access_key"`
 		SecretKeyFile string `toml:"secret_key_file"`
+		Role          bool   `toml:"role"`
 		CAFile        string `toml:"ca_file"`
 		MaxLocalSize  Size   `toml:"max_local_size"`
 		OutageSeconds int    `toml:"outage_seconds"`
@@ -112,12 +113,14 @@ type Settings struct {
 	} `toml:"cluster"`
 
 	Firecracker struct {
-		Binary string `toml:"binary"`
+		Binary      string `toml:"binary"`
+		CPUTemplate string `toml:"cpu_template"`
 	} `toml:"firecracker"`
 	Setup struct {
 		DebianMirror         string `toml:"debian_mirror"`
 		DebianSecurityMirror string `toml:"debian_security_mirror"`
 		Files                string `toml:"files"`
+		Proxy                string `toml:"proxy"`
 	} `toml:"setup"`
 }
 

@@ -31,6 +31,7 @@ func (s *Settings) checkSharing() error {
 			require(validPrefix.MatchString(b.Prefix), "s3.prefix must be a path of letters, digits, dots, hyphens and underscores, not %q", b.Prefix),
 			require(b.Region != "", "s3.region must not be empty"),
 			require((b.AccessKey == "") == (b.SecretKeyFile == ""), "s3.access_key and s3.secret_key_file need each other"),
+			require(!b.Role || b.AccessKey == "", "s3.role takes the place of s3.access_key, so set only one"),
 			absolute("s3.secret_key_file", b.SecretKeyFile, false), absolute("s3.ca_file", b.CAFile, false),
 			between("s3.outage_seconds", b.OutageSeconds, 1, 3600))
 	}

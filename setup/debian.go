@@ -31,7 +31,10 @@ var basePackages = []string{
 var interpreterPackages = []string{"python3-ipykernel", "python3-jupyter-client", "python3-tornado", "python3-pandas", "python3-matplotlib", "nodejs"}
 
 // Debian is where Debian's packages come from. apt checks each against the archive's signatures.
-type Debian struct{ Mirror, SecurityMirror string }
+type Debian struct {
+	Mirror, SecurityMirror string
+	Proxy                  Proxy
+}
 
 func (d Debian) sources() ([]string, error) {
 	if _, err := os.Stat(keyring); err != nil {
@@ -117,7 +120,7 @@ APT::Sandbox::User "root"; Acquire::Languages "none"; Acquire::Retries "3";
 	}
 	return func(tool string, args ...string) (string, error) {
 		cmd := exec.CommandContext(ctx, tool, args...)
-		cmd.Dir, cmd.Env = dir, append(os.Environ(), "APT_CONFIG=apt.conf", "LC_ALL=C")
+		cmd.Dir, cmd.Env = dir, append(d.Proxy.environ(), "APT_CONFIG=apt.conf", "LC_ALL=C")
 		return output(cmd, "apt")
 	}, errors.Join(errs...)
 }
@@ -139,12 +142,14 @@ func (d Debian) fetchSystem(ctx context.Context, path string, packages []string)
 			return "", err
 		}
 		tar := filepath.Join(scratch, "system.tar")
-		_, err = output(exec.CommandContext(ctx, "mmdebstrap", append([]string{
+		cmd := exec.CommandContext(ctx, "mmdebstrap", append([]string{
 			"--variant=apt", "--architectures=amd64", "--include=" + strings.Join(packages, ","),
 			// A sandbox is its user's own machine, in which a plain pip install should work.
 			`--customize-hook=rm -f "$1"/usr/lib/python3*/EXTERNALLY-MANAGED`,
 			suite, tar,
-		}, sources...)...), "mmdebstrap")
+		}, sources...)...)
+		cmd.Env = d.Proxy.environ()
+		_, err = output(cmd, "mmdebstrap")
 		return tar, err
 	})
 }

@@ -40,13 +40,13 @@ func (r Release) verify(archive []byte) error {
 }
 
 // Fetch downloads the release's archive into dir, unless it is there.
-func (r Release) Fetch(ctx context.Context, dir string) error {
+func (r Release) Fetch(ctx context.Context, proxy Proxy, dir string) error {
 	return fetchOnce(filepath.Join(dir, FirecrackerFile), func(scratch string) (string, error) {
 		req, err := http.NewRequestWithContext(ctx, http.MethodGet, r.URL, nil)
 		if err != nil {
 			return "", err
 		}
-		resp, err := http.DefaultClient.Do(req)
+		resp, err := proxy.client().Do(req)
 		if err != nil {
 			return "", err
 		}

@@ -36,7 +36,7 @@ func standInRelease(t *testing.T) Release {
 
 func TestFetchAndInstall(t *testing.T) {
 	release, files, data := standInRelease(t), t.TempDir(), firecracker.Shelf(t.TempDir())
-	if err := errors.Join(release.Fetch(t.Context(), files), release.Install(files, data)); err != nil {
+	if err := errors.Join(release.Fetch(t.Context(), Proxy{}, files), release.Install(files, data)); err != nil {
 		t.Fatal(err)
 	}
 	if got, err := os.ReadFile(release.Binary(data)); string(got) != "firecracker-v9-x86_64" {
@@ -48,12 +48,12 @@ func TestAnArchiveWithAnotherHashIsRefused(t *testing.T) {
 	release, files, data := standInRelease(t), t.TempDir(), firecracker.Shelf(t.TempDir())
 	pinned := release
 	pinned.SHA256 = Firecracker.SHA256
-	err := pinned.Fetch(t.Context(), files)
+	err := pinned.Fetch(t.Context(), Proxy{}, files)
 	if left, _ := filepath.Glob(files + "/*"); err == nil || !strings.Contains(err.Error(), "SHA-256") || len(left) > 0 {
 		t.Errorf("Fetch = %v, leaving %v", err, left)
 	}
 	// Local files are checked too.
-	if err := errors.Join(release.Fetch(t.Context(), files), pinned.Install(files, data)); err == nil || !strings.Contains(err.Error(), "SHA-256") {
+	if err := errors.Join(release.Fetch(t.Context(), Proxy{}, files), pinned.Install(files, data)); err == nil || !strings.Contains(err.Error(), "SHA-256") {
 		t.Errorf("Install = %v", err)
 	}
 }

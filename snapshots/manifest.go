@@ -17,11 +17,13 @@ const manifestVersion = 1
 
 // Machine says what a snapshot was taken of, and so what can run it.
 type Machine struct {
-	VMM        string `json:"vmm"`
-	VMMVersion string `json:"vmmVersion"`
-	CPU        string `json:"cpu"`
-	VCPUs      int    `json:"vcpus"`
-	MemoryMiB  int    `json:"memoryMiB"`
+	VMM         string `json:"vmm"`
+	VMMVersion  string `json:"vmmVersion"`
+	CPU         string `json:"cpu"`
+	CPUFeatures uint64 `json:"cpuFeatures,omitempty"`
+	CPUTemplate string `json:"cpuTemplate,omitempty"`
+	VCPUs       int    `json:"vcpus"`
+	MemoryMiB   int    `json:"memoryMiB"`
 	// DiskMiB is how much of the writable drive takes writes. Every drive shows DriveSize.
 	DiskMiB int    `json:"diskMiB"`
 	Kernel  string `json:"kernel"`

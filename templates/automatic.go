@@ -12,6 +12,7 @@ import (
 	"agentenv/imagecache"
 	"agentenv/records"
 	"agentenv/sandbox"
+	"agentenv/vmunit"
 )
 
 // maxMaking bounds the automatic templates that are being made, each of which outlasts its caller.
@@ -152,7 +153,7 @@ func (c *Catalog) holdAutomatic(ctx context.Context, team, source string, size S
 		return Build{}, err
 	}
 	as, id := c.automatic, automaticID(team, source, size)
-	build, m, err := as.holdOrJoin(id, identity.String(), func(m *making) {
+	build, m, err := as.holdOrJoin(id, identity, func(m *making) {
 		c.make(context.WithoutCancel(ctx), id, Automatic{Team: team, Source: source}, m, begin)
 	})
 	if m == nil {
@@ -169,12 +170,12 @@ func (c *Catalog) holdAutomatic(ctx context.Context, team, source string, size S
 }
 
 // holdOrJoin returns a template that runs on this VMM, or else its making, which it starts if need be.
-func (as *automatics) holdOrJoin(id, vmm string, start func(*making)) (Build, *making, error) {
+func (as *automatics) holdOrJoin(id string, vmm vmunit.Identity, start func(*making)) (Build, *making, error) {
 	as.mu.Lock()
 	defer as.mu.Unlock()
 	switch a := as.byID[id]; {
 	case as.making[id] != nil:
-	case a != nil && a.VMM == vmm:
+	case a != nil && vmm.Keeps(a.VMM):
 		a.usedAt = time.Now()
 		as.collector.Hold(a.Snapshot)
 		return a.Build, nil, nil

@@ -47,10 +47,11 @@ type Catalog struct {
 	changes   chan struct{}
 	measures  measures
 
-	mu     sync.RWMutex
-	byID   map[string]Template
-	byName map[string]string
-	byTeam map[string]map[string]bool // IDs
+	mu      sync.RWMutex
+	byID    map[string]Template
+	byName  map[string]string
+	byTeam  map[string]map[string]bool // IDs
+	weights map[string]int             // by team
 }
 
 // Table is where templates are recorded.
@@ -62,7 +63,7 @@ func Table(db *records.DB) records.Table[Template] {
 func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager, config Config) (c *Catalog, err error) {
 	c = &Catalog{
 		Config: config, launcher: launcher, sandboxes: sandboxes, collector: launcher.Collector, kept: records.Keep(Table(db)),
-		byID: map[string]Template{}, byName: map[string]string{}, byTeam: map[string]map[string]bool{}, changes: make(chan struct{}, 1),
+		byID: map[string]Template{}, byName: map[string]string{}, byTeam: map[string]map[string]bool{}, weights: map[string]int{}, changes: make(chan struct{}, 1),
 	}
 	c.SetPools(nil)
 	sandboxes.MeasureStoredWith(c.Stored)
@@ -91,6 +92,8 @@ func (c *Catalog) swap(id string, now *Template) {
 	delete(c.byID, old.ID)
 	delete(c.byName, old.Team+"/"+old.Name)
 	delete(c.byTeam[old.Team], old.ID)
+	c.weights[old.Team] -= old.weight()
+	c.weights[t.Team] += t.weight()
 	if t.ID != "" {
 		if c.byTeam[t.Team] == nil {
 			c.byTeam[t.Team] = map[string]bool{}
@@ -202,7 +205,7 @@ func (c *Catalog) holdCurrent(ctx context.Context, who auth.Caller, reference st
 		return t, build, err
 	}
 	identity, err := c.launcher.Identity(ctx)
-	if err == nil && build.VMM == identity.String() {
+	if err == nil && identity.Keeps(build.VMM) {
 		return t, build, nil
 	}
 	defer c.collector.Release(build.Snapshot)
@@ -251,7 +254,7 @@ func (c *Catalog) change(name Name, edit func(Template) (Template, error)) (t Te
 		if t, err = edit(old); len(t.Builds) == 0 {
 			return old.ID, nil, err
 		}
-		return t.ID, &t, err
+		return t.ID, &t, cmp.Or(err, c.checkGrowth(old, t))
 	})
 	return t, err
 }

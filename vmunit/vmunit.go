@@ -38,18 +38,6 @@ var Drives = []Drive{
 	{"modules", imagesDir + "/modules", true},
 }
 
-// Identity is what a snapshot must share with the host that restores it.
-type Identity struct {
-	VMM     string `json:"vmm"`
-	Version string `json:"version"`
-	CPU     string `json:"cpu"`
-	// Emulated is set when the guest's CPU is emulated in software.
-	Emulated bool `json:"emulated"`
-}
-
-// String is the same for hosts that can run each other's snapshots.
-func (i Identity) String() string { return i.VMM + "/" + i.Version + "/" + i.CPU }
-
 // Size is a VM's share of the host.
 type Size struct {
 	VCPUs, MemoryMiB int

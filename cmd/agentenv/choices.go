@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -28,6 +29,14 @@ type choices struct {
 
 func shelf(s *settings.Settings) firecracker.Shelf { return firecracker.Shelf(s.Data("firecracker")) }
 
+func firecrackerDriver(s *settings.Settings, binary string) (d *firecracker.Driver, err error) {
+	d = firecracker.NewDriver(binary, shelf(s))
+	if d.Template, err = firecracker.ReadCPUTemplate(s.Firecracker.CPUTemplate); err != nil {
+		err = fmt.Errorf("read firecracker.cpu_template: %w", err)
+	}
+	return d, err
+}
+
 func choose(s *settings.Settings) (c choices, err error) {
 	if c.self, err = os.Executable(); err != nil {
 		return c, err
@@ -43,7 +52,12 @@ func choose(s *settings.Settings) (c choices, err error) {
 		c.driver = qemu.NewDriver(c.self, qemuName)
 	default:
 		c.firecracker = cmp.Or(s.Firecracker.Binary, setup.Firecracker.Binary(shelf(s)))
-		c.driver = firecracker.NewDriver(c.firecracker, shelf(s))
+		if c.driver, err = firecrackerDriver(s, c.firecracker); err != nil {
+			return c, err
+		}
+	}
+	if c.firecracker == "" && s.Firecracker.CPUTemplate != "" {
+		return c, errors.New("firecracker.cpu_template is set, and this host would run QEMU")
 	}
 	c.systemd = s.Supervisor == "systemd" || s.Supervisor == "auto" && vmunit.SystemdRunning()
 	if c.resolvers = s.Network.DNS; c.resolvers == nil {

@@ -76,6 +76,12 @@ func (a *app) checkChoices(ctx context.Context, r *report, c choices) {
 	if c.noKVM != nil {
 		r.note("no usable KVM: " + c.noKVM.Error())
 	}
+	for _, note := range setup.Advice(os.DirFS("/"), identity) {
+		r.note(note)
+	}
+	for _, finding := range network.CheckTables(a.settings.Limits.MaxRunning, a.settings.Network.MaxConnections) {
+		r.note(finding.String())
+	}
 	supervisor, err := c.supervisor(&a.settings)
 	if err == nil {
 		defer supervisor.Close()

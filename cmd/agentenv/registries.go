@@ -3,15 +3,17 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"time"
 
 	"agentenv/imagecache"
 	"agentenv/imagecache/registry"
 )
 
-// dockerConfigVariable is how Docker's library and its helpers are told of the folder. A service has no HOME to find it by.
+// dockerConfigVariable is how Docker's library and its helpers are told of the folder.
 const dockerConfigVariable = "DOCKER_CONFIG"
 
 // configureImages gives the image service its settings, which it cannot read itself.
@@ -37,6 +39,12 @@ func (s *server) configureImages(ctx context.Context) error {
 	}
 	if err := os.Setenv(dockerConfigVariable, cmp.Or(r.DockerConfig, os.Getenv(dockerConfigVariable), "/root/.docker")); err != nil {
 		return err
+	}
+	if os.Getenv("HOME") == "" { // as in the unit, to which /root is read-only
+		home := filepath.Join(s.settings.RunDir, "home")
+		if err := errors.Join(mirrorHome("/root", home), os.Setenv("HOME", home)); err != nil {
+			return fmt.Errorf("make a home for credential helpers: %w", err)
+		}
 	}
 	return s.images.Configure(ctx, s.imageConfig)
 }

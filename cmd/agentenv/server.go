@@ -21,7 +21,6 @@ import (
 	"agentenv/snapshots"
 	"agentenv/templates"
 	"agentenv/vmunit"
-	"agentenv/vmunit/firecracker"
 	"agentenv/vmunit/network"
 )
 
@@ -111,7 +110,9 @@ func (s *server) shelveFirecracker(ctx context.Context) error {
 		return nil
 	}
 	kept, err := shelf(s.settings).Keep(ctx, s.firecracker)
-	s.driver = firecracker.NewDriver(kept, shelf(s.settings))
+	if err == nil {
+		s.driver, err = firecrackerDriver(s.settings, kept)
+	}
 	return err
 }
 

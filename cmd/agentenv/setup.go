@@ -75,9 +75,10 @@ func (a *app) download(ctx context.Context, dir string, todo parts) error {
 	if err != nil {
 		return err
 	}
-	debian := setup.Debian{Mirror: a.settings.Setup.DebianMirror, SecurityMirror: a.settings.Setup.DebianSecurityMirror}
+	s := a.settings.Setup
+	debian := setup.Debian{Mirror: s.DebianMirror, SecurityMirror: s.DebianSecurityMirror, Proxy: setup.FindProxy(ctx, s.Proxy)}
 	if todo.firecracker {
-		if err := step("Fetching Firecracker "+setup.Firecracker.Version, func() error { return setup.Firecracker.Fetch(ctx, dir) }); err != nil {
+		if err := step("Fetching Firecracker "+setup.Firecracker.Version, func() error { return setup.Firecracker.Fetch(ctx, debian.Proxy, dir) }); err != nil {
 			return err
 		}
 	}

@@ -39,6 +39,7 @@ func bucketConfig(s *settings.Settings) (c bucket.Config, err error) {
 	c = bucket.Config{
 		URL: b.URL, Bucket: b.Bucket, Prefix: b.Prefix, Region: b.Region, AccessKey: b.AccessKey, Outage: time.Duration(b.OutageSeconds) * time.Second,
 		SecretKey: read("s3.secret_key_file", b.SecretKeyFile), CAs: read("s3.ca_file", b.CAFile),
+		Role: b.Role, RoleEndpoint: os.Getenv("AWS_EC2_METADATA_SERVICE_ENDPOINT"),
 	}
 	return c, err
 }
@@ -104,7 +105,9 @@ func (s *server) openArchive(context.Context) error {
 // worthKeeping visits the snapshots that cannot be made again. A cluster's templates are uploaded before they exist.
 func (s *server) worthKeeping(visit func(snapshot string)) {
 	for sb := range s.config.Sandboxes.Select(sandbox.Query{}) {
-		visit(sb.Snapshot)
+		for _, snapshot := range sb.Snapshots() {
+			visit(snapshot)
+		}
 	}
 	if s.config.Cluster == nil {
 		s.config.Templates.EachSnapshot(visit)
@@ -146,9 +149,11 @@ func (s *server) finishUploads() {
 	ctx, cancel := context.WithTimeout(context.Background(), controlGrace)
 	defer cancel()
 	for _, sb := range s.config.Sandboxes.List(func(sb *sandbox.Sandbox) bool { return sb.Snapshot != "" }) {
-		if err := s.config.Archive.Upload(ctx, sb.Snapshot); err != nil {
-			slog.Warn("some pauses stay on this host alone until it starts again", "error", err)
-			return
+		for _, snapshot := range sb.Snapshots() {
+			if err := s.config.Archive.Upload(ctx, snapshot); err != nil {
+				slog.Warn("some pauses stay on this host alone until it starts again", "error", err)
+				return
+			}
 		}
 	}
 }

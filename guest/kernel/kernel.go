@@ -38,7 +38,7 @@ func Prepare(ctx context.Context, deb, shellDeb, kernelsDir string, moduleTar io
 		return "", err
 	}
 	// Beside the target, so that the finished folder can be renamed into place.
-	work, err := os.MkdirTemp(kernelsDir, "unpack-")
+	work, err := os.MkdirTemp(kernelsDir, workPrefix)
 	if err != nil {
 		return "", err
 	}

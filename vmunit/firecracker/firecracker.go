@@ -19,10 +19,12 @@ import (
 type Driver struct {
 	binary string
 	shelf  Shelf
+	// Template, if set before any use, applies to the guests that it boots.
+	Template CPUTemplate
 }
 
 // NewDriver returns a driver for the Firecracker at binary. While that does not exist, it runs the newest on the shelf.
-func NewDriver(binary string, shelf Shelf) *Driver { return &Driver{binary, shelf} }
+func NewDriver(binary string, shelf Shelf) *Driver { return &Driver{binary: binary, shelf: shelf} }
 
 const oldestMinor = 16
 
@@ -30,10 +32,13 @@ var versionLine = regexp.MustCompile(`Firecracker v(1\.(\d+)\.[\w.+-]+)`)
 
 // Probe implements vmunit.Driver.
 func (d *Driver) Probe(ctx context.Context) (vmunit.Identity, vmunit.Program, error) {
-	if _, err := os.Stat(d.binary); err != nil { // as after an upgrade, until setup has fetched the new release
-		return probe(ctx, cmp.Or(d.shelf.newest(), d.binary))
+	binary := d.binary
+	if _, err := os.Stat(binary); err != nil { // as after an upgrade, until setup has fetched the new release
+		binary = cmp.Or(d.shelf.newest(), binary)
 	}
-	return probe(ctx, d.binary)
+	identity, program, err := probe(ctx, binary)
+	identity.Template = d.Template.hash()
+	return identity, program, err
 }
 
 // Kept implements vmunit.Driver.
@@ -66,7 +71,8 @@ func probe(ctx context.Context, binary string) (identity vmunit.Identity, progra
 	if err != nil {
 		return identity, program, err
 	}
-	return vmunit.Identity{VMM: "firecracker", Version: match[1], CPU: cpuModel(string(cpuinfo))}, vmunit.Program{
+	features := vmunit.FeaturesOf(strings.Fields(cpuField(string(cpuinfo), "flags")))
+	return vmunit.Identity{VMM: "firecracker", Version: match[1], CPU: cpuModel(string(cpuinfo)), Features: features}, vmunit.Program{
 		Path: binary, Args: []string{"--api-sock", vmunit.SocketPath, "--level", "Error"},
 		Devices: []string{"/dev/kvm", "/dev/net/tun", "/dev/urandom"}, Libraries: dynamic, OverheadMiB: 64,
 	}, nil

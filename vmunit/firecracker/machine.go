@@ -28,11 +28,12 @@ type machine struct {
 	conns     *http.Transport
 	transport *openapi.Runtime
 	api       *operations.Client
+	template  CPUTemplate
 }
 
 // Machine implements vmunit.Driver.
-func (*Driver) Machine(e vmunit.Endpoint) vmunit.Machine {
-	m := &machine{conns: localrpc.Transport(e.Socket), transport: openapi.New("localhost", "/", []string{"http"})}
+func (d *Driver) Machine(e vmunit.Endpoint) vmunit.Machine {
+	m := &machine{conns: localrpc.Transport(e.Socket), transport: openapi.New("localhost", "/", []string{"http"}), template: d.Template}
 	m.transport.Transport = m.conns
 	m.api = operations.New(m.transport, strfmt.Default)
 	return m
@@ -58,6 +59,11 @@ func (m *machine) Boot(ctx context.Context, size vmunit.Size, kernel vmunit.Kern
 	}))
 	if err != nil {
 		return checked("set the VM's size", err)
+	}
+	if !m.template.none() {
+		if err := m.put(ctx, "/cpu-config", m.template); err != nil {
+			return checked("apply firecracker.cpu_template", err)
+		}
 	}
 	image, initramfs := kernel.Paths()
 	_, err = m.api.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(&models.BootSource{

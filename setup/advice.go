@@ -1,0 +1,75 @@
+package setup
+
+import (
+	"io/fs"
+	"slices"
+	"strings"
+
+	"golang.org/x/mod/semver"
+
+	"agentenv/vmunit"
+)
+
+// Advice names what slows or limits sandboxes on a host that can run them, each with its remedy. root is the host's /.
+func Advice(root fs.FS, vmm vmunit.Identity) (notes []string) {
+	h := hostFiles{root}
+	if h.neighboursOverflowed() {
+		notes = append(notes, "the kernel's neighbour table has been full, which drops the host's own packets; "+
+			"set net.ipv4.neigh.default.gc_thresh3 = 16384 and gc_thresh2 = 8192 in /etc/sysctl.d and run sysctl --system")
+	}
+	if vmm.VMM != "firecracker" {
+		return notes
+	}
+	if semver.Compare("v"+vmm.Version, Firecracker.Version) < 0 {
+		notes = append(notes, "Firecracker "+vmm.Version+" is older than "+Firecracker.Version+" and lacks its fixes; "+
+			"remove the setting firecracker.binary, if it is set, and run agentenv setup --if-needed")
+	}
+	if h.read("proc/sys/kernel/yama/ptrace_scope") == "3" {
+		notes = append(notes, "ptrace is forbidden, so resumed sandboxes share less memory; set kernel.yama.ptrace_scope = 2 in /etc/sysctl.d and reboot")
+	}
+	return append(notes, h.cgroupAdvice()...)
+}
+
+type hostFiles struct{ root fs.FS }
+
+// read gives nothing for a file that this kernel does not have.
+func (h hostFiles) read(path string) string {
+	content, _ := fs.ReadFile(h.root, path)
+	return strings.TrimSpace(string(content))
+}
+
+// cgroupAdvice is about KVM's thread for huge pages. Each new VM moves it into a cgroup, and so waits for an RCU grace
+// period, unless the cgroups favour moves or the thread is not made.
+func (h hostFiles) cgroupAdvice() []string {
+	var options []string
+	for line := range strings.Lines(h.read("proc/self/mounts")) {
+		if f := strings.Fields(line); len(f) > 3 && f[1] == "/sys/fs/cgroup" && f[2] == "cgroup2" {
+			options = strings.Split(f[3], ",")
+		}
+	}
+	if options == nil {
+		return []string{"/sys/fs/cgroup is not cgroup v2, so a restore is far slower; boot with systemd.unified_cgroup_hierarchy=1"}
+	}
+	if slices.Contains(options, "favordynmods") || h.read("sys/module/kvm/parameters/nx_huge_pages") == "never" {
+		return nil
+	}
+	// A remount turns off the options that it does not name.
+	note := "the cgroups lack favordynmods, so each start can wait tens of milliseconds in the kernel; run mount -o remount," +
+		strings.Join(options, ",") + ",favordynmods /sys/fs/cgroup, and boot with cgroup_favordynmods=true"
+	if h.read("sys/devices/system/cpu/vulnerabilities/itlb_multihit") == "Not affected" {
+		note += ", or with kvm.nx_huge_pages=never, which is safe on this CPU"
+	}
+	return []string{note}
+}
+
+// neighboursOverflowed reads a table with a line of hexadecimal counters for each CPU.
+func (h hostFiles) neighboursOverflowed() bool {
+	header, rows, _ := strings.Cut(h.read("proc/net/stat/arp_cache"), "\n")
+	column := slices.Index(strings.Fields(header), "table_fulls")
+	for row := range strings.Lines(rows) {
+		if f := strings.Fields(row); column >= 0 && column < len(f) && strings.Trim(f[column], "0") != "" {
+			return true
+		}
+	}
+	return false
+}
