@@ -56,7 +56,7 @@ func TimeSlot(ctx context.Context, pool *vmunit.Pool) (making, ending time.Durat
 	<-slot.Released()
 	// systemd goes on until it has unloaded the unit. Asking it would add to that work.
 	for unit := filepath.Join("/run/systemd/transient", vmunit.UnitName(slot.Name)); time.Since(began) < time.Minute; time.Sleep(time.Millisecond) {
-		if _, err := os.Stat(unit); err != nil {
+		if _, err := os.Stat(unit); errors.Is(err, os.ErrNotExist) {
 			return making, time.Since(began), nil
 		}
 	}

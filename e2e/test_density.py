@@ -91,6 +91,16 @@ def test_the_benchmark_measures_both_sides_and_leaves_nothing(server):
 
 
 @pytest.mark.slow
+def test_the_benchmark_of_density_names_its_counts_and_leaves_nothing(server):
+    report = json.loads(server.cli("bench", "--json", "--only=density", "--rounds=1", "--idle=3", "--slots=12"))
+    ratios = {(it["of"], it["to"]) for it in report["ratios"]}
+    assert ("ours of a resume beside 3 idle sandboxes", "ours of a resume alone") in ratios
+    assert any("slot" in of and "12" in of for of, _ in ratios)
+    assert server.listed() == {}
+    eventually(lambda: not server.vmms(), "no VM is left")
+
+
+@pytest.mark.slow
 def test_the_rollouts_example_keeps_the_best_attempt(server):
     example = Path(__file__).parents[1] / "examples/rollouts/rollouts.py"
     lines = subprocess.check_output([sys.executable, example], text=True).splitlines()

@@ -161,15 +161,20 @@ def test_idempotency_keys_of_all_kinds_of_create_outlast_a_restart(server):
         return [(s.sandbox_id, s._envd_access_token, s.traffic_access_token) for s in made]
 
     def by_hand(body):
-        return server.request("POST", "/sandboxes", body, {"X-API-Key": server.env["E2B_API_KEY"], "Idempotency-Key": "by-hand"})
+        return server.request(
+            "POST", "/sandboxes", body, {"X-API-Key": server.env["E2B_API_KEY"], "Idempotency-Key": "by-hand"}
+        )
 
     first = through_sdk()
-    raw = by_hand(b'{"templateID":"base","timeout":600,"iam":{},"metadata":{"a":"1","b":"2"},"network":{"dnsServers":[]}}')
+    raw = by_hand(
+        b'{"templateID":"base","timeout":600,"iam":{},"metadata":{"a":"1","b":"2"},"network":{"dnsServers":[]}}'
+    )
     server.cli("pause", first[1][0])
     server.cli("rm", first[2][0])
     server.crash()
     assert through_sdk() == first
-    reordered = b'{"network": {"dnsServers": []}, "metadata": {"b": "2", "a": "1"}, "iam": { }, "timeout": 600, "templateID": "base"}'
+    reordered = b'{"network": {"dnsServers": []}, "metadata": {"b": "2", "a": "1"}, "iam": { },'
+    reordered += b' "timeout": 600, "templateID": "base"}'
     assert (raw.status, by_hand(reordered).body) == (201, raw.body)
     assert len(server.listed()) == len(KEYED_OPTIONS)
 

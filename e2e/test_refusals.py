@@ -136,8 +136,8 @@ def test_bad_requests(server, unchanged):
     for route in ("connect", "timeout", "pause", "fork", "snapshots"):
         expect_error(server.request("POST", f"{path}/{route}", b"{oops"), 400, "not valid JSON")
         expect_error(server.request("POST", f"/sandboxes/nosuchsandbox/{route}", {"timeout": 5}), 404, "not found")
-    for count in (0, 257):
-        expect_error(server.request("POST", f"{path}/fork", {"count": count}), 400, "from 1 to 256")
+    for children in (0, 257):
+        expect_error(server.request("POST", f"{path}/fork", {"count": children}), 400, "from 1 to 256")
     expect_error(server.request("POST", f"{path}/snapshots", {"name": "no spaces"}), 400, "invalid name")
     for query in ("limit=0", "limit=101", "state=sleepy", "order=up", "nextToken=%21", "startedAfter=noon"):
         expect_error(server.request("GET", f"/v2/sandboxes?{query}"), 400, query.split("=")[0])
