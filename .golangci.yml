@@ -16,8 +16,8 @@ linters:
         leaves:
           files: ["**/vmunit/**", "**/snapshots/**", "**/imagecache/**", "**/guest/**", "!$test"]
           deny:
-            - { pkg: agentenv/sandbox, desc: adapters know nothing of the lifecycle }
-            - { pkg: agentenv/templates, desc: adapters know nothing of the lifecycle }
+            - { pkg: agentenv/internal/sandbox, desc: adapters know nothing of the lifecycle }
+            - { pkg: agentenv/internal/templates, desc: adapters know nothing of the lifecycle }
             - { pkg: agentenv/httpapi, desc: adapters know nothing of the API }
         lifecycle:
           files: ["**/sandbox/*.go", "**/templates/*.go", "!$test"]
@@ -26,6 +26,6 @@ linters:
   exclusions:
     presets: [std-error-handling]
     rules:
-      - { path: '^(internal/durable|setup|guest|bench)/|_test\.go$', linters: [forbidigo] }
+      - { path: '^internal/(durable|setup|guest|bench)/|_test\.go$', linters: [forbidigo] }
 formatters:
   enable: [gofmt]

@@ -93,7 +93,7 @@ test-harbor:
 
 bench:
 	scripts/with-server agentenv bench --all
-	go test -run '^$$' -bench . ./httpapi ./cluster ./sandbox
+	go test -run '^$$' -bench . ./httpapi ./internal/...
 
 bench-images:
 	scripts/install-deps server python registry images

@@ -3,8 +3,8 @@ package httpapi
 import (
 	"net/http"
 
-	"agentenv/auth"
-	"agentenv/sandbox"
+	"agentenv/internal/auth"
+	"agentenv/internal/sandbox"
 )
 
 func only(allowed func(auth.Caller) bool, whom string, next handler) handler {

@@ -13,11 +13,11 @@ import (
 	"testing"
 	"time"
 
-	"agentenv/auth"
-	"agentenv/records"
-	"agentenv/sandbox"
+	"agentenv/internal/auth"
+	"agentenv/internal/records"
+	"agentenv/internal/sandbox"
+	"agentenv/internal/templates"
 	"agentenv/snapshots"
-	"agentenv/templates"
 )
 
 // site is an API on real records and no VMs. All that the team "victim" has is named with "hidden".

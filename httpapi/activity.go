@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"time"
 
-	"agentenv/guest"
+	"agentenv/internal/guest"
 )
 
 // number reads a query parameter that is a whole number and not negative.

@@ -8,7 +8,7 @@ import (
 	"regexp"
 	"strings"
 
-	"agentenv/auth"
+	"agentenv/internal/auth"
 )
 
 // Refusals beyond these rates are only counted, so that they cannot crowd out the rest of the journal.

@@ -10,7 +10,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/authn"
 
 	"agentenv/imagecache"
-	"agentenv/templates"
+	"agentenv/internal/templates"
 )
 
 // Reserved is the answer to the first call of a build.

@@ -9,11 +9,11 @@ import (
 	"net/http"
 	"syscall"
 
-	"agentenv/auth"
-	"agentenv/cluster"
+	"agentenv/internal/auth"
+	"agentenv/internal/cluster"
 	"agentenv/internal/localrpc"
-	"agentenv/sandbox"
-	"agentenv/templates"
+	"agentenv/internal/sandbox"
+	"agentenv/internal/templates"
 )
 
 // Error is E2B's error shape. The JS client goes by the code in the body, not by the status.

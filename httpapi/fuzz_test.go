@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"agentenv/auth"
-	"agentenv/sandbox"
+	"agentenv/internal/auth"
+	"agentenv/internal/sandbox"
 )
 
 func FuzzCreate(f *testing.F) {

@@ -15,9 +15,9 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/auth"
-	"agentenv/cluster"
-	"agentenv/sandbox"
+	"agentenv/internal/auth"
+	"agentenv/internal/cluster"
+	"agentenv/internal/sandbox"
 )
 
 const (

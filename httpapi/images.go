@@ -7,7 +7,7 @@ import (
 	"strconv"
 
 	"agentenv/imagecache"
-	"agentenv/templates"
+	"agentenv/internal/templates"
 )
 
 func sizeInQuery(r *http.Request) (size templates.Size, err error) {

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/auth"
-	"agentenv/sandbox"
+	"agentenv/internal/auth"
+	"agentenv/internal/sandbox"
 )
 
 // parseMetadata undoes the two further encodings that the SDKs put on each key and value.

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
-	"agentenv/guest"
-	"agentenv/sandbox"
+	"agentenv/internal/guest"
+	"agentenv/internal/sandbox"
 	"agentenv/vmunit/network"
 )
 

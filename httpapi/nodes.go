@@ -3,7 +3,7 @@ package httpapi
 import (
 	"net/http"
 
-	"agentenv/cluster"
+	"agentenv/internal/cluster"
 )
 
 func (a *API) inCluster(next handler) handler {

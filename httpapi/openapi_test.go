@@ -12,8 +12,8 @@ import (
 
 	"gopkg.in/yaml.v3"
 
-	"agentenv/auth"
-	"agentenv/cluster"
+	"agentenv/internal/auth"
+	"agentenv/internal/cluster"
 )
 
 type schema struct {

@@ -8,9 +8,9 @@ import (
 	"net/http"
 	"time"
 
-	"agentenv/auth"
-	"agentenv/cluster"
-	"agentenv/sandbox"
+	"agentenv/internal/auth"
+	"agentenv/internal/cluster"
+	"agentenv/internal/sandbox"
 )
 
 // Peers returns the handler for the other nodes, whose certificates stand in for a key: their own calls, and the requests that they pass on.

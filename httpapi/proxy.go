@@ -18,8 +18,8 @@ import (
 	"syscall"
 	"time"
 
-	"agentenv/guest"
-	"agentenv/sandbox"
+	"agentenv/internal/guest"
+	"agentenv/internal/sandbox"
 	"agentenv/vmunit"
 )
 

@@ -11,9 +11,9 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/guest"
-	"agentenv/guest/interpreter"
-	"agentenv/sandbox"
+	"agentenv/internal/guest"
+	"agentenv/internal/guest/interpreter"
+	"agentenv/internal/sandbox"
 )
 
 func sameToken(offered, token string) bool {

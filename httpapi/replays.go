@@ -12,7 +12,7 @@ import (
 	"sync"
 	"time"
 
-	"agentenv/records"
+	"agentenv/internal/records"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"agentenv/records"
+	"agentenv/internal/records"
 )
 
 // openOldReplays loads count answers of a team, the first of which is as old as age and each later one a millisecond younger.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/julienschmidt/httprouter"
 
-	"agentenv/auth"
+	"agentenv/internal/auth"
 	"agentenv/internal/timing"
 )
 

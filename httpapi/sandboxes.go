@@ -4,8 +4,8 @@ import (
 	"net/http"
 	"time"
 
-	"agentenv/auth"
-	"agentenv/sandbox"
+	"agentenv/internal/auth"
+	"agentenv/internal/sandbox"
 )
 
 // MaxFork is the most children that one fork can have.

@@ -12,12 +12,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"agentenv/archive"
-	"agentenv/auth"
-	"agentenv/cluster"
+	"agentenv/internal/auth"
+	"agentenv/internal/cluster"
+	"agentenv/internal/cluster/archive"
 	"agentenv/internal/ids"
-	"agentenv/sandbox"
-	"agentenv/templates"
+	"agentenv/internal/sandbox"
+	"agentenv/internal/templates"
 )
 
 // Config is what the API serves.

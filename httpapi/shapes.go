@@ -3,7 +3,7 @@ package httpapi
 import (
 	"time"
 
-	"agentenv/sandbox"
+	"agentenv/internal/sandbox"
 )
 
 // clientID once named an E2B node. The SDKs require it and do not read it.

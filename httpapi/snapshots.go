@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"agentenv/templates"
+	"agentenv/internal/templates"
 )
 
 // Snapshot is one build of a template, by the reference that starts or deletes it.

@@ -6,8 +6,8 @@ import (
 	"encoding/json"
 	"net/http"
 
-	"agentenv/auth"
-	"agentenv/sandbox"
+	"agentenv/internal/auth"
+	"agentenv/internal/sandbox"
 )
 
 // Team is a team with what it uses.

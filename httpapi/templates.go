@@ -6,9 +6,9 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/auth"
-	"agentenv/sandbox"
-	"agentenv/templates"
+	"agentenv/internal/auth"
+	"agentenv/internal/sandbox"
+	"agentenv/internal/templates"
 )
 
 type buildSizes struct {

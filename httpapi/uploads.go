@@ -12,8 +12,8 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/auth"
-	"agentenv/templates"
+	"agentenv/internal/auth"
+	"agentenv/internal/templates"
 )
 
 // uploadsPath starts the links to which the SDKs send archives, without a key. The rest is TEMPLATE/HASH/EXPIRY/KEY_ID.

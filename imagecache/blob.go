@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"os"
 
-	"agentenv/bucket"
 	"agentenv/imagecache/bounded"
+	"agentenv/internal/bucket"
 )
 
 // hashedSize is the part of a blob that has a hash of its own.

@@ -17,9 +17,9 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
-	"agentenv/bucket"
 	"agentenv/imagecache/bounded"
 	"agentenv/imagecache/registry"
+	"agentenv/internal/bucket"
 	"agentenv/internal/durable"
 	"agentenv/internal/ids"
 	"agentenv/internal/keyed"

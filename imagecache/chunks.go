@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 	"agentenv/internal/localrpc"
 )
 

@@ -9,8 +9,8 @@ import (
 	"net/http"
 	"net/url"
 
-	"agentenv/bucket"
 	"agentenv/imagecache/registry"
+	"agentenv/internal/bucket"
 	"agentenv/internal/localrpc"
 )
 

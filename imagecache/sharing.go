@@ -15,8 +15,8 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/bucket"
 	"agentenv/imagecache/bounded"
+	"agentenv/internal/bucket"
 	"agentenv/internal/localrpc"
 )
 

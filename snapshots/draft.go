@@ -6,7 +6,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 
 	"golang.org/x/sys/unix"
 )

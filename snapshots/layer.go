@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 	"agentenv/internal/durable"
 )
 

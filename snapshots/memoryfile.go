@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 	"agentenv/internal/ids"
 )
 

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 	"agentenv/internal/localrpc"
 	"agentenv/internal/timing"
 )

@@ -3,7 +3,7 @@ package snapshots
 import (
 	"os"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 )
 
 // Share is the disk space of one snapshot in a list, without what it has in common with those before it.

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"time"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 	"agentenv/internal/ids"
 	"agentenv/internal/localrpc"
 )

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sort"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 )
 
 // run is an extent that no higher layer covers.

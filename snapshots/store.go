@@ -16,7 +16,7 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 	"agentenv/internal/durable"
 	"agentenv/internal/localrpc"
 )

@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"testing"
 
-	"agentenv/bucket"
+	"agentenv/internal/bucket"
 	"agentenv/internal/durable"
 	"agentenv/internal/ids"
 )

@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	benchmark "agentenv/bench"
-	"agentenv/settings"
+	benchmark "agentenv/internal/bench"
+	"agentenv/internal/settings"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
 	"agentenv/vmunit/firecracker"

@@ -5,7 +5,7 @@ import (
 	"log"
 	"os"
 
-	"agentenv/guest/agent"
+	"agentenv/internal/guest/agent"
 )
 
 func main() {

@@ -9,9 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"agentenv/auth"
-	"agentenv/certs"
 	"agentenv/httpapi"
+	"agentenv/internal/auth"
+	"agentenv/internal/certs"
 )
 
 const sdkConnections = 20000

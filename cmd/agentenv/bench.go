@@ -8,10 +8,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"agentenv/bench"
 	"agentenv/httpapi"
+	"agentenv/internal/bench"
+	"agentenv/internal/templates"
 	"agentenv/snapshots"
-	"agentenv/templates"
 	"agentenv/vmunit"
 	"agentenv/vmunit/network"
 )

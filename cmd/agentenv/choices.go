@@ -8,8 +8,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"agentenv/settings"
-	"agentenv/setup"
+	"agentenv/internal/settings"
+	"agentenv/internal/setup"
 	"agentenv/vmunit"
 	"agentenv/vmunit/firecracker"
 	"agentenv/vmunit/network"

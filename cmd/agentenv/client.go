@@ -16,10 +16,10 @@ import (
 	"strings"
 	"syscall"
 
-	"agentenv/guest/envd"
 	"agentenv/httpapi"
+	"agentenv/internal/guest/envd"
 	"agentenv/internal/localrpc"
-	"agentenv/sandbox"
+	"agentenv/internal/sandbox"
 )
 
 // client calls a server.

@@ -13,7 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"agentenv/guest/envd"
+	"agentenv/internal/guest/envd"
 	"agentenv/internal/ids"
 	"agentenv/internal/tarcopy"
 )

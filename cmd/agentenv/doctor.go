@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"agentenv/httpapi"
-	"agentenv/setup"
+	"agentenv/internal/setup"
 	"agentenv/vmunit"
 	"agentenv/vmunit/network"
 )

@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"agentenv/guest/envd"
-	"agentenv/templates"
+	"agentenv/internal/guest/envd"
+	"agentenv/internal/templates"
 )
 
 // interruptGrace is how long the program of run gets to end after Ctrl-C.

@@ -13,9 +13,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"agentenv/fsck"
 	"agentenv/httpapi"
-	"agentenv/records"
+	"agentenv/internal/fsck"
+	"agentenv/internal/records"
 	"agentenv/snapshots"
 )
 

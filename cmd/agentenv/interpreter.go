@@ -11,12 +11,12 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/auth"
-	"agentenv/guest/interpreter"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
-	"agentenv/setup"
-	"agentenv/templates"
+	"agentenv/internal/auth"
+	"agentenv/internal/guest/interpreter"
+	"agentenv/internal/setup"
+	"agentenv/internal/templates"
 )
 
 // makeInterpreter builds the code interpreter as a client would, on a system that is a template only meanwhile.

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"agentenv/httpapi"
-	"agentenv/sandbox"
+	"agentenv/internal/sandbox"
 )
 
 func (c *client) list(ctx context.Context, states string) ([]httpapi.Listed, error) {

@@ -15,7 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"agentenv/internal/journal"
-	"agentenv/settings"
+	"agentenv/internal/settings"
 )
 
 // version is set by the build.

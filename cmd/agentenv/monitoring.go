@@ -14,7 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"agentenv/httpapi"
-	"agentenv/sandbox"
+	"agentenv/internal/sandbox"
 )
 
 // scrapeLimit keeps a helper that hangs from taking the other metrics with it.

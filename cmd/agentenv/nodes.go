@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"agentenv/cluster"
+	"agentenv/internal/cluster"
 )
 
 func (a *app) nodesCommand() *cobra.Command {

@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"syscall"
 
-	"agentenv/settings"
+	"agentenv/internal/settings"
 )
 
 // lock keeps a second process with the same role off the data folder, for as long as this one lives.

@@ -10,10 +10,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"agentenv/auth"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
-	"agentenv/templates"
+	"agentenv/internal/auth"
+	"agentenv/internal/templates"
 )
 
 func pullQuery(name string, size templates.Size) string {

@@ -7,10 +7,10 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/guest/envd"
 	"agentenv/httpapi"
+	"agentenv/internal/guest/envd"
 	"agentenv/internal/ids"
-	"agentenv/templates"
+	"agentenv/internal/templates"
 )
 
 // selfTest takes a sandbox through a pause and a fork. It is the only test that the user's own Firecracker binary and CPU get.

@@ -19,7 +19,7 @@ import (
 	"agentenv/imagecache"
 	"agentenv/internal/fault"
 	"agentenv/internal/localrpc"
-	"agentenv/settings"
+	"agentenv/internal/settings"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
 	"agentenv/vmunit/qemu"

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/term"
 
-	"agentenv/guest/envd"
+	"agentenv/internal/guest/envd"
 )
 
 const inputChunk = 256 << 10

@@ -13,13 +13,13 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"agentenv/auth"
-	"agentenv/guest/kernel"
 	"agentenv/httpapi"
 	"agentenv/imagecache"
+	"agentenv/internal/auth"
 	"agentenv/internal/durable"
-	"agentenv/setup"
-	"agentenv/templates"
+	"agentenv/internal/guest/kernel"
+	"agentenv/internal/setup"
+	"agentenv/internal/templates"
 )
 
 func (a *app) setupCommand() *cobra.Command {

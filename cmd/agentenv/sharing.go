@@ -11,14 +11,14 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/archive"
-	"agentenv/auth"
-	"agentenv/bucket"
-	"agentenv/cluster"
 	"agentenv/httpapi"
-	"agentenv/sandbox"
-	"agentenv/settings"
-	"agentenv/templates"
+	"agentenv/internal/auth"
+	"agentenv/internal/bucket"
+	"agentenv/internal/cluster"
+	"agentenv/internal/cluster/archive"
+	"agentenv/internal/sandbox"
+	"agentenv/internal/settings"
+	"agentenv/internal/templates"
 )
 
 func bucketConfig(s *settings.Settings) (c bucket.Config, err error) {

@@ -12,9 +12,9 @@ import (
 
 	"github.com/coreos/go-systemd/v22/activation"
 
-	"agentenv/certs"
 	"agentenv/httpapi"
-	"agentenv/settings"
+	"agentenv/internal/certs"
+	"agentenv/internal/settings"
 	"agentenv/vmunit"
 )
 

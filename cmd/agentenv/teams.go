@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"agentenv/auth"
 	"agentenv/httpapi"
+	"agentenv/internal/auth"
 )
 
 const keysPath = "/api-keys"

@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"agentenv/auth"
 	"agentenv/httpapi"
+	"agentenv/internal/auth"
 )
 
 func (c *client) deleteTemplate(ctx context.Context, reference string) error {

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/term"
 
-	"agentenv/guest"
+	"agentenv/internal/guest"
 )
 
 // sampleInterval is how often guests measure themselves.

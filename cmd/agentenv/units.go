@@ -19,9 +19,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"agentenv/httpapi"
-	"agentenv/records"
-	"agentenv/sandbox"
-	"agentenv/settings"
+	"agentenv/internal/records"
+	"agentenv/internal/sandbox"
+	"agentenv/internal/settings"
 )
 
 // This file has what the packaged units run, other than the services themselves.

@@ -1,0 +1,159 @@
+package auth
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"sync"
+	"time"
+
+	"agentenv/internal/records"
+)
+
+const maxTeams = 10000
+
+// Team owns keys, sandboxes, templates and images.
+type Team struct {
+	Name      string    `json:"name"`
+	Quota     Quota     `json:"quota"`
+	CreatedAt time.Time `json:"createdAt,omitzero"`
+}
+
+// Quota bounds a team. Zero is no bound but the host's.
+type Quota struct {
+	// These three count what runs, builds included.
+	Sandboxes int `json:"sandboxes,omitempty"`
+	VCPUs     int `json:"vcpus,omitempty"`
+	MemoryMiB int `json:"memoryMiB,omitempty"`
+	StoredMiB int `json:"storedMiB,omitempty"`
+	Builds    int `json:"builds,omitempty"`
+	// LifetimeSeconds is how long a sandbox may run without a pause.
+	LifetimeSeconds   int `json:"lifetimeSeconds,omitempty"`
+	RequestsPerSecond int `json:"requestsPerSecond,omitempty"`
+}
+
+// Lifetime is LifetimeSeconds.
+func (q Quota) Lifetime() time.Duration { return time.Duration(q.LifetimeSeconds) * time.Second }
+
+func (q Quota) check() error {
+	all := []int{q.Sandboxes, q.VCPUs, q.MemoryMiB, q.StoredMiB, q.Builds, q.LifetimeSeconds, q.RequestsPerSecond}
+	if slices.Min(all) < 0 || slices.Max(all) > 1<<30 {
+		return fmt.Errorf("%w quota: each must be from 0, for no limit, to %d", ErrInvalid, 1<<30)
+	}
+	return nil
+}
+
+// Teams is the teams and their keys.
+type Teams struct {
+	teams records.Keeper[Team]
+	keys  records.Keeper[Key]
+
+	mu     sync.RWMutex
+	byName map[string]Team
+	byHash map[string]Key
+	// These two have hashes of keys.
+	byID   map[string]string
+	byTeam map[string]map[string]bool
+}
+
+// TeamTable is where teams are recorded.
+func TeamTable(db *records.DB) records.Table[Team] { return records.NewTable[Team](db, "teams") }
+
+// Open loads the teams and keys of a host on its own.
+func Open(db *records.DB) (*Teams, error) {
+	return OpenWith(records.Keep(TeamTable(db)), records.Keep(KeyTable(db)))
+}
+
+// OpenWith follows teams and keys wherever they are kept.
+func OpenWith(teams records.Keeper[Team], keys records.Keeper[Key]) (*Teams, error) {
+	t := &Teams{
+		teams: teams, keys: keys, byName: map[string]Team{DefaultTeam: {Name: DefaultTeam}},
+		byHash: map[string]Key{}, byID: map[string]string{}, byTeam: map[string]map[string]bool{},
+	}
+	return t, errors.Join(teams.Follow(t.swapTeam), keys.Follow(t.swapKey))
+}
+
+func (t *Teams) swapTeam(name string, now *Team) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if delete(t.byName, name); now != nil {
+		t.byName[name] = *now
+	}
+}
+
+// Absorb moves what a host had on its own to its cluster. A team that both have keeps the cluster's quota, if it has one, and the keys of both.
+func (t *Teams) Absorb(db *records.DB) error {
+	if err := records.Drain(TeamTable(db), func(name string, own Team) error {
+		return t.teams.Change(func() (string, *Team, error) {
+			team := own
+			if theirs, err := t.Get(name); err == nil {
+				team, team.Quota = theirs, cmp.Or(theirs.Quota, own.Quota)
+			}
+			return name, &team, nil
+		})
+	}); err != nil {
+		return err
+	}
+	return records.Drain(KeyTable(db), func(hash string, k Key) error {
+		return t.keys.Change(func() (string, *Key, error) { return hash, &k, nil })
+	})
+}
+
+// NoTeam is the error for a team that does not exist, or that the caller must not know of.
+func NoTeam(name string) error { return fmt.Errorf("team %.64q was %w", name, ErrNotFound) }
+
+// Get returns a team.
+func (t *Teams) Get(name string) (Team, error) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	if team, ok := t.byName[name]; ok {
+		return team, nil
+	}
+	return Team{}, NoTeam(name)
+}
+
+// Quota returns a team's.
+func (t *Teams) Quota(name string) Quota {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.byName[name].Quota
+}
+
+// List returns the teams by name.
+func (t *Teams) List() []Team {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return slices.SortedFunc(maps.Values(t.byName), func(a, b Team) int { return cmp.Compare(a.Name, b.Name) })
+}
+
+// A dot would make the team's name a registry's in a reference.
+var validTeam = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
+
+// Create adds a team.
+func (t *Teams) Create(name string, quota Quota) (Team, error) {
+	team := Team{name, quota, time.Now().UTC()}
+	return team, t.teams.Change(func() (string, *Team, error) {
+		switch _, missing := t.Get(name); {
+		case !validTeam.MatchString(name) || name == SharedTeam || name == "localhost":
+			return "", nil, fmt.Errorf("%w team name %.64q: use up to 63 lower-case letters, digits, hyphens and underscores, but not %q or %q", ErrInvalid, name, SharedTeam, "localhost")
+		case missing == nil:
+			return "", nil, fmt.Errorf("team %q %w", name, ErrExists)
+		case len(t.List()) >= maxTeams:
+			return "", nil, fmt.Errorf("%w team: there are %d already", ErrInvalid, maxTeams)
+		}
+		return name, &team, quota.check()
+	})
+}
+
+// SetQuota replaces a team's. What runs already is not stopped.
+func (t *Teams) SetQuota(name string, quota Quota) (team Team, err error) {
+	err = t.teams.Change(func() (_ string, _ *Team, err error) {
+		team, err = t.Get(name)
+		team.Quota = quota
+		return name, &team, cmp.Or(err, quota.check())
+	})
+	return team, err
+}

@@ -1,0 +1,90 @@
+package agent
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"agentenv/internal/guest"
+)
+
+const sampleInterval = 5 * time.Second
+
+// activity is the sandbox's recent metrics and log. The guest keeps them, so that
+// they last through pauses and restarts of the server, and the host polls nothing.
+type activity struct {
+	mu sync.Mutex
+	guest.Activity
+	busy, total uint64 // CPU ticks at the last sample
+}
+
+func keepLast[T any](list []T, item T, limit int) []T {
+	return append(list[max(0, len(list)+1-limit):], item)
+}
+
+// forget drops what a parent or a template did.
+func (a *activity) forget() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.Activity = guest.Activity{}
+}
+
+func (a *activity) log(format string, args ...any) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.Log = keepLast(a.Log, guest.LogLine{Time: time.Now().UTC(), Message: fmt.Sprintf(format, args...)}, guest.MaxLogLines)
+}
+
+func (a *activity) report(q guest.ActivityQuery) guest.Activity {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if q.Log {
+		return guest.Activity{Log: slices.Clone(a.Log)}
+	}
+	return guest.Activity{Samples: slices.DeleteFunc(slices.Clone(a.Samples), func(s guest.Sample) bool { return s.Unix < q.From || s.Unix > q.To })}
+}
+
+func (a *activity) sampleForever() {
+	a.busy, a.total = cpuTicks()
+	for range time.Tick(sampleInterval) {
+		busy, total := cpuTicks()
+		memory := memoryInfo()
+		var disk unix.Statfs_t
+		_ = unix.Statfs("/", &disk) // zeros are all that could be said
+		sample := guest.Sample{
+			Unix: time.Now().Unix(), CPUs: runtime.NumCPU(), CPUUsedPct: float64(10000*(busy-a.busy)/max(1, total-a.total)) / 100,
+			MemTotal: memory["MemTotal:"], MemUsed: memory["MemTotal:"] - memory["MemAvailable:"], MemCache: memory["Cached:"],
+			DiskTotal: disk.Blocks * uint64(disk.Bsize), DiskUsed: (disk.Blocks - disk.Bavail) * uint64(disk.Bsize),
+		}
+		a.busy, a.total = busy, total
+		a.mu.Lock()
+		a.Samples = keepLast(a.Samples, sample, guest.MaxSamples)
+		a.mu.Unlock()
+	}
+}
+
+func cpuTicks() (busy, total uint64) {
+	stat, _ := os.ReadFile("/proc/stat")
+	var user, nice, system, idle, waiting, irq, softirq uint64
+	_, _ = fmt.Sscanf(string(stat), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &waiting, &irq, &softirq)
+	busy = user + nice + system + irq + softirq
+	return busy, busy + idle + waiting
+}
+
+// memoryInfo returns the first lines of /proc/meminfo, in bytes.
+func memoryInfo() map[string]uint64 {
+	content, _ := os.ReadFile("/proc/meminfo")
+	info := map[string]uint64{}
+	for fields := strings.Fields(string(content[:min(len(content), 256)])); len(fields) >= 3; fields = fields[3:] {
+		kib, _ := strconv.ParseUint(fields[1], 10, 64)
+		info[fields[0]] = kib << 10
+	}
+	return info
+}

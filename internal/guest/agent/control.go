@@ -1,0 +1,101 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"agentenv/internal/guest"
+)
+
+func plainErrors(fn func(http.ResponseWriter, *http.Request) error) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if err := fn(w, r); err != nil {
+			http.Error(w, err.Error(), http.StatusInternalServerError)
+		}
+	}
+}
+
+func control[In any](mux *http.ServeMux, path string, fn func(context.Context, In) error) {
+	mux.HandleFunc("POST "+path, plainErrors(func(w http.ResponseWriter, r *http.Request) error {
+		var in In
+		err := json.NewDecoder(r.Body).Decode(&in)
+		if err == nil {
+			err = fn(r.Context(), in)
+		}
+		if err == nil {
+			w.WriteHeader(http.StatusNoContent)
+		}
+		return err
+	}))
+}
+
+func (a *agent) controlHandler() http.Handler {
+	mux := http.NewServeMux()
+	control(mux, guest.CallWake, a.wake)
+	control(mux, guest.CallMount, func(_ context.Context, root guest.Root) error { return a.mountRoot(root) })
+	control(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) error { return a.freezer.freeze(ctx, f.Token) })
+	control(mux, guest.CallFlush, func(context.Context, struct{}) error { unix.Sync(); return nil })
+	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error {
+		return errors.Join(setClock(f.UnixNano), a.freezer.thaw(f.Token))
+	})
+	control(mux, guest.CallClock, func(_ context.Context, unixNano int64) error { return setClock(unixNano) })
+	mux.HandleFunc("POST "+guest.CallPrepare, plainErrors(a.prepare))
+	mux.HandleFunc("POST "+guest.CallCopy, plainErrors(a.copyIn))
+	mux.HandleFunc("POST "+guest.CallTunnel, a.tunnel)
+	mux.HandleFunc("POST "+guest.CallActivity, restHandler(func(w http.ResponseWriter, r *http.Request) error {
+		var query guest.ActivityQuery
+		if err := json.NewDecoder(r.Body).Decode(&query); err != nil {
+			return err
+		}
+		writeJSON(w, http.StatusOK, a.activity.report(query))
+		return nil
+	}))
+	return mux
+}
+
+func (a *agent) wake(ctx context.Context, w guest.Wake) error {
+	if err := errors.Join(setClock(w.UnixNano), a.reseed(w.Entropy)); err != nil {
+		return err
+	}
+	a.peers.dropOthers(ctx)
+	a.mu.Lock()
+	if w.Env[guest.IDVariable] != a.env[guest.IDVariable] {
+		a.activity.forget()
+	}
+	maps.Copy(a.env, w.Env)
+	a.mu.Unlock()
+	if w.StayFrozen {
+		return nil
+	}
+	return a.freezer.thaw("")
+}
+
+func setClock(unixNano int64) error {
+	now := unix.NsecToTimespec(unixNano)
+	return unix.ClockSettime(unix.CLOCK_REALTIME, &now)
+}
+
+// reseed makes the kernel's generator start afresh at once. Only adding entropy would leave
+// the copies of a VM with the same random bytes for up to a minute.
+func (a *agent) reseed(entropy []byte) error {
+	info := struct {
+		bits, size int32
+		data       [64]byte
+	}{}
+	info.size = int32(copy(info.data[:], entropy))
+	info.bits = info.size * 8
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(a.random), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info))); errno != 0 {
+		return fmt.Errorf("add entropy: %w", errno)
+	}
+	if err := unix.IoctlSetInt(a.random, unix.RNDRESEEDCRNG, 0); err != nil {
+		return fmt.Errorf("reseed: %w", err)
+	}
+	return nil
+}
