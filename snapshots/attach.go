@@ -15,8 +15,8 @@ type Attachment struct {
 	Snapshot string `json:"snapshot,omitempty"`
 	// Disk, if set, is another snapshot whose disk the VM gets instead.
 	Disk string `json:"disk,omitempty"`
-	// Machine is recorded in the VM's captures. It differs from the snapshot's when a blank is given an image.
-	Machine Machine `json:"machine"`
+	// Platform is recorded in the VM's captures. It differs from the snapshot's when a blank is given an image.
+	Platform Platform `json:"machine"`
 	// WriteOpens lets the VMM open the memory file for writing. Writes are refused all the same.
 	WriteOpens bool `json:"writeOpens,omitempty"`
 	// Patchable says that the caller can write a patch over the VMM's mapping of the memory file.
@@ -75,7 +75,7 @@ func (s *Store) useView(a Attachment) (*view, error) {
 	if a.Snapshot != "" {
 		return s.useViewOf(a)
 	}
-	v, err := s.openView(manifest{Machine: a.Machine}, nil, nil)
+	v, err := s.openView(manifest{Platform: a.Platform}, nil, nil)
 	if err == nil {
 		v.file = s.newMemoryFile(v, a.WriteOpens)
 	}
@@ -83,20 +83,20 @@ func (s *Store) useView(a Attachment) (*view, error) {
 }
 
 func (s *Store) attach(sl *slot, v *view, disk *stack, a Attachment) error {
-	machine := a.Machine
+	platform := a.Platform
 	sl.mu.Lock()
 	defer sl.mu.Unlock()
 	switch {
 	case sl.closed || sl.view != nil:
 		return localrpc.Invalid("slot %s has been used", sl.name)
-	case machine.MemoryMiB != v.machine.MemoryMiB || machine.MemoryMiB <= 0:
-		return localrpc.Invalid("the snapshot has %d MiB of memory, not %d", v.machine.MemoryMiB, machine.MemoryMiB)
-	case machine.DiskMiB < v.machine.DiskMiB || int64(machine.DiskMiB)<<20 > DriveSize:
-		return localrpc.Invalid("a disk of %d MiB does not fit this snapshot", machine.DiskMiB)
+	case platform.MemoryMiB != v.platform.MemoryMiB || platform.MemoryMiB <= 0:
+		return localrpc.Invalid("the snapshot has %d MiB of memory, not %d", v.platform.MemoryMiB, platform.MemoryMiB)
+	case platform.DiskMiB < v.platform.DiskMiB || int64(platform.DiskMiB)<<20 > DriveSize:
+		return localrpc.Invalid("a disk of %d MiB does not fit this snapshot", platform.DiskMiB)
 	}
 	s.mu.Lock()
-	sl.machine = machine
-	s.imageUses.add(machine, 1)
+	sl.platform = platform
+	s.imageUses.add(platform, 1)
 	s.mu.Unlock()
 	sl.view, sl.hot, sl.baseID, sl.patchable = v, v.hot, cmp.Or(v.baseID, v.memory.top()), a.Patchable
 	mapped := v
@@ -126,8 +126,8 @@ func (s *Store) attach(sl *slot, v *view, disk *stack, a Attachment) error {
 	} {
 		s.vms.link(sl.dir, name, s.vms.newFile(f))
 	}
-	s.images.link(sl, rootImageFile, machine.Image)
-	s.images.link(sl, modulesImageFile, machine.Modules)
+	s.images.link(sl, rootImageFile, platform.Image)
+	s.images.link(sl, modulesImageFile, platform.Modules)
 	return nil
 }
 

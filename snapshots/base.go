@@ -61,7 +61,7 @@ func (s *Store) findPatch(v *view) *patch {
 	base := s.holdBase(v.baseID)
 	if base == nil {
 		// The layers are open already, so this cannot fail.
-		base = newView(manifest{Machine: v.machine, Hot: workingSet{Core: v.hot.Core}}, s.layers.empty().plus(v.memory.layers[:top+1]...), s.layers.empty())
+		base = newView(manifest{Platform: v.platform, Hot: workingSet{Core: v.hot.Core}}, s.layers.empty().plus(v.memory.layers[:top+1]...), s.layers.empty())
 		s.publish(base, false)
 	}
 	v.patch.Store(&patch{base, parts, union(chunks, v.hot.chunks())})

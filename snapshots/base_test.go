@@ -20,11 +20,11 @@ type resumed struct {
 }
 
 // resume checks that the memory file, with the patch over it, is want.
-func (f *fixture) resume(snapshot string, machine Machine, want []byte) resumed {
+func (f *fixture) resume(snapshot string, platform Platform, want []byte) resumed {
 	f.Helper()
 	vm := resumed{slot: ids.New()}
 	f.must(f.OpenSlot(vm.slot))
-	attached, err := f.Attach(Attachment{Slot: vm.slot, Snapshot: snapshot, Machine: machine, Patchable: true})
+	attached, err := f.Attach(Attachment{Slot: vm.slot, Snapshot: snapshot, Platform: platform, Patchable: true})
 	var stat syscall.Stat_t
 	f.must(errors.Join(err, syscall.Stat(filepath.Join(f.mountDir, vmsMount, viewsDir, attached.View), &stat), f.Warm(vm.slot)))
 	memory, err := f.read(f.path(vm.slot, memoryInFile), 0, len(want))
@@ -77,7 +77,7 @@ func TestPausedRelativesShareOneInodeAndEachHasItsOwnMemory(t *testing.T) {
 			}
 			family := make([]sandbox, 3)
 			for i := range family {
-				family[i] = sandbox{resumed: f.resume(origin, testMachine, first), memory: bytes.Clone(first)}
+				family[i] = sandbox{resumed: f.resume(origin, testPlatform, first), memory: bytes.Clone(first)}
 			}
 			f.must(f.Delete(origin)) // as that of a fork is
 			for generation := range maxDepth + 8 {
@@ -94,7 +94,7 @@ func TestPausedRelativesShareOneInodeAndEachHasItsOwnMemory(t *testing.T) {
 				}
 				for i := range family {
 					s := &family[i]
-					if s.resumed = f.resume(s.snapshot, testMachine, s.memory); s.inode != family[0].inode {
+					if s.resumed = f.resume(s.snapshot, testPlatform, s.memory); s.inode != family[0].inode {
 						t.Fatalf("in generation %d the relatives map different inodes", generation)
 					}
 				}
@@ -116,18 +116,18 @@ func TestPausedRelativesShareOneInodeAndEachHasItsOwnMemory(t *testing.T) {
 }
 
 func TestAPauseThatDiffersMuchGetsAnInodeOfItsOwn(t *testing.T) {
-	f, machine, source := newFixture(t), Machine{VMM: "test", MemoryMiB: 32, DiskMiB: 1}, ids.New()
+	f, platform, source := newFixture(t), Platform{VMM: "test", MemoryMiB: 32, DiskMiB: 1}, ids.New()
 	f.must(f.OpenSlot(source))
-	_, err := f.Attach(Attachment{Slot: source, Machine: machine})
+	_, err := f.Attach(Attachment{Slot: source, Platform: platform})
 	f.must(err)
 	want := make([]byte, 32<<20)
 	copy(want, page(1))
 	origin, _ := f.capture(source, map[int][]byte{0: page(1)})
-	vm := f.resume(origin, machine, want)
+	vm := f.resume(origin, platform, want)
 	shared := vm.inode
 	change := func(off int, data []byte) {
 		copy(want[off:], data)
-		vm = f.resume(f.pause(vm.slot, map[int][]byte{off: data}), machine, want)
+		vm = f.resume(f.pause(vm.slot, map[int][]byte{off: data}), platform, want)
 	}
 	if change(BlockSize, bytes.Repeat(page(2), maxPatchBlocks)); vm.inode != shared || vm.patch != maxPatchBlocks*BlockSize {
 		t.Errorf("at the limit the patch has %d bytes, and the inode is shared: %v", vm.patch, vm.inode == shared)

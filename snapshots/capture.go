@@ -122,16 +122,16 @@ func (s *Store) CommitCapture(c Commit) (Captured, error) {
 		return Captured{}, localrpc.Invalid("snapshot %s exists", c.Snapshot)
 	}
 
-	added, snap := Captured{DiskBytes: sl.top.storedBytes()}, &snapshot{id: c.Snapshot, machine: sl.machine, unsynced: new(manifest)}
+	added, snap := Captured{DiskBytes: sl.top.storedBytes()}, &snapshot{id: c.Snapshot, platform: sl.platform, unsynced: new(manifest)}
 	disk := sl.top.seal()
 	sl.disk.close()
 	sl.disk, sl.top, snap.disk = disk, newDraft(disk), disk.layers
-	if snap.machine.DiskOnly = c.DiskOnly; !c.DiskOnly {
+	if snap.platform.DiskOnly = c.DiskOnly; !c.DiskOnly {
 		added.MemoryBytes = sl.capture.memory.storedBytes()
 		sl.sealMemoryLocked()
 		snap.memory, snap.unsynced.State, snap.unsynced.Hot = sl.memory.layers, sl.capture.state, sl.hot
 	}
-	snap.unsynced.Machine = snap.machine
+	snap.unsynced.Platform = snap.platform
 	if sl.paused != nil { // that pause failed, and the VM went on
 		close(sl.paused.settled)
 	}

@@ -20,19 +20,19 @@ type Checker struct {
 func NewChecker(dir string) *Checker { return &Checker{dir, map[string]error{}} }
 
 // Snapshot reads all of a snapshot, and returns an error for each part that is damaged.
-func (c *Checker) Snapshot(ctx context.Context, id string) (machine Machine, damage []error) {
+func (c *Checker) Snapshot(ctx context.Context, id string) (platform Platform, damage []error) {
 	var before []string
 	for ctx.Err() == nil {
 		m, err := readManifest(filepath.Join(c.dir, "manifests", id))
 		if err != nil {
-			return machine, []error{err}
+			return platform, []error{err}
 		}
 		// A layer that is gone may have been merged meanwhile, and then the manifest has changed.
 		layers := slices.Concat(m.Memory, m.Disk)
 		if damage != nil && slices.Equal(layers, before) {
 			break
 		}
-		machine, before, damage = m.Machine, layers, nil
+		platform, before, damage = m.Platform, layers, nil
 		for _, id := range layers {
 			if err := c.layer(id); err != nil {
 				damage = append(damage, err)
@@ -42,7 +42,7 @@ func (c *Checker) Snapshot(ctx context.Context, id string) (machine Machine, dam
 			break
 		}
 	}
-	return machine, damage
+	return platform, damage
 }
 
 func (c *Checker) layer(id string) error {

@@ -8,25 +8,25 @@ import (
 
 // Inventory is what the store has.
 type Inventory struct {
-	Snapshots map[string]Machine `json:"snapshots"`
-	// Slots are the open slots. One that nothing is attached to has a zero Machine.
-	Slots map[string]Machine `json:"slots"`
+	Snapshots map[string]Platform `json:"snapshots"`
+	// Slots are the open slots. One that nothing is attached to has a zero Platform.
+	Slots map[string]Platform `json:"slots"`
 	// Damaged means that some snapshot could not be read, so what it refers to is unknown.
 	Damaged bool `json:"damaged"`
 }
 
 // Inventory lists the snapshots and slots. Its cost grows with the store, so it is for a start and for checks.
 func (s *Store) Inventory() Inventory {
-	inv := Inventory{Snapshots: map[string]Machine{}, Slots: map[string]Machine{}}
+	inv := Inventory{Snapshots: map[string]Platform{}, Slots: map[string]Platform{}}
 	s.mu.Lock()
 	snapshots := slices.Collect(maps.Values(s.snapshots))
 	for name, sl := range s.slots {
-		inv.Slots[name] = sl.machine
+		inv.Slots[name] = sl.platform
 	}
 	inv.Damaged = s.damaged > 0
 	s.mu.Unlock()
 	for _, snap := range snapshots {
-		inv.Snapshots[snap.id] = snap.machine
+		inv.Snapshots[snap.id] = snap.platform
 	}
 	return inv
 }
@@ -41,7 +41,7 @@ type ImageUse struct {
 // imageCounts has the number of uses of each image.
 type imageCounts map[string]int
 
-func (c imageCounts) add(m Machine, n int) {
+func (c imageCounts) add(m Platform, n int) {
 	for _, image := range []string{m.Image, m.Modules} {
 		if c[image] += n; c[image] == 0 || image == "" {
 			delete(c, image)
@@ -58,8 +58,8 @@ func (s *Store) ImagesInUse() ImageUse {
 
 func (inv Inventory) imagesInUse() ImageUse {
 	counts := imageCounts{}
-	for _, machines := range []map[string]Machine{inv.Snapshots, inv.Slots} {
-		for _, m := range machines {
+	for _, platforms := range []map[string]Platform{inv.Snapshots, inv.Slots} {
+		for _, m := range platforms {
 			counts.add(m, 1)
 		}
 	}
@@ -67,13 +67,13 @@ func (inv Inventory) imagesInUse() ImageUse {
 }
 
 // DescribeSlot returns what is attached to a slot, which is zero if nothing is.
-func (s *Store) DescribeSlot(name string) Machine {
+func (s *Store) DescribeSlot(name string) Platform {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if sl := s.slots[name]; sl != nil {
-		return sl.machine
+		return sl.platform
 	}
-	return Machine{}
+	return Platform{}
 }
 
 // SlotLayers returns the layers that each VM reads.

@@ -15,8 +15,8 @@ import (
 
 const manifestVersion = 1
 
-// Machine says what a snapshot was taken of, and so what can run it.
-type Machine struct {
+// Platform says what a snapshot was taken of, and so what can run it.
+type Platform struct {
 	VMM         string `json:"vmm"`
 	VMMVersion  string `json:"vmmVersion"`
 	CPU         string `json:"cpu"`
@@ -36,11 +36,11 @@ type Machine struct {
 
 // manifest is a snapshot as stored.
 type manifest struct {
-	Machine Machine    `json:"machine"`
-	Memory  []string   `json:"memory"` // layer IDs, lowest first
-	Disk    []string   `json:"disk"`
-	State   []byte     `json:"state"` // the VMM's devices and CPUs
-	Hot     workingSet `json:"hot"`
+	Platform Platform   `json:"machine"`
+	Memory   []string   `json:"memory"` // layer IDs, lowest first
+	Disk     []string   `json:"disk"`
+	State    []byte     `json:"state"` // the VMM's devices and CPUs
+	Hot      workingSet `json:"hot"`
 	// Base, in a pause, is the top layer of the memory that the sandbox first started from. A merge may have replaced it since.
 	Base string `json:"base,omitempty"`
 }

@@ -31,7 +31,7 @@ func (s *Store) useViewOf(a Attachment) (*view, error) {
 		return nil, err
 	}
 	defer snap.mu.Unlock()
-	if snap.machine.DiskOnly {
+	if snap.platform.DiskOnly {
 		return nil, localrpc.Invalid("snapshot %s has no memory", snap.id)
 	}
 	for _, l := range slices.Concat(snap.memory, snap.disk) {

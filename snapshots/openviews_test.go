@@ -79,7 +79,7 @@ func TestDamageToALayerThatIsOpenIsNamedUntilItIsRepaired(t *testing.T) {
 			path, slot := f.layerFiles()[0], ids.New()
 			data, err := os.ReadFile(path)
 			f.must(errors.Join(err, damage(path, slices.Clone(data)), f.OpenSlot(slot)))
-			if _, err := f.Attach(Attachment{Slot: slot, Snapshot: id, Machine: testMachine}); err == nil || !strings.Contains(err.Error(), "is damaged") {
+			if _, err := f.Attach(Attachment{Slot: slot, Snapshot: id, Platform: testPlatform}); err == nil || !strings.Contains(err.Error(), "is damaged") {
 				t.Errorf("Attach = %v", err)
 			}
 			f.must(os.WriteFile(path, data, 0o600))

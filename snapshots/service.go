@@ -77,7 +77,7 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Query(mux, callShares, func(list []string) ([]Share, error) { return s.Shares(list), nil })
 	localrpc.Query(mux, callInventory, func(localrpc.None) (Inventory, error) { return s.Inventory(), nil })
 	localrpc.Query(mux, callImages, func(localrpc.None) (ImageUse, error) { return s.ImagesInUse(), nil })
-	localrpc.Query(mux, callDescribeSlot, func(name string) (Machine, error) { return s.DescribeSlot(name), nil })
+	localrpc.Query(mux, callDescribeSlot, func(name string) (Platform, error) { return s.DescribeSlot(name), nil })
 	localrpc.Query(mux, callStats, func(localrpc.None) (Stats, error) { return s.Stats(), nil })
 	return mux
 }
@@ -221,8 +221,8 @@ func (c *Client) Sync(ctx context.Context, id string) error {
 }
 
 // Describe calls Store.Describe.
-func (c *Client) Describe(ctx context.Context, id string) (Machine, error) {
-	return localrpc.Call[Machine](ctx, c.rpc, callDescribe, id)
+func (c *Client) Describe(ctx context.Context, id string) (Platform, error) {
+	return localrpc.Call[Platform](ctx, c.rpc, callDescribe, id)
 }
 
 // Delete calls Store.Delete.
@@ -262,10 +262,10 @@ func (c *Client) ImagesInUse(ctx context.Context) (ImageUse, error) {
 }
 
 // DescribeSlot calls Store.DescribeSlot.
-func (c *Client) DescribeSlot(ctx context.Context, name string) (Machine, error) {
-	machine, err := localrpc.Call[Machine](ctx, c.rpc, callDescribeSlot, name)
+func (c *Client) DescribeSlot(ctx context.Context, name string) (Platform, error) {
+	platform, err := localrpc.Call[Platform](ctx, c.rpc, callDescribeSlot, name)
 	if !errors.Is(err, localrpc.ErrUnknownCall) {
-		return machine, err
+		return platform, err
 	}
 	inventory, err := c.Inventory(ctx)
 	return inventory.Slots[name], err

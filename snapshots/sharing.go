@@ -17,7 +17,7 @@ import (
 
 // Exported is a snapshot as another store needs it, besides the files of its layers.
 type Exported struct {
-	Machine  Machine         `json:"machine"`
+	Platform Platform        `json:"machine"`
 	Manifest json.RawMessage `json:"manifest"`
 	Layers   []string        `json:"layers"`
 }
@@ -36,7 +36,7 @@ func (s *Store) Export(id string) (e Exported, err error) {
 	if err == nil {
 		e.Manifest, err = encodeManifest(m)
 	}
-	e.Machine, e.Layers = m.Machine, slices.Concat(m.Memory, m.Disk)
+	e.Platform, e.Layers = m.Platform, slices.Concat(m.Memory, m.Disk)
 	return e, err
 }
 
@@ -60,7 +60,7 @@ func (s *Store) Adopt(shared Shared) error {
 	if _, err := s.Describe(shared.ID); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	snap := &snapshot{id: shared.ID, machine: m.Machine, memory: s.layers.holdStored(m.Memory), disk: s.layers.holdStored(m.Disk)}
+	snap := &snapshot{id: shared.ID, platform: m.Platform, memory: s.layers.holdStored(m.Memory), disk: s.layers.holdStored(m.Disk)}
 	layers := slices.Concat(snap.memory, snap.disk)
 	for _, l := range layers {
 		if err == nil {

@@ -38,8 +38,8 @@ type slot struct {
 	owner         owner
 	// maps is the view that its memory file shows, for a reader that must not wait for mu.
 	maps atomic.Pointer[view]
-	// machine is written with both Store.mu and mu held.
-	machine Machine
+	// platform is written with both Store.mu and mu held.
+	platform Platform
 
 	mu     sync.RWMutex
 	closed bool
@@ -140,12 +140,12 @@ func (s *Store) closeSlot(sl *slot) (*view, *snapshot) {
 	sl.top.discard()
 	s.layers.assign(&sl.owner, nil, nil)
 	s.mu.Lock()
-	s.imageUses.add(sl.machine, -1)
+	s.imageUses.add(sl.platform, -1)
 	s.mu.Unlock()
 	sl.memory.close()
 	sl.disk.close()
-	s.images.release(sl, sl.machine.Image)
-	s.images.release(sl, sl.machine.Modules)
+	s.images.release(sl, sl.platform.Image)
+	s.images.release(sl, sl.platform.Modules)
 	return v, sl.paused
 }
 
@@ -187,7 +187,7 @@ func (sl *slot) tryWriteDisk(p []byte, off int64) (wait bool, err error) {
 	switch {
 	case sl.closed:
 		return false, syscall.ESTALE
-	case off > int64(sl.machine.DiskMiB)<<20-int64(len(p)):
+	case off > int64(sl.platform.DiskMiB)<<20-int64(len(p)):
 		return false, syscall.ENOSPC
 	}
 	if !sl.top.overwrites(off, len(p)) {

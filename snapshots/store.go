@@ -59,9 +59,9 @@ type Store struct {
 
 // snapshot is a manifest's place in the store. It holds its layers.
 type snapshot struct {
-	id      string
-	machine Machine
-	damage  error // set if the manifest could not be read
+	id       string
+	platform Platform
+	damage   error // set if the manifest could not be read
 	// settled is set for a pause that this process has taken, and closed once its VM has ended or has gone on.
 	settled chan struct{}
 	owner   owner
@@ -145,7 +145,7 @@ func (s *Store) load() error {
 			s.add(&snapshot{id: id, damage: err})
 			continue
 		}
-		s.add(&snapshot{id: id, machine: m.Machine, memory: s.layers.holdStored(m.Memory), disk: s.layers.holdStored(m.Disk)})
+		s.add(&snapshot{id: id, platform: m.Platform, memory: s.layers.holdStored(m.Memory), disk: s.layers.holdStored(m.Disk)})
 	}
 	if s.damaged > 0 {
 		return nil
@@ -160,7 +160,7 @@ func (s *Store) add(snap *snapshot) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.snapshots[snap.id] = snap
-	if s.imageUses.add(snap.machine, 1); snap.damage != nil {
+	if s.imageUses.add(snap.platform, 1); snap.damage != nil {
 		s.damaged++
 	}
 }
@@ -238,7 +238,7 @@ func (s *Store) Delete(id string) error {
 	snap.deleted = true
 	s.mu.Lock()
 	delete(s.snapshots, id)
-	if s.imageUses.add(snap.machine, -1); snap.damage != nil {
+	if s.imageUses.add(snap.platform, -1); snap.damage != nil {
 		s.damaged--
 	}
 	s.mu.Unlock()
@@ -249,11 +249,11 @@ func (s *Store) Delete(id string) error {
 }
 
 // Describe returns what a snapshot was taken of.
-func (s *Store) Describe(id string) (Machine, error) {
+func (s *Store) Describe(id string) (Platform, error) {
 	snap, err := s.lockSnapshot(id)
 	if err != nil {
-		return Machine{}, err
+		return Platform{}, err
 	}
 	defer snap.mu.Unlock()
-	return snap.machine, nil
+	return snap.platform, nil
 }

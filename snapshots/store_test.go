@@ -19,7 +19,7 @@ import (
 	"agentenv/internal/ids"
 )
 
-var testMachine = Machine{VMM: "test", MemoryMiB: 1, DiskMiB: 1}
+var testPlatform = Platform{VMM: "test", MemoryMiB: 1, DiskMiB: 1}
 
 const testSize = 1 << 20
 
@@ -119,7 +119,7 @@ func (f *fixture) restore(snapshot string) string {
 	f.Helper()
 	slot := ids.New()
 	f.must(f.OpenSlot(slot))
-	_, err := f.Attach(Attachment{Slot: slot, Snapshot: snapshot, Machine: testMachine})
+	_, err := f.Attach(Attachment{Slot: slot, Snapshot: snapshot, Platform: testPlatform})
 	f.must(err)
 	return slot
 }
@@ -370,7 +370,7 @@ func TestAVMMCanWriteOnlyWhereItShould(t *testing.T) {
 func TestImagesAppearInASlot(t *testing.T) {
 	f := newFixture(t)
 	f.must(f.OpenSlot("s"))
-	f.must(errOf(f.Attach(Attachment{Slot: "s", Machine: Machine{MemoryMiB: 1, Modules: "m"}})))
+	f.must(errOf(f.Attach(Attachment{Slot: "s", Platform: Platform{MemoryMiB: 1, Modules: "m"}})))
 	for name, want := range map[string][]byte{rootImageFile: page(0), modulesImageFile: page('m')} {
 		if got, err := f.read(filepath.Join(f.mountDir, imagesMount, "s", name), DriveSize-BlockSize, 2*BlockSize); !bytes.Equal(got, want) {
 			t.Errorf("the end of %s reads wrongly: %v", name, err)
@@ -413,7 +413,7 @@ func TestDamageIsNamedAndNeverServed(t *testing.T) {
 				t.Error("the layer was swept, so the snapshot could not be repaired")
 			}
 			f.must(f.OpenSlot("s"))
-			_, err = f.Attach(Attachment{Slot: "s", Snapshot: id, Machine: testMachine})
+			_, err = f.Attach(Attachment{Slot: "s", Snapshot: id, Platform: testPlatform})
 			if c.want == "" {
 				f.must(err)
 				if _, err := f.read(f.path("s", memoryInFile), 0, BlockSize); !errors.Is(err, syscall.EIO) {
@@ -459,7 +459,7 @@ func TestOnlyPausesAndSmallWritersMayUseTheReserve(t *testing.T) {
 	f := newFixture(t)
 	f.space.patience = roomPoll
 	flooder, neighbour := ids.New(), f.restore("")
-	f.must(errors.Join(f.OpenSlot(flooder), errOf(f.Attach(Attachment{Slot: flooder, Machine: Machine{MemoryMiB: 1, DiskMiB: 64}})), f.SetReserve(1<<60)))
+	f.must(errors.Join(f.OpenSlot(flooder), errOf(f.Attach(Attachment{Slot: flooder, Platform: Platform{MemoryMiB: 1, DiskMiB: 64}})), f.SetReserve(1<<60)))
 	var err error
 	written := 0
 	for ; err == nil; written += maxTransfer {
@@ -506,7 +506,7 @@ func TestAPausePassesItsCachedPagesOn(t *testing.T) {
 		f.must(f.Delete(last))
 		last, slot, shared, before = id, ids.New(), "", slices.Clone(want)
 		f.must(f.OpenSlot(slot))
-		attached, err := f.Attach(Attachment{Slot: slot, Snapshot: id, Machine: testMachine})
+		attached, err := f.Attach(Attachment{Slot: slot, Snapshot: id, Platform: testPlatform})
 		var stat syscall.Stat_t
 		f.must(errors.Join(err, syscall.Stat(filepath.Join(f.mountDir, vmsMount, viewsDir, attached.View), &stat)))
 		inodes[stat.Ino] = true

@@ -11,7 +11,7 @@ import (
 
 // view is a snapshot opened for restoring. Its memory is one inode, so all VMs that start from it share pages.
 type view struct {
-	machine      Machine
+	platform     Platform
 	memory, disk *stack
 	state        []byte
 	hot          workingSet
@@ -33,7 +33,7 @@ type view struct {
 	missed []uint32
 }
 
-func (v *view) size() int64 { return int64(v.machine.MemoryMiB) << 20 }
+func (v *view) size() int64 { return int64(v.platform.MemoryMiB) << 20 }
 
 // idle reports whether only its snapshot has the view.
 func (v *view) idle() bool { return v.users.Load() == 1 }
@@ -79,7 +79,7 @@ func (s *Store) openView(m manifest, memory, disk []*layer) (*view, error) {
 }
 
 func newView(m manifest, memory, disk *stack) *view {
-	v := &view{machine: m.Machine, state: m.State, hot: m.Hot, baseID: m.Base, memory: memory, disk: disk}
+	v := &view{platform: m.Platform, state: m.State, hot: m.Hot, baseID: m.Base, memory: memory, disk: disk}
 	v.users.Store(1)
 	return v
 }

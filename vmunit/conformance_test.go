@@ -48,7 +48,7 @@ type bench struct {
 	store   *snapshots.Client
 	pool    *vmunit.Pool
 	engine  *sandbox.Engine
-	machine snapshots.Machine
+	machine snapshots.Platform
 	// bootCheck is a script that must succeed in a guest of this driver.
 	bootCheck string
 }
@@ -76,7 +76,7 @@ func newBench(t *testing.T, driver func(agentenv string) vmunit.Driver) *bench {
 	b := &bench{t: t, store: snapshots.NewClient(s.Socket("store"), s.RunDir)}
 	for _, m := range must(b.store.Inventory(t.Context()))(t).Snapshots {
 		if m.Image != "" {
-			b.machine = snapshots.Machine{VCPUs: 2, MemoryMiB: 256, DiskMiB: 256, Kernel: m.Kernel, Image: m.Image, Modules: m.Modules}
+			b.machine = snapshots.Platform{VCPUs: 2, MemoryMiB: 256, DiskMiB: 256, Kernel: m.Kernel, Image: m.Image, Modules: m.Modules}
 		}
 	}
 	// The server would collect our snapshots, which none of its records hold.
@@ -266,7 +266,7 @@ func conform(b *bench) {
 	})
 	step("a snapshot that cannot be loaded is an error", func(t *testing.T) {
 		slot := must(b.pool.Claim(ctx, vmunit.Size{VCPUs: 1, MemoryMiB: 256}, ""))(t)
-		must(b.store.Attach(ctx, snapshots.Attachment{Slot: slot.Name, Machine: b.machine, WriteOpens: true}))(t)
+		must(b.store.Attach(ctx, snapshots.Attachment{Slot: slot.Name, Platform: b.machine, WriteOpens: true}))(t)
 		if slot.Load(ctx, vmunit.Size{VCPUs: 1, MemoryMiB: 256}) == nil {
 			t.Error("an empty state was loaded")
 		}

@@ -248,7 +248,7 @@ func (p *Pool) start(ctx context.Context, program Program, size Size) (*Slot, er
 // own watches a slot until its VM stops, then releases it.
 func (p *Pool) own(s *Slot) {
 	vm, _ := p.Files.SlotDirs(s.Name)
-	s.Machine = p.Driver.Machine(Endpoint{Socket: s.socket(), PID: s.process.PID, VMDir: vm})
+	s.VMM = p.Driver.VMM(Endpoint{Socket: s.socket(), PID: s.process.PID, VMDir: vm})
 	p.mu.Lock()
 	p.slots[s.Name] = s
 	p.mu.Unlock()

@@ -20,7 +20,7 @@ var ErrStopped = errors.New("the VM has stopped")
 
 // Slot is one VMM with its files and network.
 type Slot struct {
-	Machine
+	VMM
 	Name string
 
 	pool    *Pool

@@ -93,12 +93,12 @@ type Driver interface {
 	Probe(ctx context.Context) (Identity, Program, error)
 	// Kept finds another version of the VMM than Probe's, for a snapshot that it took.
 	Kept(ctx context.Context, version string) (program Program, found bool)
-	// Machine returns the controls of a slot's VMM, which may be running a VM already.
-	Machine(Endpoint) Machine
+	// VMM returns the controls of a slot's VMM, which may be running a VM already.
+	VMM(Endpoint) VMM
 }
 
-// Machine controls one VMM. Its methods are not called concurrently.
-type Machine interface {
+// VMM controls one VMM. Its methods are not called concurrently.
+type VMM interface {
 	// Boot starts a kernel in zeroed memory.
 	Boot(context.Context, Size, Kernel) error
 	// Load continues the VM in MemoryPath and StatePath, mapping the memory privately.

@@ -52,7 +52,7 @@ func (r *runner) newBaseline() (b *baseline, err error) {
 	if err := errors.Join(os.RemoveAll(b.dir), os.Mkdir(b.dir, 0o755), r.Store.OpenSlot(r.ctx, b.source)); err != nil {
 		return b, err
 	}
-	if _, err := r.Store.Attach(r.ctx, snapshots.Attachment{Slot: b.source, Snapshot: snapshot, Machine: machine}); err != nil {
+	if _, err := r.Store.Attach(r.ctx, snapshots.Attachment{Slot: b.source, Snapshot: snapshot, Platform: machine}); err != nil {
 		return b, err
 	}
 	if err := b.flatten(r.ctx); err != nil {
@@ -249,7 +249,7 @@ func (b *baseline) save(ctx context.Context, slot *vmunit.Slot) error {
 	}
 	dir, _ := b.SlotDirs(slot.Name)
 	var err error
-	if qemu, ok := slot.Machine.(interface {
+	if qemu, ok := slot.VMM.(interface {
 		SaveWhole(context.Context, *os.File) error
 	}); !ok {
 		err = slot.Save(ctx, true) // Firecracker syncs by itself

@@ -164,7 +164,7 @@ func (f *folder) expectRecords(n notes) {
 func (f *folder) expectSnapshot(n notes) {
 	machine, err := f.store.Describe(n.Snapshot)
 	must(f.T, err, f.store.OpenSlot("slot"))
-	_, err = f.store.Attach(snapshots.Attachment{Slot: "slot", Snapshot: n.Snapshot, Machine: machine})
+	_, err = f.store.Attach(snapshots.Attachment{Slot: "slot", Snapshot: n.Snapshot, Platform: machine})
 	must(f.T, err)
 	if machine.Image != n.Remote || machine.Modules != n.Local {
 		f.Errorf("the machine is %+v", machine)

@@ -106,7 +106,7 @@ func (f *Folder) Check(ctx context.Context, records *Records) (Report, error) {
 func (f *Folder) checkUser(ctx context.Context, u user, found findings) bool {
 	var damage []error
 	if u.snapshot != "" {
-		var machine snapshots.Machine
+		var machine snapshots.Platform
 		machine, damage = f.store.Snapshot(ctx, u.snapshot)
 		u.images = append(u.images, machine.Image, machine.Modules)
 	}

@@ -141,9 +141,9 @@ func (f *folder) addImages(n *notes) {
 }
 
 func (f *folder) addSnapshot(n *notes) {
-	machine := snapshots.Machine{VMM: "vmm", VMMVersion: "1", CPU: "cpu", VCPUs: 1, MemoryMiB: 1, DiskMiB: 1, Kernel: "id", Image: n.Remote, Modules: n.Local}
+	machine := snapshots.Platform{VMM: "vmm", VMMVersion: "1", CPU: "cpu", VCPUs: 1, MemoryMiB: 1, DiskMiB: 1, Kernel: "id", Image: n.Remote, Modules: n.Local}
 	must(f.T, f.store.OpenSlot("slot"))
-	if _, err := f.store.Attach(snapshots.Attachment{Slot: "slot", Machine: machine}); err != nil {
+	if _, err := f.store.Attach(snapshots.Attachment{Slot: "slot", Platform: machine}); err != nil {
 		f.Fatal(err)
 	}
 	f.access("disk", syscall.O_WRONLY, syscall.Pwrite, disk)

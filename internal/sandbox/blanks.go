@@ -228,7 +228,7 @@ func (b *Launcher) bootBlank(ctx context.Context, key string, installed Installe
 		return "", err
 	}
 	vm, err := b.Boot(ctx, "agentenv blank boot",
-		snapshots.Machine{VCPUs: blank.VCPUs, MemoryMiB: blank.MemoryMiB, Kernel: id, Modules: installed.Modules},
+		snapshots.Platform{VCPUs: blank.VCPUs, MemoryMiB: blank.MemoryMiB, Kernel: id, Modules: installed.Modules},
 		vmunit.Kernel{Image: filepath.Join(id, kernel.ImageFile), Initramfs: filepath.Join(id, kernel.InitramfsFile)})
 	if err != nil {
 		return "", err

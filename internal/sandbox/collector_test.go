@@ -24,12 +24,12 @@ type services struct {
 	deleting func(id string)
 
 	mu          sync.Mutex
-	snapshots   map[string]snapshots.Machine
+	snapshots   map[string]snapshots.Platform
 	inventories int
 	kept        []string
 }
 
-func newServices(t *testing.T, stored map[string]snapshots.Machine) *services {
+func newServices(t *testing.T, stored map[string]snapshots.Platform) *services {
 	s, mux, socket := &services{snapshots: stored, deleting: func(string) {}}, http.NewServeMux(), filepath.Join(t.TempDir(), "s")
 	locked := func(fn func()) error {
 		s.mu.Lock()
@@ -57,9 +57,9 @@ func newServices(t *testing.T, stored map[string]snapshots.Machine) *services {
 }
 
 func TestNothingWaitsForALongCollection(t *testing.T) {
-	stored := map[string]snapshots.Machine{"template": {}}
+	stored := map[string]snapshots.Platform{"template": {}}
 	for i := range 10_000 {
-		stored[fmt.Sprint("old", i)] = snapshots.Machine{}
+		stored[fmt.Sprint("old", i)] = snapshots.Platform{}
 	}
 	s := newServices(t, stored)
 	begun, goOn := make(chan struct{}), make(chan struct{})
@@ -95,7 +95,7 @@ func TestNothingWaitsForALongCollection(t *testing.T) {
 
 func TestAPassDeletesWhatWasLetGoAndKeepsWhatIsHeldAgain(t *testing.T) {
 	image := func(letter string) string { return strings.Repeat(letter, 64) }
-	s := newServices(t, map[string]snapshots.Machine{"held": {Image: image("a")}, "released": {Image: image("b")}, "revived": {}, "stray": {}})
+	s := newServices(t, map[string]snapshots.Platform{"held": {Image: image("a")}, "released": {Image: image("b")}, "revived": {}, "stray": {}})
 	pass := func(wantSnapshots string, wantImages ...string) {
 		t.Helper()
 		err := s.pass(t.Context(), false)

@@ -89,7 +89,7 @@ type drives struct {
 }
 
 // Describe returns what a snapshot that the caller holds was taken of. Afterwards the store has it, and the image service its images.
-func (e *Engine) Describe(ctx context.Context, snapshot string) (snapshots.Machine, error) {
+func (e *Engine) Describe(ctx context.Context, snapshot string) (snapshots.Platform, error) {
 	machine, err := e.store.Describe(ctx, snapshot)
 	if !errors.Is(err, fs.ErrNotExist) || e.Adopt == nil {
 		return machine, err
@@ -109,7 +109,7 @@ func (e *Engine) Restore(ctx context.Context, l Launch) (*VM, error) {
 	return e.restore(ctx, l, machine)
 }
 
-func (e *Engine) restore(ctx context.Context, l Launch, machine snapshots.Machine) (*VM, error) {
+func (e *Engine) restore(ctx context.Context, l Launch, machine snapshots.Platform) (*VM, error) {
 	identity, err := e.Identity(ctx)
 	if err != nil {
 		return nil, err
@@ -122,9 +122,9 @@ func (e *Engine) restore(ctx context.Context, l Launch, machine snapshots.Machin
 	} else if err := identity.CheckCPU(BootedOn(machine)); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrIncompatible, err)
 	}
-	attachment := snapshots.Attachment{Sandbox: l.Sandbox, Snapshot: l.Snapshot, Machine: machine, WriteOpens: identity.Emulated}
+	attachment := snapshots.Attachment{Sandbox: l.Sandbox, Snapshot: l.Snapshot, Platform: machine, WriteOpens: identity.Emulated}
 	if d := l.behind; d != nil {
-		attachment.Disk, attachment.Machine.Image, attachment.Machine.DiskMiB = d.disk, d.image, d.diskMiB
+		attachment.Disk, attachment.Platform.Image, attachment.Platform.DiskMiB = d.disk, d.image, d.diskMiB
 	}
 	attachment.Patchable = e.patchable(identity)
 	vm, err := e.load(ctx, l, attachment)
@@ -152,7 +152,7 @@ func (e *Engine) load(ctx context.Context, l Launch, a snapshots.Attachment) (*V
 		go func() { warmed <- e.store.Warm(ctx, vm.Name(), attached) }()
 		err := vm.restrict(l.Egress)
 		if err == nil {
-			err = then(vm.loadSnapshot(ctx, sizeOf(a.Machine), attached.Patch), atLoaded)
+			err = then(vm.loadSnapshot(ctx, sizeOf(a.Platform), attached.Patch), atLoaded)
 		}
 		// The store knows best what is wrong with a snapshot.
 		if err := <-warmed; err != nil {
@@ -210,7 +210,7 @@ func (vm *VM) probeKernel(ctx context.Context) error {
 }
 
 // Boot starts a kernel in an empty VM, which takes seconds, and returns it awake.
-func (e *Engine) Boot(ctx context.Context, description string, machine snapshots.Machine, kernel vmunit.Kernel) (*VM, error) {
+func (e *Engine) Boot(ctx context.Context, description string, machine snapshots.Platform, kernel vmunit.Kernel) (*VM, error) {
 	identity, err := e.Identity(ctx)
 	if err != nil {
 		return nil, err
@@ -218,7 +218,7 @@ func (e *Engine) Boot(ctx context.Context, description string, machine snapshots
 	machine.VMM, machine.VMMVersion, machine.CPU = identity.VMM, identity.Version, identity.CPU
 	machine.CPUFeatures, machine.CPUTemplate = uint64(identity.Features), identity.Template
 	kernel.Params = kernelParams()
-	return e.start(ctx, description, snapshots.Attachment{Machine: machine, WriteOpens: identity.Emulated}, func(ctx context.Context, vm *VM, _ snapshots.Attached) error {
+	return e.start(ctx, description, snapshots.Attachment{Platform: machine, WriteOpens: identity.Emulated}, func(ctx context.Context, vm *VM, _ snapshots.Attached) error {
 		err := vm.slot.Boot(ctx, sizeOf(machine), kernel)
 		if err == nil {
 			err = vm.ask(ctx, slowCall, vm.awaitBoot)
@@ -250,11 +250,11 @@ func (vm *VM) awaitBoot(ctx context.Context) error {
 }
 
 // BootedOn returns the host on which a snapshot's guest first ran.
-func BootedOn(m snapshots.Machine) vmunit.Identity {
+func BootedOn(m snapshots.Platform) vmunit.Identity {
 	return vmunit.Identity{VMM: m.VMM, Version: m.VMMVersion, CPU: m.CPU, Features: vmunit.Features(m.CPUFeatures), Template: m.CPUTemplate}
 }
 
-func sizeOf(m snapshots.Machine) vmunit.Size {
+func sizeOf(m snapshots.Platform) vmunit.Size {
 	return vmunit.Size{VCPUs: m.VCPUs, MemoryMiB: m.MemoryMiB}
 }
 
@@ -265,7 +265,7 @@ func (e *Engine) start(ctx context.Context, description string, a snapshots.Atta
 	defer e.starting.Release(1)
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
-	slot, err := e.pool.Claim(ctx, sizeOf(a.Machine), a.Machine.VMMVersion)
+	slot, err := e.pool.Claim(ctx, sizeOf(a.Platform), a.Platform.VMMVersion)
 	if err != nil {
 		return nil, err
 	}

@@ -31,8 +31,8 @@ type machine struct {
 	template  CPUTemplate
 }
 
-// Machine implements vmunit.Driver.
-func (d *Driver) Machine(e vmunit.Endpoint) vmunit.Machine {
+// VMM implements vmunit.Driver.
+func (d *Driver) VMM(e vmunit.Endpoint) vmunit.VMM {
 	m := &machine{conns: localrpc.Transport(e.Socket), transport: openapi.New("localhost", "/", []string{"http"}), template: d.Template}
 	m.transport.Transport = m.conns
 	m.api = operations.New(m.transport, strfmt.Default)

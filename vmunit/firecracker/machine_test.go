@@ -18,7 +18,7 @@ import (
 
 // record returns a machine whose requests go to a stand-in, which notes them with their keys sorted.
 // The bodies expected below are those that Firecracker 1.16.1 accepts in the conformance suite.
-func record(t *testing.T, fault string) (vmunit.Machine, *[]string) {
+func record(t *testing.T, fault string) (vmunit.VMM, *[]string) {
 	socket := filepath.Join(t.TempDir(), "s")
 	l, err := localrpc.Listen(socket)
 	if err != nil {
@@ -40,7 +40,7 @@ func record(t *testing.T, fault string) (vmunit.Machine, *[]string) {
 			_, _ = io.WriteString(w, `{"fault_message": "`+fault+`"}`)
 		}))
 	}()
-	return NewDriver("", "").Machine(vmunit.Endpoint{Socket: socket}), requests
+	return NewDriver("", "").VMM(vmunit.Endpoint{Socket: socket}), requests
 }
 
 func TestRequestBodies(t *testing.T) {

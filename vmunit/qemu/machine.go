@@ -21,8 +21,8 @@ type machine struct {
 	monitor *monitor // nil until needed, and after a failure, which may leave a reply half read
 }
 
-// Machine implements vmunit.Driver.
-func (*Driver) Machine(e vmunit.Endpoint) vmunit.Machine { return &machine{Endpoint: e} }
+// VMM implements vmunit.Driver.
+func (*Driver) VMM(e vmunit.Endpoint) vmunit.VMM { return &machine{Endpoint: e} }
 
 func (m *machine) Close() {
 	m.mu.Lock()

@@ -108,7 +108,7 @@ func (a *Archive) uploadOnce(ctx context.Context, id string) error {
 	if d.Snapshot.Layers, err = a.uploadFiles(ctx, layersFolder, exported.Layers, token); err != nil {
 		return err
 	}
-	machine := exported.Machine
+	machine := exported.Platform
 	for _, image := range []string{machine.Image, machine.Modules} {
 		if image == "" {
 			continue

@@ -1,0 +1,76 @@
+package cli
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+)
+
+func printJSON(value any) error {
+	out := json.NewEncoder(os.Stdout)
+	out.SetIndent("", "  ")
+	return out.Encode(value)
+}
+
+// plain keeps text from a guest or another user from steering the terminal.
+func plain(text string) string {
+	if strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
+		return strconv.Quote(text)
+	}
+	return text
+}
+
+func localTime(t time.Time) string { return t.Local().Format(time.DateTime) }
+
+func humanBytes[N int | int64 | uint64](n N) string {
+	if value := float64(n) / (1 << 20); value < 1024 {
+		return fmt.Sprintf("%.0f MiB", value)
+	}
+	return fmt.Sprintf("%.1f GiB", float64(n)/(1<<30))
+}
+
+// printTable takes the titles as one text, separated by commas.
+func printTable[Item any](w io.Writer, titles string, items []Item, row func(Item) []any) error {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, strings.ReplaceAll(titles, ",", "\t"))
+	for _, item := range items {
+		var cells []string
+		for _, cell := range row(item) {
+			cells = append(cells, plain(fmt.Sprint(cell)))
+		}
+		fmt.Fprintln(table, strings.Join(cells, "\t"))
+	}
+	return table.Flush()
+}
+
+// listFlags choose the form of a list.
+type listFlags struct{ json, quiet bool }
+
+func addListFlags(cmd *cobra.Command) *listFlags {
+	f := new(listFlags)
+	cmd.Flags().BoolVar(&f.json, "json", false, "print JSON")
+	cmd.Flags().BoolVarP(&f.quiet, "quiet", "q", false, "print only IDs")
+	cmd.MarkFlagsMutuallyExclusive("json", "quiet")
+	return f
+}
+
+// printList prints items as the flags ask. The first cell of a row is its ID.
+func printList[Item any](f *listFlags, titles string, items []Item, row func(Item) []any) error {
+	switch {
+	case f.json:
+		return printJSON(items)
+	case f.quiet:
+		for _, item := range items {
+			fmt.Println(row(item)[0])
+		}
+		return nil
+	}
+	return printTable(os.Stdout, titles, items, row)
+}

@@ -1,0 +1,71 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"agentenv/httpapi"
+	"agentenv/imagecache"
+	"agentenv/internal/auth"
+	"agentenv/internal/templates"
+)
+
+func pullQuery(name string, size templates.Size) string {
+	return "?" + url.Values{
+		"name": {name}, "cpus": {strconv.Itoa(size.VCPUs)}, "memory": {strconv.Itoa(size.MemoryMiB)}, "disk": {strconv.Itoa(size.DiskMiB)},
+	}.Encode()
+}
+
+func (c *client) importImage(ctx context.Context, image *imagecache.Local, name string, size templates.Size) error {
+	return c.do(ctx, http.MethodPost, httpapi.AdminImport+pullQuery(name, size), image.Stream())
+}
+
+func (c *client) pull(ctx context.Context, reference, name string, size templates.Size) error {
+	local, err := imagecache.OpenLocal(reference)
+	if err != nil {
+		return err
+	}
+	if local != nil && name == "" {
+		return errors.New("an image from files needs --name")
+	} else if local != nil {
+		return c.importImage(ctx, local, name, size)
+	}
+	remote, err := imagecache.NewRemote(ctx, reference)
+	if err != nil {
+		return err
+	}
+	return c.do(ctx, http.MethodPost, httpapi.AdminPull+pullQuery(name, size), remote)
+}
+
+func pullCommand(a *app) *cobra.Command {
+	var name string
+	var size templates.Size
+	cmd := &cobra.Command{
+		Use: "pull REF [--name NAME]", Short: "Make a template of an OCI image, or prepare one in a registry for use", Args: cobra.ExactArgs(1),
+		Long: "Make a template of an OCI image. REF is a registry reference, oci:DIR or docker-archive:FILE.\n" +
+			"Without --name it resolves the tag afresh, and does what the first create from that reference would.\n" +
+			"The login in the Docker configuration of whoever runs this is kept with the image, since its data is fetched as it is read.",
+		Example: "  agentenv pull python:3.13-slim --name python --memory 1024",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			title := "Preparing " + args[0]
+			if cmd.Flags().Changed("name") {
+				if _, err := templates.ParseName(auth.Root, name); err != nil {
+					return err
+				}
+				title = fmt.Sprintf("Making the template %s from %s", name, args[0])
+			}
+			return step(title, func() error { return a.admin().pull(cmd.Context(), args[0], name, size) })
+		},
+	}
+	cmd.Flags().StringVar(&name, "name", "", "the template's `name`, optionally with team/ and :tag; every team can use those of shared/")
+	cmd.Flags().IntVar(&size.VCPUs, "cpus", 0, "CPUs of each sandbox (default: the setting sandbox.cpus)")
+	cmd.Flags().IntVar(&size.MemoryMiB, "memory", 0, "memory in `MiB` (default: the setting sandbox.memory_mib)")
+	cmd.Flags().IntVar(&size.DiskMiB, "disk", 0, "writable disk in `MiB` (default: the setting sandbox.disk_mib)")
+	return cmd
+}

@@ -1,0 +1,205 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"agentenv/httpapi"
+	"agentenv/imagecache"
+	"agentenv/internal/auth"
+	"agentenv/internal/daemon"
+	"agentenv/internal/durable"
+	"agentenv/internal/guest/kernel"
+	"agentenv/internal/setup"
+	"agentenv/internal/templates"
+)
+
+func setupCommand(a *app) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "setup", Short: "Install the guest kernel, Firecracker and the base template", Args: cobra.NoArgs,
+		Long: "Install the guest kernel, Firecracker (on a host with KVM) and the base template, then test them by forking a VM.\n" +
+			"It uses the running server, or starts one for the purpose. Running it again updates the kernel and base; sandboxes keep theirs.",
+	}
+	from := cmd.Flags().String("from", "", "take the files from this `folder` and use no network")
+	download := cmd.Flags().String("download", "", "only fetch the files that are missing from this `folder`, for --from")
+	ifNeeded := cmd.Flags().Bool("if-needed", false, "after a setup that succeeded, only install a Firecracker release that is missing")
+	interpreter := cmd.Flags().Bool("code-interpreter", false, "also make the template "+templates.Interpreter+"; after a setup that succeeded, only that")
+	cmd.MarkFlagsMutuallyExclusive("from", "download")
+	cmd.MarkFlagsMutuallyExclusive("if-needed", "download")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		c, err := daemon.Choose(&a.settings)
+		if err != nil {
+			return err
+		}
+		todo := parts{firecracker: c.Firecracker != "" && a.settings.Firecracker.Binary == "", guest: true}
+		if (*ifNeeded || *interpreter && *download == "") && exists(a.settings.Data(setUpMark)) {
+			todo = parts{firecracker: todo.firecracker && !exists(c.Firecracker)}
+		}
+		switch todo.interpreter = *interpreter; {
+		case *download != "":
+			return a.download(cmd.Context(), *download, todo)
+		case todo == parts{}:
+			fmt.Println("agentenv is set up already.")
+			return nil
+		}
+		err = a.setUp(cmd.Context(), cmp.Or(*from, a.settings.Setup.Files), c, todo)
+		if err != nil {
+			daemon.Notify("STATUS=Failed: " + strings.Join(strings.Fields(err.Error()), " "))
+		}
+		return err
+	}
+	return cmd
+}
+
+// parts is what setup is to install: the pinned Firecracker, the kernel with the template base, and the code interpreter.
+type parts struct{ firecracker, guest, interpreter bool }
+
+// setUpMark is an empty file in the data folder of a host whose setup has passed its test.
+const setUpMark = "setup.done"
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+func (a *app) download(ctx context.Context, dir string, todo parts) error {
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return err
+	}
+	s := a.settings.Setup
+	debian := setup.Debian{Mirror: s.DebianMirror, SecurityMirror: s.DebianSecurityMirror, Proxy: setup.FindProxy(ctx, s.Proxy)}
+	if todo.firecracker {
+		if err := step("Fetching Firecracker "+setup.Firecracker.Version, func() error { return setup.Firecracker.Fetch(ctx, debian.Proxy, dir) }); err != nil {
+			return err
+		}
+	}
+	if todo.interpreter {
+		if err := step("Fetching Jupyter, pandas and Node from Debian", func() error { return debian.FetchInterpreter(ctx, dir) }); err != nil {
+			return err
+		}
+	}
+	if !todo.guest {
+		return nil
+	}
+	if err := step("Fetching the guest kernel from Debian", func() error { return debian.FetchKernel(ctx, dir) }); err != nil {
+		return err
+	}
+	if err := step("Fetching BusyBox from Debian", func() error { return debian.FetchShell(ctx, dir) }); err != nil {
+		return err
+	}
+	return step("Fetching the base system from Debian", func() error { return debian.FetchBase(ctx, dir) })
+}
+
+func (a *app) setUp(ctx context.Context, files string, c daemon.Choices, todo parts) (err error) {
+	if err := setup.FirstUnmet(slices.Concat(setup.ServerRequirements, setup.SetupRequirements)); err != nil {
+		return err
+	}
+	if !todo.firecracker { // before minutes of downloading
+		if _, _, err := c.Driver.Probe(ctx); err != nil {
+			return err
+		}
+	}
+	stop, err := a.ensureServer(ctx)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, stop()) }()
+	if files == "" {
+		// A failed run leaves these for the next to go on from.
+		files = a.settings.Data("downloads")
+		if err := a.download(ctx, files, todo); err != nil {
+			return err
+		}
+		defer func() {
+			if err == nil {
+				err = os.RemoveAll(files)
+			}
+		}()
+	}
+	if err := a.install(ctx, files, todo); err != nil {
+		return err
+	}
+	status, err := get[httpapi.Status](ctx, a.admin(), httpapi.AdminStatus)
+	if err != nil {
+		return err
+	}
+	if err := durable.WriteFile(a.settings.Data(setUpMark), nil, 0o600); err != nil {
+		return err
+	}
+	outcome := fmt.Sprintf("agentenv is set up, on %s.", describeVMM(status.VMM))
+	daemon.Notify("STATUS=" + outcome)
+	fmt.Println(outcome)
+	return nil
+}
+
+func (a *app) install(ctx context.Context, files string, todo parts) error {
+	for name, needed := range map[string]bool{
+		setup.KernelFile: todo.guest, setup.ShellFile: todo.guest, setup.BaseFile: todo.guest,
+		setup.FirecrackerFile: todo.firecracker, setup.InterpreterFile: todo.interpreter,
+	} {
+		if _, err := os.Stat(filepath.Join(files, name)); err != nil && needed {
+			return fmt.Errorf("%w; agentenv setup --download makes such a folder", err)
+		}
+	}
+	if todo.firecracker {
+		if err := step("Installing Firecracker", func() error {
+			if err := setup.Firecracker.Install(files, daemon.Shelf(&a.settings)); err != nil {
+				return err
+			}
+			return a.admin().do(ctx, http.MethodPost, httpapi.AdminVMM, nil)
+		}); err != nil {
+			return err
+		}
+	}
+	if todo.guest {
+		if err := a.installGuest(ctx, files); err != nil {
+			return err
+		}
+	}
+	if todo.interpreter {
+		if err := step("Making the template "+templates.Interpreter, func() error { return a.admin().makeInterpreter(ctx, files) }); err != nil {
+			return err
+		}
+	}
+	return step("Testing: pause, resume and fork", func() error { return selfTest(ctx, a.admin()) })
+}
+
+func (a *app) installGuest(ctx context.Context, files string) error {
+	if err := step("Preparing the guest kernel", func() error { return a.installKernel(ctx, files) }); err != nil {
+		return err
+	}
+	return step("Making the template "+templates.Base, func() error {
+		return a.admin().importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.BaseFile), "LANG=C.UTF-8"), auth.SharedTeam+"/"+templates.Base, templates.Size{})
+	})
+}
+
+func (a *app) installKernel(ctx context.Context, files string) error {
+	modules, err := os.CreateTemp("", "agentenv-modules-")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(modules.Name())
+	id, err := kernel.Prepare(ctx, filepath.Join(files, setup.KernelFile), filepath.Join(files, setup.ShellFile), a.settings.Data("kernels"), modules)
+	if err = errors.Join(err, modules.Close()); err != nil {
+		return err
+	}
+	return a.admin().do(ctx, http.MethodPost, httpapi.AdminKernel+"?id="+id, imagecache.RootTar(modules.Name()).Stream())
+}
+
+// ensureServer starts a server with only the admin socket, unless one is running, and returns how to stop what it started.
+func (a *app) ensureServer(ctx context.Context) (stop func() error, err error) {
+	if err := a.admin().do(ctx, http.MethodGet, httpapi.AdminAlive, nil); !errors.Is(err, errNoServer) {
+		return func() error { return nil }, err
+	}
+	return daemon.StartLocal(ctx, &a.settings)
+}
