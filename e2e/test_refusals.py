@@ -122,7 +122,7 @@ def test_requests_with_very_many_tags_leave_nothing_in_memory(server):
     before = server.call("admin", "/v1/heap", {})
     for n in range(count(10, 100)):
         for method, path in (("POST", "/v3/templates"), ("POST", "/templates/tags"), ("DELETE", "/templates/tags")):
-            name = f"tagged-{n}" if path == "/v3/templates" else "base"
+            name = f"tagged-{n}"
             reply = server.request(method, path, {"name": name, "target": name, "tags": tags})
             expect_error(reply, 400, "there are 60000, and one request can have 256")
     assert server.call("admin", "/v1/heap", {}) < before + 4 * MIB

@@ -5,9 +5,10 @@ import (
 
 	"agentenv/internal/auth"
 	"agentenv/internal/sandbox"
+	"agentenv/internal/service"
 )
 
-func only(allowed func(auth.Caller) bool, whom string, next handler) handler {
+func needs(allowed func(auth.Caller) bool, whom string, next handler) handler {
 	return func(w http.ResponseWriter, r *http.Request, name string) error {
 		if who := caller(r); !allowed(who) {
 			return refuse(http.StatusForbidden, "this takes %s, and yours is %s in the team %s", whom, who.Role, who.Team)
@@ -16,22 +17,23 @@ func only(allowed func(auth.Caller) bool, whom string, next handler) handler {
 	}
 }
 
-func needs(role auth.Role, next handler) handler {
-	return only(func(who auth.Caller) bool { return who.Is(role) }, "a key with the role "+string(role), next)
+func needsRole(role auth.Role, next handler) handler {
+	return needs(func(who auth.Caller) bool { return who.Is(role) }, "a key with the role "+string(role), next)
 }
 
-func forOperator(next handler) handler {
-	return only(auth.Caller.Operator, "an admin key of the team "+auth.DefaultTeam, next)
+func needsOperator(next handler) handler {
+	return needs(auth.Caller.Operator, "an admin key of the team "+auth.DefaultTeam, next)
 }
 
-func ofTheHost(next handler) handler {
-	return only(func(who auth.Caller) bool { return who.Team == auth.DefaultTeam }, "a key of the team "+auth.DefaultTeam, next)
+func needsDefaultTeam(next handler) handler {
+	return needs(func(who auth.Caller) bool { return who.Team == auth.DefaultTeam }, "a key of the team "+auth.DefaultTeam, next)
 }
 
-func (a *API) ofOwnSandbox(next handler) handler {
+// needsOwnSandbox answers for another team's sandbox as if it did not exist.
+func needsOwnSandbox(directory service.Directory, next handler) handler {
 	return func(w http.ResponseWriter, r *http.Request, id string) error {
-		if team := a.directory.TeamOf(id); team == "" || !caller(r).Owns(team) {
-			return sandbox.NoSandbox(id)
+		if s, _ := directory.Get(id); s.Team == "" || !caller(r).Owns(s.Team) {
+			return sandbox.NotFound(id)
 		}
 		return next(w, r, id)
 	}

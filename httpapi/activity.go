@@ -29,7 +29,7 @@ type metric struct {
 	guest.Sample
 }
 
-func (a *API) metrics(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) metrics(w http.ResponseWriter, r *http.Request, id string) error {
 	from, err := number(r, "start", 0)
 	if err != nil {
 		return err
@@ -38,7 +38,7 @@ func (a *API) metrics(w http.ResponseWriter, r *http.Request, id string) error {
 	if err != nil {
 		return err
 	}
-	samples, err := a.Sandboxes.Metrics(r.Context(), id, from, to)
+	samples, err := h.Manager.Registry.Metrics(r.Context(), id, from, to)
 	if err != nil {
 		return err
 	}
@@ -60,7 +60,7 @@ type logLine struct {
 	Line      string    `json:"line"`
 }
 
-func (a *API) logs(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) logs(w http.ResponseWriter, r *http.Request, id string) error {
 	start, err := number(r, "start", 0)
 	if err != nil {
 		return err
@@ -69,7 +69,7 @@ func (a *API) logs(w http.ResponseWriter, r *http.Request, id string) error {
 	if err != nil {
 		return err
 	}
-	lines, err := a.Sandboxes.Log(r.Context(), id)
+	lines, err := h.Manager.Registry.Log(r.Context(), id)
 	if err != nil {
 		return err
 	}

@@ -51,10 +51,13 @@ type Status struct {
 	Store   snapshots.Stats `json:"store"`
 }
 
-func (a *API) adminRoutes() []route {
+// adminRoutes are the operator's routes on this host.
+type adminRoutes struct{ *Config }
+
+func (h adminRoutes) routes() []route {
 	return []route{
 		{http.MethodGet, AdminStatus, func(w http.ResponseWriter, r *http.Request, _ string) error {
-			status, err := a.Status(r.Context())
+			status, err := h.Host.Status(r.Context())
 			if err != nil {
 				return err
 			}
@@ -62,16 +65,16 @@ func (a *API) adminRoutes() []route {
 		}},
 		{http.MethodPost, AdminKernel, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			defer drain(r)
-			return noContent(w, a.Launcher.InstallKernel(r.Context(), r.URL.Query().Get("id"), r.Body))
+			return noContent(w, h.Kernels.Install(r.Context(), r.URL.Query().Get("id"), r.Body))
 		}},
-		{http.MethodPost, AdminPull, a.pullRemote},
-		{http.MethodPost, AdminImport, a.pullLocal},
-		{http.MethodGet, AdminCache, a.cacheUsage},
-		{http.MethodDelete, AdminCache, a.clearCache},
-		{http.MethodPost, AdminPins, a.pin},
-		{http.MethodDelete, AdminPins, a.unpin},
+		{http.MethodPost, AdminPull, h.pullRemote},
+		{http.MethodPost, AdminImport, h.pullLocal},
+		{http.MethodGet, AdminCache, h.cacheUsage},
+		{http.MethodDelete, AdminCache, h.clearCache},
+		{http.MethodPost, AdminPins, h.pin},
+		{http.MethodDelete, AdminPins, h.unpin},
 		{http.MethodGet, AdminRecords, func(w http.ResponseWriter, _ *http.Request, _ string) error {
-			if _, err := a.Records.WriteTo(w); err != nil {
+			if _, err := h.Records.WriteTo(w); err != nil {
 				panic(http.ErrAbortHandler) // so that a part is not taken for the whole
 			}
 			return nil
@@ -81,10 +84,10 @@ func (a *API) adminRoutes() []route {
 			if err != nil {
 				return err
 			}
-			return noContent(w, a.Templates.Forget(r.Context(), damaged))
+			return noContent(w, h.Templates.Repair(r.Context(), damaged))
 		}},
 		{http.MethodGet, AdminSnapshot, func(w http.ResponseWriter, r *http.Request, _ string) error {
-			snapshot, err := a.Templates.SnapshotOf(r.Context(), caller(r), r.URL.Query().Get("template"))
+			snapshot, err := h.Templates.SnapshotOf(r.Context(), caller(r), r.URL.Query().Get("template"))
 			if err != nil {
 				return err
 			}
@@ -93,27 +96,36 @@ func (a *API) adminRoutes() []route {
 		{http.MethodPut, AdminPools, func(w http.ResponseWriter, r *http.Request, _ string) error {
 			sizes, err := readJSON[map[string]int](w, r)
 			if err == nil {
-				a.Templates.SetPools(sizes)
+				h.Pools.SetSizes(sizes)
 			}
 			return noContent(w, err)
 		}},
 		{http.MethodPost, AdminVMM, func(w http.ResponseWriter, r *http.Request, _ string) error {
-			return noContent(w, a.Launcher.ProbeAgain(r.Context()))
+			return noContent(w, h.Host.ProbeVMM(r.Context()))
 		}},
 		{http.MethodPost, AdminInterrupt, func(w http.ResponseWriter, r *http.Request, _ string) error {
-			return noContent(w, a.Sandboxes.Interrupt(r.Context()))
+			return noContent(w, h.Bulk.Interrupt(r.Context()))
 		}},
 		{http.MethodDelete, AdminInterrupt, func(w http.ResponseWriter, r *http.Request, _ string) error {
-			return noContent(w, a.Sandboxes.ResumeInterrupted(r.Context()))
+			return noContent(w, h.Bulk.ResumeInterrupted(r.Context()))
 		}},
 		{http.MethodGet, AdminAlive, func(w http.ResponseWriter, _ *http.Request, _ string) error {
-			summary, err := a.Alive()
+			summary, err := h.Host.Alive()
 			if err != nil {
 				return err
 			}
 			return writeJSON(w, http.StatusOK, summary)
 		}},
 	}
+}
+
+func (h adminRoutes) metrics(w http.ResponseWriter, r *http.Request, _ string) error {
+	h.Host.Metrics().ServeHTTP(w, r)
+	return nil
+}
+
+func (h adminRoutes) collect(w http.ResponseWriter, r *http.Request, _ string) error {
+	return noContent(w, h.Collect(r.Context()))
 }
 
 // drain lets an uploader finish, since one that is cut off reports its failed write instead of our answer.

@@ -10,8 +10,15 @@ import (
 	"github.com/google/go-containerregistry/pkg/authn"
 
 	"agentenv/imagecache"
+	"agentenv/internal/build"
 	"agentenv/internal/templates"
 )
+
+// buildRoutes are the routes that build and tag templates.
+type buildRoutes struct {
+	builder *build.Builder
+	catalog *templates.Catalog
+}
 
 // Reserved is the answer to the first call of a build.
 type Reserved struct {
@@ -34,7 +41,7 @@ type reserveRequest struct {
 	MinFreeDiskMB int  `json:"minFreeDiskMb"`
 }
 
-func (a *API) reserveBuild(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h buildRoutes) reserve(w http.ResponseWriter, r *http.Request, _ string) error {
 	req, err := readJSON[reserveRequest](w, r)
 	if err != nil {
 		return err
@@ -48,23 +55,23 @@ func (a *API) reserveBuild(w http.ResponseWriter, r *http.Request, _ string) err
 	case req.MinFreeDiskMB < 0 || req.MinFreeDiskMB > 900<<10:
 		return badRequest("minFreeDiskMb must be from 0 to %d", 900<<10)
 	}
-	job, err := a.Templates.Builder.Reserve(caller(r), cmp.Or(req.Name, req.Alias), req.Tags, size, req.MinFreeDiskMB)
+	job, err := h.builder.Reserve(caller(r), cmp.Or(req.Name, req.Alias), req.Tags, size, req.MinFreeDiskMB)
 	if err != nil {
 		return err
 	}
-	made(r, job.Team+"/"+job.Name+":"+job.ID)
+	noteCreated(r, job.Team+"/"+job.Name+":"+job.ID)
 	return writeJSON(w, http.StatusAccepted, Reserved{job.TemplateID, job.ID, []string{job.Team + "/" + job.Name}, []string{job.Name}, job.Tags, false})
 }
 
 // BuildRequest is a recipe as the SDKs send it.
 type BuildRequest struct {
-	FromImage    string           `json:"fromImage,omitempty"`
-	FromTemplate string           `json:"fromTemplate,omitempty"`
-	Registry     *registryLogin   `json:"fromImageRegistry,omitempty"`
-	Steps        []templates.Step `json:"steps"`
-	StartCmd     string           `json:"startCmd,omitempty"`
-	ReadyCmd     string           `json:"readyCmd,omitempty"`
-	Force        bool             `json:"force"`
+	FromImage    string         `json:"fromImage,omitempty"`
+	FromTemplate string         `json:"fromTemplate,omitempty"`
+	Registry     *registryLogin `json:"fromImageRegistry,omitempty"`
+	Steps        []build.Step   `json:"steps"`
+	StartCmd     string         `json:"startCmd,omitempty"`
+	ReadyCmd     string         `json:"readyCmd,omitempty"`
+	Force        bool           `json:"force"`
 }
 
 type registryLogin struct {
@@ -88,18 +95,18 @@ func (l *registryLogin) auth() (*authn.AuthConfig, error) {
 	return nil, badRequest("fromImageRegistry must be of the type registry, or of gcp with a service account's JSON")
 }
 
-func (a *API) startBuild(w http.ResponseWriter, r *http.Request, templateID string) error {
+func (h buildRoutes) start(w http.ResponseWriter, r *http.Request, templateID string) error {
 	req, err := readJSON[BuildRequest](w, r)
 	if err != nil {
 		return err
 	}
-	recipe := templates.Recipe{Template: req.FromTemplate, Steps: req.Steps, Start: req.StartCmd, Ready: req.ReadyCmd, Force: req.Force}
+	recipe := build.Recipe{Template: req.FromTemplate, Steps: req.Steps, Start: req.StartCmd, Ready: req.ReadyCmd, Force: req.Force}
 	if req.FromImage != "" {
 		recipe.Image = &imagecache.Remote{Reference: req.FromImage}
 		recipe.Image.Auth, err = req.Registry.auth()
 	}
 	if err == nil {
-		err = a.Templates.Builder.Start(caller(r), templateID, r.PathValue("buildID"), recipe)
+		err = h.builder.Start(caller(r), templateID, r.PathValue("buildID"), recipe)
 	}
 	if err == nil {
 		w.WriteHeader(http.StatusAccepted)
@@ -109,12 +116,12 @@ func (a *API) startBuild(w http.ResponseWriter, r *http.Request, templateID stri
 
 // BuildStatus is a build's state with a page of its log.
 type BuildStatus struct {
-	TemplateID string               `json:"templateID"`
-	BuildID    string               `json:"buildID"`
-	Status     string               `json:"status"`
-	Logs       []string             `json:"logs"`
-	LogEntries []templates.LogEntry `json:"logEntries"`
-	Reason     *buildFailure        `json:"reason,omitempty"`
+	TemplateID string           `json:"templateID"`
+	BuildID    string           `json:"buildID"`
+	Status     string           `json:"status"`
+	Logs       []string         `json:"logs"`
+	LogEntries []build.LogEntry `json:"logEntries"`
+	Reason     *buildFailure    `json:"reason,omitempty"`
 }
 
 type buildFailure struct {
@@ -122,7 +129,7 @@ type buildFailure struct {
 	Step    string `json:"step,omitempty"`
 }
 
-func (a *API) buildStatus(w http.ResponseWriter, r *http.Request, templateID string) error {
+func (h buildRoutes) status(w http.ResponseWriter, r *http.Request, templateID string) error {
 	query := r.URL.Query()
 	offset, badOffset := strconv.ParseUint(cmp.Or(query.Get("logsOffset"), "0"), 10, 31)
 	limit, badLimit := strconv.ParseUint(cmp.Or(query.Get("limit"), "100"), 10, 31)
@@ -132,18 +139,18 @@ func (a *API) buildStatus(w http.ResponseWriter, r *http.Request, templateID str
 	if level := strings.ToLower(query.Get("level")); level != "" && level != "debug" && level != "info" {
 		return unsupported("filtering a build's log by level")
 	}
-	job, entries, err := a.Templates.Builder.Status(caller(r), templateID, r.PathValue("buildID"), int(offset), int(min(limit, 1000)))
+	job, entries, err := h.builder.Jobs.Status(caller(r), templateID, r.PathValue("buildID"), int(offset), int(min(limit, 1000)))
 	if err != nil {
 		return err
 	}
 	status := BuildStatus{TemplateID: job.TemplateID, BuildID: job.ID, Status: job.Status, Logs: []string{}, LogEntries: entries}
-	if job.Status == templates.Failed {
+	if job.Status == build.Failed {
 		status.Reason = &buildFailure{job.Reason, job.Step}
 	}
 	return writeJSON(w, http.StatusOK, status)
 }
 
-func (a *API) assignTags(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h buildRoutes) assignTags(w http.ResponseWriter, r *http.Request, _ string) error {
 	req, err := readJSON[struct {
 		Target string   `json:"target"`
 		Tags   []string `json:"tags"`
@@ -153,15 +160,15 @@ func (a *API) assignTags(w http.ResponseWriter, r *http.Request, _ string) error
 	} else if len(req.Tags) == 0 {
 		return badRequest("tags must have at least one")
 	}
-	build, tags, err := a.Templates.Tag(caller(r), req.Target, req.Tags)
+	tagged, tags, err := h.catalog.Tag(caller(r), req.Target, req.Tags)
 	if err != nil {
 		return err
 	}
-	made(r, build.ID)
-	return writeJSON(w, http.StatusCreated, map[string]any{"buildID": build.ID, "tags": tags})
+	noteCreated(r, tagged.ID)
+	return writeJSON(w, http.StatusCreated, map[string]any{"buildID": tagged.ID, "tags": tags})
 }
 
-func (a *API) removeTags(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h buildRoutes) removeTags(w http.ResponseWriter, r *http.Request, _ string) error {
 	req, err := readJSON[struct {
 		Name string   `json:"name"`
 		Tags []string `json:"tags"`
@@ -169,5 +176,5 @@ func (a *API) removeTags(w http.ResponseWriter, r *http.Request, _ string) error
 	if err != nil {
 		return err
 	}
-	return noContent(w, a.Templates.Untag(caller(r), req.Name, req.Tags))
+	return noContent(w, h.catalog.Untag(caller(r), req.Name, req.Tags))
 }

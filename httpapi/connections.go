@@ -10,130 +10,133 @@ import (
 )
 
 const (
-	// maxStrangers bounds the connections that have shown no key or token. Each can hold a header's worth of memory.
-	maxStrangers = 2048
-	// strangerGrace is how long one is safe from being closed for a newer one.
-	strangerGrace = time.Second
+	// maxAnonymous bounds the connections that have shown no key or token. Each can hold a header's worth of memory.
+	maxAnonymous = 2048
+	// anonymousGrace is how long one is safe from being closed for a newer one.
+	anonymousGrace = time.Second
 )
 
-// Door bounds the connections of the public listeners. To make room it closes those that have been waiting longest, strangers first,
+// ConnLimiter bounds the connections of the public listeners. To make room it closes those that have been waiting longest, anonymous ones first,
 // and never one on which a request has been let in and is under way.
-type Door struct {
+type ConnLimiter struct {
 	Max int
 
 	mu              sync.Mutex
 	open            int
-	strangers, idle list.List // of *visitor, the oldest first
+	anonymous, idle list.List // of *limitedConn, the oldest first
 }
 
-type visitor struct {
+type limitedConn struct {
 	*net.TCPConn
-	door *Door
-	// These are guarded by door.mu.
-	queue          *list.List
-	place          *list.Element
-	since          time.Time
-	requests       int
-	proven, closed bool
+	limiter *ConnLimiter
+	// These are limitedListener by limiter.mu.
+	queue                 *list.List
+	place                 *list.Element
+	since                 time.Time
+	requests              int
+	authenticated, closed bool
 }
 
-// Guard returns a listener whose connections count, if they are TCP.
-func (d *Door) Guard(l net.Listener) net.Listener { return guarded{l, d} }
+// Limit returns a listener whose connections count, if they are TCP.
+func (l *ConnLimiter) Limit(inner net.Listener) net.Listener { return limitedListener{inner, l} }
 
-type guarded struct {
+type limitedListener struct {
 	net.Listener
-	door *Door
+	limiter *ConnLimiter
 }
 
-func (g guarded) Accept() (net.Conn, error) {
+func (g limitedListener) Accept() (net.Conn, error) {
 	for {
 		conn, err := g.Listener.Accept()
 		tcp, isTCP := conn.(*net.TCPConn)
 		if !isTCP {
 			return conn, err
 		}
-		if v := g.door.admit(tcp); v != nil {
-			return v, nil
+		if c := g.limiter.admit(tcp); c != nil {
+			return c, nil
 		}
 		_ = conn.Close()
 	}
 }
 
 // admit returns nil if every connection is busy.
-func (d *Door) admit(conn *net.TCPConn) *visitor {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for d.strangers.Len() >= maxStrangers || d.open >= d.Max {
-		oldest := d.strangers.Front()
-		if oldest == nil || d.strangers.Len() < maxStrangers && d.idle.Len() > 0 && time.Since(oldest.Value.(*visitor).since) < strangerGrace {
-			oldest = d.idle.Front()
+func (l *ConnLimiter) admit(conn *net.TCPConn) *limitedConn {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for l.anonymous.Len() >= maxAnonymous || l.open >= l.Max {
+		oldest := l.anonymous.Front()
+		if oldest == nil || l.anonymous.Len() < maxAnonymous && l.idle.Len() > 0 && time.Since(oldest.Value.(*limitedConn).since) < anonymousGrace {
+			oldest = l.idle.Front()
 		}
 		if oldest == nil {
 			return nil
 		}
-		if v := oldest.Value.(*visitor); v.proven || time.Since(v.since) >= strangerGrace {
-			_ = v.closeLocked()
+		if c := oldest.Value.(*limitedConn); c.authenticated || time.Since(c.since) >= anonymousGrace {
+			_ = c.closeLocked()
 			continue
 		}
 		// Meanwhile the kernel queues the rest.
-		d.mu.Unlock()
-		time.Sleep(strangerGrace / 100)
-		d.mu.Lock()
+		l.mu.Unlock()
+		time.Sleep(anonymousGrace / 100)
+		l.mu.Lock()
 	}
-	v := &visitor{TCPConn: conn, door: d}
-	d.open++
-	v.requeueLocked()
-	return v
+	c := &limitedConn{TCPConn: conn, limiter: l}
+	l.open++
+	c.requeueLocked()
+	return c
 }
 
-func (v *visitor) requeueLocked() {
-	if v.queue != nil {
-		v.queue.Remove(v.place)
+func (c *limitedConn) requeueLocked() {
+	if c.queue != nil {
+		c.queue.Remove(c.place)
 	}
-	if v.queue = nil; v.closed || v.requests > 0 {
+	c.queue = nil
+	if c.closed || c.requests > 0 {
 		return
 	}
-	if v.queue = &v.door.strangers; v.proven {
-		v.queue = &v.door.idle
+	c.queue = &c.limiter.anonymous
+	if c.authenticated {
+		c.queue = &c.limiter.idle
 	}
-	v.place, v.since = v.queue.PushBack(v), time.Now()
+	c.place, c.since = c.queue.PushBack(c), time.Now()
 }
 
-func (v *visitor) closeLocked() error {
-	if !v.closed {
-		v.closed, v.door.open = true, v.door.open-1
-		v.requeueLocked()
+func (c *limitedConn) closeLocked() error {
+	if !c.closed {
+		c.closed = true
+		c.limiter.open--
+		c.requeueLocked()
 	}
-	return v.TCPConn.Close()
+	return c.TCPConn.Close()
 }
 
-func (v *visitor) Close() error {
-	v.door.mu.Lock()
-	defer v.door.mu.Unlock()
-	return v.closeLocked()
+func (c *limitedConn) Close() error {
+	c.limiter.mu.Lock()
+	defer c.limiter.mu.Unlock()
+	return c.closeLocked()
 }
 
-type visitorKey struct{}
+type connKey struct{}
 
 // WithConnection is for http.Server's ConnContext.
 func WithConnection(ctx context.Context, conn net.Conn) context.Context {
 	if secure, ok := conn.(*tls.Conn); ok {
 		conn = secure.NetConn()
 	}
-	return context.WithValue(ctx, visitorKey{}, conn)
+	return context.WithValue(ctx, connKey{}, conn)
 }
 
-// keepOpen protects a request's connection until done is called. proven says that the request has shown a secret.
-func keepOpen(ctx context.Context, proven bool) (done func()) {
-	v, ok := ctx.Value(visitorKey{}).(*visitor)
+// keepOpen protects a request's connection until done is called. authenticated says that the request has shown a secret.
+func keepOpen(ctx context.Context, authenticated bool) (done func()) {
+	c, ok := ctx.Value(connKey{}).(*limitedConn)
 	if !ok {
 		return func() {}
 	}
 	count := func(n int) {
-		v.door.mu.Lock()
-		defer v.door.mu.Unlock()
-		v.requests, v.proven = v.requests+n, v.proven || proven
-		v.requeueLocked()
+		c.limiter.mu.Lock()
+		defer c.limiter.mu.Unlock()
+		c.requests, c.authenticated = c.requests+n, c.authenticated || authenticated
+		c.requeueLocked()
 	}
 	count(1)
 	return func() { count(-1) }

@@ -3,157 +3,19 @@ package httpapi
 import (
 	"cmp"
 	"context"
-	"encoding/json"
-	"maps"
 	"net/http"
-	"strconv"
-	"strings"
 	"time"
 
 	"agentenv/internal/auth"
+	"agentenv/internal/cluster"
 	"agentenv/internal/sandbox"
-	"agentenv/internal/templates"
+	"agentenv/internal/service"
 )
 
-const (
-	v1Timeout = 15 * time.Second
-	v2Timeout = 300 * time.Second
+// createRoutes are the routes that make sandboxes.
+type createRoutes struct{ *Config }
 
-	maxMetadataBytes = 64 << 10
-	// Linux starts no program with a longer variable, or with much more in all.
-	maxVariableBytes = 128<<10 - 2
-	maxEnvBytes      = 512 << 10
-)
-
-// sizes is a request's wish for CPUs and memory.
-type sizes struct {
-	CPUCount *int `json:"cpuCount"`
-	MemoryMB *int `json:"memoryMB"`
-}
-
-// check accepts only the sizes that the sandbox has anyway.
-func (z sizes) check(shape sandbox.Shape) error {
-	if z.CPUCount != nil && *z.CPUCount != shape.VCPUs || z.MemoryMB != nil && *z.MemoryMB != shape.MemoryMiB {
-		return badRequest("agentenv does not support resizing on resume yet: the size is fixed at %d CPUs and %d MiB", shape.VCPUs, shape.MemoryMiB)
-	}
-	return nil
-}
-
-type createRequest struct {
-	TemplateID string            `json:"templateID"`
-	Timeout    *int64            `json:"timeout"`
-	Metadata   map[string]string `json:"metadata"`
-	EnvVars    map[string]string `json:"envVars"`
-	sizes
-	DiskSizeMB      *int  `json:"diskSizeMB"`
-	AutoPause       bool  `json:"autoPause"`
-	AutoPauseMemory *bool `json:"autoPauseMemory"`
-	AutoResume      struct {
-		Enabled bool `json:"enabled"`
-	} `json:"autoResume"`
-	retention
-	AllowInternetAccess *bool           `json:"allow_internet_access"`
-	Network             networkOptions  `json:"network"`
-	VolumeMounts        json.RawMessage `json:"volumeMounts"`
-	MCP                 json.RawMessage `json:"mcp"`
-	IAM                 json.RawMessage `json:"iam"`
-}
-
-// size returns what the request asks for. The keys in its metadata are for the SDKs that have no such options.
-func (req *createRequest) size() (size templates.Size, err error) {
-	for _, part := range []struct {
-		field, key string
-		given      *int
-		into       *int
-	}{
-		{"cpuCount", "agentenv.cpus", req.CPUCount, &size.VCPUs},
-		{"memoryMB", "agentenv.memory_mib", req.MemoryMB, &size.MemoryMiB},
-		{"diskSizeMB", "agentenv.disk_mib", req.DiskSizeMB, &size.DiskMiB},
-	} {
-		text, inMetadata := req.Metadata[part.key]
-		if *part.into, err = strconv.Atoi(text); inMetadata && (err != nil || *part.into <= 0) {
-			return size, badRequest("the metadata %s must be a whole number above 0, not %.40q", part.key, text)
-		}
-		if part.given == nil {
-			continue
-		}
-		if *part.given <= 0 || inMetadata && *part.given != *part.into {
-			return size, badRequest("%s must be above 0, and agree with the metadata %s if that is given", part.field, part.key)
-		}
-		*part.into = *part.given
-	}
-	return size, nil
-}
-
-func isFalse(option *bool) bool { return option != nil && !*option }
-
-func (req *createRequest) check() error {
-	if req.TemplateID == "" {
-		return badRequest("templateID is required")
-	}
-	for _, option := range []struct {
-		name  string
-		asked bool
-	}{
-		{"volumeMounts", given(req.VolumeMounts)},
-		{"mcp", req.MCP != nil && string(req.MCP) != "null"},
-		{"iam", given(req.IAM)},
-	} {
-		if option.asked {
-			return unsupported(option.name)
-		}
-	}
-	if isFalse(req.AutoPauseMemory) && (!req.AutoPause || req.AutoResume.Enabled) {
-		return badRequest("autoPauseMemory: false needs autoPause, and rules out autoResume, since traffic cannot wake processes that are gone")
-	}
-	if err := req.Network.refuseAllBut("allowPublicTraffic", "exposeLocalhostPorts", "maskRequestHost", "httpsPorts", "allowOut", "denyOut", "dnsServers"); err != nil {
-		return err
-	}
-	if size := textSize(req.Metadata); size > maxMetadataBytes {
-		return badRequest("metadata has %d bytes, and the limit is %d", size, maxMetadataBytes)
-	}
-	return checkEnv(req.EnvVars)
-}
-
-func textSize(pairs map[string]string) (size int) {
-	for key, value := range pairs {
-		size += len(key) + len(value)
-	}
-	return size
-}
-
-func checkEnv(env map[string]string) error {
-	for name, value := range env {
-		switch {
-		case name == "" || strings.ContainsAny(name, "=\x00") || strings.Contains(value, "\x00"):
-			return badRequest("envVars: %.64q cannot be set: a name must not be empty or contain '=', and neither it nor a value a NUL", name)
-		case len(name)+len(value) > maxVariableBytes:
-			return badRequest("envVars: %.64q has more than %d bytes", name, maxVariableBytes)
-		}
-	}
-	if size := textSize(env); size > maxEnvBytes {
-		return badRequest("envVars has %d bytes, and the limit is %d", size, maxEnvBytes)
-	}
-	return nil
-}
-
-// timeout checks the lifetime that a request asks for.
-func (a *API) timeout(r *http.Request, seconds *int64, fallback time.Duration) (time.Duration, error) {
-	longest := min(a.MaxTimeout, cmp.Or(a.Teams.Quota(caller(r).Team).Lifetime(), a.MaxTimeout))
-	if seconds == nil {
-		return min(fallback, longest), nil
-	}
-	return timeoutWithin(*seconds, longest)
-}
-
-func timeoutWithin(seconds int64, longest time.Duration) (time.Duration, error) {
-	if limit := int64(longest.Seconds()); seconds <= 0 || seconds > limit {
-		return 0, badRequest("timeout must be from 1 to %d seconds, not %d", limit, seconds)
-	}
-	return time.Duration(seconds) * time.Second, nil
-}
-
-func (a *API) create(defaultTimeout time.Duration) handler {
+func (h createRoutes) create(defaultTimeout time.Duration) handler {
 	return func(w http.ResponseWriter, r *http.Request, _ string) error {
 		req, err := readJSON[createRequest](w, r)
 		if err != nil {
@@ -162,76 +24,81 @@ func (a *API) create(defaultTimeout time.Duration) handler {
 		if err := req.check(); err != nil {
 			return err
 		}
-		timeout, err := a.timeout(r, req.Timeout, defaultTimeout)
+		timeout, err := h.timeout(r, req.Timeout, defaultTimeout)
 		if err != nil {
 			return err
 		}
 		var answer Connection
 		if key := r.Header.Get("Idempotency-Key"); key != "" {
-			answer, err = a.createOnce(r.Context(), key, &req, timeout)
+			answer, err = h.createOnce(r.Context(), key, &req, timeout)
 		} else {
-			answer, err = a.start(r.Context(), &req, timeout, "")
+			answer, err = h.start(r.Context(), &req, timeout, "")
 		}
 		if err != nil {
 			return err
 		}
-		made(r, answer.SandboxID)
+		noteCreated(r, answer.SandboxID)
 		return writeJSON(w, http.StatusCreated, answer)
 	}
 }
 
-func (a *API) createOnce(ctx context.Context, key string, req *createRequest, timeout time.Duration) (Connection, error) {
+func (h createRoutes) createOnce(ctx context.Context, key string, req *createRequest, timeout time.Duration) (Connection, error) {
 	if !validIdempotencyKey.MatchString(key) {
 		return Connection{}, badRequest("Idempotency-Key must be 1 to 255 lower-case letters, digits and hyphens")
 	}
-	key = visitOf(ctx).who.Team + "/" + key
+	key = infoOf(ctx).who.Team + "/" + key
 	request := fingerprint(key, req)
-	return a.Replays.once(key, request, func() (Connection, error) {
+	return h.Replays.once(key, request, func() (Connection, error) {
 		// The server may have died between making the sandbox and storing the answer.
 		// In a cluster, the key may also have fallen to another node before.
 		var taken bool
-		for s := range a.directory.Select(sandbox.Query{RequestKey: key}) {
+		for s := range h.Directory.Select(sandbox.Query{RequestKey: key}) {
 			if s.Request == request {
 				return connection(*s), nil
 			}
 			taken = taken || time.Since(s.StartedAt) < replayLife
 		}
-		if taken && a.Cluster != nil {
+		if taken && h.Cluster != nil {
 			return Connection{}, errOtherRequest
 		}
 		// A client that leaves can come back for this one, so it is not killed.
-		return a.start(context.WithoutCancel(ctx), req, timeout, request)
+		return h.start(context.WithoutCancel(ctx), req, timeout, request)
 	})
 }
 
-func (a *API) startHere(ctx context.Context, who auth.Caller, req *createRequest, timeout time.Duration, request string) (Connection, error) {
+// start creates a sandbox on the node that suits it best. request identifies a create that has an Idempotency-Key.
+func (h createRoutes) start(ctx context.Context, req *createRequest, timeout time.Duration, request string) (answer Connection, err error) {
+	who := infoOf(ctx).who
+	if h.Cluster == nil {
+		return h.startHere(ctx, who, req, timeout, request)
+	}
+	size, err := req.size()
+	if err := cmp.Or(err, req.apply(new(sandbox.Spec))); err != nil {
+		return answer, err
+	}
+	err = h.Cluster.Router.Create(ctx, who, req.TemplateID, size, service.Request{
+		Here: func(ctx context.Context) (err error) {
+			answer, err = h.startHere(ctx, who, req, timeout, request)
+			return err
+		},
+		There: func(to cluster.Peer) error {
+			return h.Cluster.Peers.Call(ctx, to, cluster.CallCreate, peerCreate{who, *req, timeout, request}, &answer)
+		},
+	})
+	return answer, err
+}
+
+func (h createRoutes) startHere(ctx context.Context, who auth.Caller, req *createRequest, timeout time.Duration, request string) (Connection, error) {
 	size, err := req.size()
 	if err != nil {
 		return Connection{}, err
 	}
-	s, err := a.Templates.Create(ctx, who, req.TemplateID, size, timeout, func(spec *sandbox.Spec) error {
-		if spec.Request = request; req.AutoResume.Enabled {
-			spec.AutoResume = min(max(timeout, v2Timeout), a.MaxTimeout)
+	s, err := h.Sandboxes.Create(ctx, who, req.TemplateID, size, timeout, func(spec *sandbox.Spec) error {
+		spec.Request = request
+		if req.AutoResume.Enabled {
+			spec.AutoResume = min(max(timeout, v2Timeout), h.MaxTimeout)
 		}
 		return req.apply(spec)
 	})
 	return connection(s), err
-}
-
-func (req *createRequest) apply(spec *sandbox.Spec) (err error) {
-	if spec.Ingress, err = req.Network.ingress(); err != nil {
-		return err
-	}
-	if spec.Egress, err = req.Network.egress(req.AllowInternetAccess); err != nil {
-		return err
-	}
-	spec.Metadata, spec.AutoPause, spec.AutoPauseDiskOnly = req.Metadata, req.AutoPause, isFalse(req.AutoPauseMemory)
-	if spec.Retention, err = req.duration(); err != nil {
-		return err
-	}
-	if spec.Env == nil {
-		spec.Env = map[string]string{}
-	}
-	maps.Copy(spec.Env, req.EnvVars)
-	return checkEnv(spec.Env) // again, with those of a snapshot
 }

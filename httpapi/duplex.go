@@ -13,8 +13,8 @@ type duplex struct {
 	ended atomic.Bool
 }
 
-// overlap replaces the body of r.
-func overlap(w http.ResponseWriter, r *http.Request) *duplex {
+// newDuplex replaces the body of r.
+func newDuplex(w http.ResponseWriter, r *http.Request) *duplex {
 	d := &duplex{ReadCloser: r.Body, w: w}
 	if r.ContentLength == 0 || r.ProtoMajor > 1 {
 		d.ended.Store(true)
@@ -33,9 +33,9 @@ func (d *duplex) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// answering must come before the answer. If a body ends after its handler has returned, net/http reads the connection
+// beforeAnswer must come before the answer. If a body ends after its handler has returned, net/http reads the connection
 // twice at once and panics, so a connection on which that could happen is not used again.
-func (d *duplex) answering(status int) {
+func (d *duplex) beforeAnswer(status int) {
 	if !d.ended.Load() && status != http.StatusSwitchingProtocols {
 		d.w.Header().Set("Connection", "close")
 	}

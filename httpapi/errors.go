@@ -9,8 +9,12 @@ import (
 	"net/http"
 	"syscall"
 
+	"agentenv/internal/admission"
 	"agentenv/internal/auth"
+	"agentenv/internal/build"
 	"agentenv/internal/cluster"
+	"agentenv/internal/cluster/membership"
+	"agentenv/internal/engine"
 	"agentenv/internal/localrpc"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
@@ -48,7 +52,7 @@ func toError(err error) *Error {
 	if _, ok := errors.AsType[*sandbox.StateError](err); ok {
 		return refuse(http.StatusConflict, "%v", err)
 	}
-	if errors.Is(err, sandbox.ErrPausedSilent) {
+	if errors.Is(err, sandbox.ErrPausedUnresponsive) {
 		return &Error{http.StatusConflict, err.Error(), "sandbox_snapshot_guest_agent_unresponsive"}
 	}
 	for _, kind := range []struct {
@@ -60,19 +64,19 @@ func toError(err error) *Error {
 		{auth.ErrInvalid, http.StatusBadRequest},
 		{auth.ErrExists, http.StatusConflict},
 		{auth.ErrForbidden, http.StatusForbidden},
-		{sandbox.ErrQuota, http.StatusForbidden},
-		{sandbox.ErrFull, http.StatusTooManyRequests},
-		{sandbox.ErrIncompatible, http.StatusConflict},
+		{admission.ErrQuota, http.StatusForbidden},
+		{admission.ErrFull, http.StatusTooManyRequests},
+		{engine.ErrIncompatible, http.StatusConflict},
 		{sandbox.ErrNothingSaved, http.StatusConflict},
-		{sandbox.ErrUnavailable, http.StatusServiceUnavailable},
-		{sandbox.ErrUnresponsive, http.StatusServiceUnavailable},
+		{engine.ErrUnavailable, http.StatusServiceUnavailable},
+		{engine.ErrUnresponsive, http.StatusServiceUnavailable},
 		{localrpc.ErrUnavailable, http.StatusServiceUnavailable},
 		{localrpc.ErrOutage, http.StatusServiceUnavailable},
-		{cluster.ErrState, http.StatusConflict},
+		{membership.ErrState, http.StatusConflict},
 		{localrpc.ErrUnreachable, http.StatusBadGateway},
 		{templates.ErrInvalid, http.StatusBadRequest},
-		{templates.ErrStarted, http.StatusConflict},
-		{templates.ErrTooLarge, http.StatusRequestEntityTooLarge},
+		{build.ErrStarted, http.StatusConflict},
+		{build.ErrTooLarge, http.StatusRequestEntityTooLarge},
 		{templates.ErrInUse, http.StatusBadRequest},
 		{fs.ErrInvalid, http.StatusBadRequest},
 		{syscall.ENOSPC, http.StatusInsufficientStorage},
@@ -87,14 +91,15 @@ func toError(err error) *Error {
 
 func writeError(w http.ResponseWriter, r *http.Request, err error) {
 	e := toError(err)
-	if visitOf(r.Context()).refusal = e; e.Code >= http.StatusInternalServerError && e.Code != http.StatusNotImplemented {
+	infoOf(r.Context()).refusal = e
+	if e.Code >= http.StatusInternalServerError && e.Code != http.StatusNotImplemented {
 		slog.Warn("request failed", "method", r.Method, "path", loggedPath(r), "status", e.Code, "error", err)
 	}
 	if e.Code == http.StatusTooManyRequests {
 		w.Header().Set("Retry-After", "1")
 	}
 	// The SDKs would repeat these, each time waiting as long for the same answer.
-	if errors.Is(err, sandbox.ErrUnresponsive) {
+	if errors.Is(err, engine.ErrUnresponsive) {
 		w.Header().Set("Should-Retry", "false")
 	}
 	_ = writeJSON(w, e.Code, e)

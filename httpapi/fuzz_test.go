@@ -2,13 +2,9 @@ package httpapi
 
 import (
 	"encoding/json"
-	"net/http"
-	"net/http/httptest"
-	"net/url"
 	"strings"
 	"testing"
 
-	"agentenv/internal/auth"
 	"agentenv/internal/sandbox"
 )
 
@@ -25,28 +21,6 @@ func FuzzCreate(f *testing.F) {
 		stored, err := json.Marshal(spec)
 		if err != nil || json.Unmarshal(stored, new(sandbox.Spec)) != nil || len(spec.Egress.Domains) > 0 && !spec.Egress.DeniesAll() || strings.ContainsAny(spec.Ingress.MaskHost, "\r\n") {
 			t.Fatalf("%+v was accepted", spec)
-		}
-	})
-}
-
-// FuzzRequest goes through the proxy's and the router's reading of a request, and the handlers that start nothing.
-func FuzzRequest(f *testing.F) {
-	s := newSite(f)
-	_, key := s.newKey("other", auth.ReadOnly)
-	public := s.Public()
-	f.Add("GET", "api.test", "/v2/sandboxes", "metadata=a%3Db&state=paused&limit=2&nextToken=MSBh&startedAfter=2020-01-01T00:00:00Z", "")
-	f.Add("GET", "api.test", "/templates/victim/hiddenname/builds", "tags=a,b", "")
-	f.Add("POST", "49983-abcdefghijklmn.test", "/files", "signature=v1_a&signature_expiration=1&path=a", "hiddenbox")
-	f.Add("PUT", "api.test", "/uploads/a/b/1/", "signature=a", "")
-	f.Fuzz(func(t *testing.T, method, host, path, query, id string) {
-		s.audited.Reset()
-		s.failures = buckets{}
-		req := &http.Request{Method: method, Host: host, URL: &url.URL{Path: path, RawQuery: query}, Body: http.NoBody, Header: http.Header{"X-Api-Key": {key}}}
-		req.Header.Set(SandboxHeader, id)
-		w := httptest.NewRecorder()
-		public.ServeHTTP(w, req.WithContext(t.Context()))
-		if w.Code == http.StatusInternalServerError || w.Code < 300 && strings.Contains(w.Body.String(), "hidden") || strings.Count(s.audited.String(), "\n") > 1 {
-			t.Fatalf("%d %s, recorded as %s", w.Code, w.Body, &s.audited)
 		}
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"strconv"
 
 	"agentenv/imagecache"
+	"agentenv/internal/build"
 	"agentenv/internal/templates"
 )
 
@@ -21,64 +22,61 @@ func sizeInQuery(r *http.Request) (size templates.Size, err error) {
 	return size, nil
 }
 
-func (a *API) pullRemote(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h adminRoutes) pullRemote(w http.ResponseWriter, r *http.Request, _ string) error {
 	remote, err := readJSON[imagecache.Remote](w, r)
 	if err != nil {
 		return err
 	}
-	return a.pull(w, r, templates.Source{Remote: &remote})
+	return h.pull(w, r, build.Source{Remote: &remote})
 }
 
-func (a *API) pullLocal(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h adminRoutes) pullLocal(w http.ResponseWriter, r *http.Request, _ string) error {
 	defer drain(r)
-	return a.pull(w, r, templates.Source{Stream: r.Body})
+	return h.pull(w, r, build.Source{Stream: r.Body})
 }
 
-func (a *API) pull(w http.ResponseWriter, r *http.Request, source templates.Source) error {
+func (h adminRoutes) pull(w http.ResponseWriter, r *http.Request, source build.Source) error {
 	size, err := sizeInQuery(r)
 	if err != nil {
 		return err
 	}
 	name := r.URL.Query().Get("name")
 	if name == "" && source.Remote != nil {
-		return noContent(w, a.Templates.Prefetch(r.Context(), *source.Remote, size))
+		return noContent(w, h.Templates.Prefetch(r.Context(), *source.Remote, size))
 	}
-	t, err := a.Templates.Pull(r.Context(), name, source, size)
+	t, err := h.Templates.Pull(r.Context(), name, source, size)
 	if err != nil {
 		return err
 	}
 	return writeJSON(w, http.StatusCreated, newestBuild(t).snapshot())
 }
 
-func (a *API) cacheUsage(w http.ResponseWriter, r *http.Request, _ string) error {
-	usage, err := a.Launcher.Images.Usage(r.Context())
+func (h adminRoutes) cacheUsage(w http.ResponseWriter, r *http.Request, _ string) error {
+	usage, err := h.Templates.ImageCache.Usage(r.Context())
 	if err != nil {
 		return err
 	}
 	return writeJSON(w, http.StatusOK, usage)
 }
 
-func (a *API) clearCache(w http.ResponseWriter, r *http.Request, _ string) error {
-	if err := a.Templates.DropAutomatic(r.Context()); err != nil {
-		return err
-	}
-	return noContent(w, a.Launcher.Images.Clear(r.Context(), r.URL.Query().Get("indexes") == "true"))
+func (h adminRoutes) clearCache(w http.ResponseWriter, r *http.Request, _ string) error {
+	return noContent(w, h.Templates.ClearCache(r.Context(), r.URL.Query().Get("indexes") == "true"))
 }
 
-func (a *API) pin(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h adminRoutes) pin(w http.ResponseWriter, r *http.Request, _ string) error {
 	target, err := readJSON[imagecache.Remote](w, r)
 	if err != nil {
 		return err
 	}
-	pin, err := a.Templates.Pin(r.Context(), target)
+	pin, err := h.Templates.Pin(r.Context(), target)
 	if err != nil {
 		return err
 	}
 	return writeJSON(w, http.StatusCreated, pin)
 }
 
-func (a *API) unpin(w http.ResponseWriter, r *http.Request, _ string) error {
-	err := a.Launcher.Images.Unpin(r.Context(), r.URL.Query().Get("name"))
+func (h adminRoutes) unpin(w http.ResponseWriter, r *http.Request, _ string) error {
+	err := h.Templates.ImageCache.Unpin(r.Context(), r.URL.Query().Get("name"))
 	if errors.Is(err, fs.ErrNotExist) {
 		return refuse(http.StatusNotFound, "%v", err)
 	}

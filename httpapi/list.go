@@ -9,6 +9,7 @@ import (
 
 	"agentenv/internal/auth"
 	"agentenv/internal/sandbox"
+	"agentenv/internal/service"
 )
 
 // parseMetadata undoes the two further encodings that the SDKs put on each key and value.
@@ -39,7 +40,7 @@ func visibleTeam(who auth.Caller) string {
 	return who.Team
 }
 
-func (a *API) parseFilter(r *http.Request) (q sandbox.Query, err error) {
+func (h sandboxRoutes) parseFilter(r *http.Request) (q sandbox.Query, err error) {
 	query := r.URL.Query()
 	q.Team = visibleTeam(caller(r))
 	if q.Metadata, err = parseMetadata(query.Get("metadata")); err != nil {
@@ -57,8 +58,9 @@ func (a *API) parseFilter(r *http.Request) (q sandbox.Query, err error) {
 	if q.States == nil {
 		q.States = sandbox.Existing
 	}
-	if q.TemplateID = query.Get("template"); q.TemplateID != "" {
-		if t, err := a.Templates.Find(caller(r), q.TemplateID); err == nil {
+	q.TemplateID = query.Get("template")
+	if q.TemplateID != "" {
+		if t, err := h.Catalog.Find(caller(r), q.TemplateID); err == nil {
 			q.TemplateID = t.ID
 		}
 	}
@@ -73,8 +75,8 @@ func (a *API) parseFilter(r *http.Request) (q sandbox.Query, err error) {
 func started(s sandbox.Sandbox) cursor { return cursorAt(s.StartedAt, s.ID) }
 
 // first returns up to limit of the sandboxes that a query selects.
-func (a *API) first(q sandbox.Query, limit int) (found []sandbox.Sandbox) {
-	for s := range a.directory.Select(q) {
+func first(directory service.Directory, q sandbox.Query, limit int) (found []sandbox.Sandbox) {
+	for s := range directory.Select(q) {
 		if found = append(found, *s); len(found) == limit {
 			break
 		}
@@ -82,8 +84,8 @@ func (a *API) first(q sandbox.Query, limit int) (found []sandbox.Sandbox) {
 	return found
 }
 
-func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
-	q, err := a.parseFilter(r)
+func (h sandboxRoutes) list(w http.ResponseWriter, r *http.Request, _ string) error {
+	q, err := h.parseFilter(r)
 	if err != nil {
 		return err
 	}
@@ -91,19 +93,20 @@ func (a *API) list(w http.ResponseWriter, r *http.Request, _ string) error {
 	if err != nil {
 		return err
 	}
-	if q.NewestFirst = p.direction < 0; p.after != nil {
+	q.NewestFirst = p.direction < 0
+	if p.after != nil {
 		q.After = &sandbox.Place{UnixNano: p.after.unixNano, ID: p.after.id}
 	}
 	// One more, to know whether there is a next page.
-	return writePage(w, r.URL.Query(), a.first(q, p.limit+1), started, a.listed)
+	return writePage(w, r.URL.Query(), first(h.Directory, q, p.limit+1), started, h.listed)
 }
 
 // listRunning is the first version of list, which has no pages and no paused sandboxes.
-func (a *API) listRunning(w http.ResponseWriter, r *http.Request, _ string) error {
-	q, err := a.parseFilter(r)
+func (h sandboxRoutes) listRunning(w http.ResponseWriter, r *http.Request, _ string) error {
+	q, err := h.parseFilter(r)
 	if err != nil {
 		return err
 	}
 	q.States = []sandbox.State{sandbox.Running}
-	return writeAll(w, a.first(q, math.MaxInt), started, a.listed)
+	return writeAll(w, first(h.Directory, q, math.MaxInt), started, h.listed)
 }

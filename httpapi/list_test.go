@@ -1,4 +1,4 @@
-package httpapi
+package httpapi_test
 
 import (
 	"fmt"
@@ -11,27 +11,30 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"agentenv/internal/auth"
+	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
 )
 
 // BenchmarkPausedRecords shows that a request costs the same however many sandboxes there are.
 func BenchmarkPausedRecords(b *testing.B) {
 	for _, count := range []int{1000, 100000} {
-		s := newSite(b, func(s *site) {
+		s := newSite(b, func(db *records.DB) {
 			var writers errgroup.Group
 			writers.SetLimit(5000)
 			for i := range count {
 				id := fmt.Sprint("id", i)
 				spec := sandbox.Spec{Team: "victim", TemplateID: "hiddenid", Metadata: map[string]string{"task": id}, Request: "victim/" + id + " sum"}
 				writers.Go(func() error {
-					return sandbox.Table(s.db).Put(id, sandbox.Sandbox{ID: id, Spec: spec, State: sandbox.Paused, StartedAt: time.Now(), Snapshot: id})
+					return sandbox.Table(db).Put(id, sandbox.Sandbox{ID: id, Spec: spec, State: sandbox.Paused, StartedAt: time.Now(), Snapshot: id})
 				})
 			}
-			s.must(writers.Wait())
+			if err := writers.Wait(); err != nil {
+				b.Fatal(err)
+			}
 		})
 		_, owner := s.newKey("victim", auth.Member)
 		_, other := s.newKey("other", auth.Member)
-		handler := s.Public()
+		handler := s.API().Public()
 		for _, c := range []struct {
 			name, key, method, path string
 			status                  int
@@ -54,10 +57,10 @@ func BenchmarkPausedRecords(b *testing.B) {
 					if handler.ServeHTTP(w, r); w.Code != c.status {
 						b.Fatal(w.Code, w.Body)
 					}
-					s.audited.Reset()
+					s.Audit.Take()
 				}
 			})
 		}
-		s.Sandboxes.Close()
+		s.Stop()
 	}
 }

@@ -82,7 +82,8 @@ func parseRange(text string) (netip.Prefix, error) {
 }
 
 func (n *networkOptions) egress(allowInternet *bool) (e network.Egress, err error) {
-	if e.Offline = isFalse(allowInternet); max(len(n.AllowOut), len(n.DenyOut)) > network.MaxEgressRanges {
+	e.Offline = isFalse(allowInternet)
+	if max(len(n.AllowOut), len(n.DenyOut)) > network.MaxEgressRanges {
 		return e, badRequest("network.allowOut and denyOut can each have %d entries", network.MaxEgressRanges)
 	}
 	for _, text := range n.AllowOut {
@@ -108,7 +109,8 @@ func (n *networkOptions) egress(allowInternet *bool) (e network.Egress, err erro
 		servers := []netip.Addr{}
 		for _, text := range *n.DNSServers {
 			server, _ := netip.ParseAddr(text)
-			if servers = append(servers, server); !server.Is4() || len(servers) > network.MaxNameServers {
+			servers = append(servers, server)
+			if !server.Is4() || len(servers) > network.MaxNameServers {
 				return e, badRequest("network.dnsServers takes up to %d IPv4 addresses, and has %.80q", network.MaxNameServers, text)
 			}
 		}
@@ -131,7 +133,7 @@ func describeNetwork(s sandbox.Sandbox) networkFields {
 }
 
 // updateNetwork replaces the whole egress policy. Ingress is fixed at create.
-func (a *API) updateNetwork(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) updateNetwork(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[networkOptions](w, r)
 	if err != nil {
 		return err
@@ -143,5 +145,5 @@ func (a *API) updateNetwork(w http.ResponseWriter, r *http.Request, id string) e
 	if err != nil {
 		return err
 	}
-	return noContent(w, a.Sandboxes.SetEgress(r.Context(), id, policy))
+	return noContent(w, h.Manager.SetEgress(r.Context(), id, policy))
 }

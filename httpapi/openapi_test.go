@@ -13,7 +13,7 @@ import (
 	"gopkg.in/yaml.v3"
 
 	"agentenv/internal/auth"
-	"agentenv/internal/cluster"
+	"agentenv/internal/cluster/membership"
 )
 
 type schema struct {
@@ -81,7 +81,7 @@ func TestOpenAPIHasEveryField(t *testing.T) {
 	for name, value := range map[string]any{
 		"Error": Error{}, "Create": createRequest{}, "Network": networkFields{}, "Connection": Connection{}, "Listed": Listed{},
 		"Detail": Detail{}, "Forked": Forked{}, "Metric": metric{}, "LogEntry": logEntry{}, "Snapshot": Snapshot{},
-		"Build": buildInfo{}, "Template": Template{}, "Quota": auth.Quota{}, "Team": Team{}, "Key": NewKey{}, "Node": cluster.Info{},
+		"Build": buildInfo{}, "Template": Template{}, "Quota": auth.Quota{}, "Team": Team{}, "Key": NewKey{}, "Node": membership.Info{},
 		"Reserve": reserveRequest{}, "Reserved": Reserved{}, "Recipe": BuildRequest{}, "BuildStatus": BuildStatus{},
 	} {
 		var served []string

@@ -20,6 +20,7 @@ import (
 
 	"agentenv/internal/guest"
 	"agentenv/internal/sandbox"
+	"agentenv/internal/service"
 	"agentenv/vmunit"
 )
 
@@ -40,13 +41,15 @@ const (
 
 // proxy carries traffic into sandboxes. It buffers neither direction and sets no deadline on a stream.
 type proxy struct {
-	api       *API
-	sandboxes *sandbox.Manager
+	manager   *sandbox.Manager
+	directory service.Directory
+	gateway   *gateway
+	throttle  *throttle
 	transport *http.Transport
 }
 
-func newProxy(a *API) *proxy {
-	p := &proxy{api: a, sandboxes: a.Sandboxes}
+func newProxy(manager *sandbox.Manager, directory service.Directory, gateway *gateway, throttle *throttle) *proxy {
+	p := &proxy{manager: manager, directory: directory, gateway: gateway, throttle: throttle}
 	p.transport = &http.Transport{
 		DialContext: p.dial,
 		// A guest's certificate names nothing that could be checked, and the link never leaves the host.
@@ -67,7 +70,7 @@ func (p *proxy) dial(ctx context.Context, _, address string) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialLimit)
 	defer cancel()
 	for try := 1; ; try++ {
-		conn, err := p.sandboxes.Dial(ctx, id, port)
+		conn, err := p.manager.Registry.Dial(ctx, id, port)
 		if try == dialTries || !errors.Is(err, syscall.ECONNREFUSED) {
 			return conn, err
 		}
@@ -85,7 +88,7 @@ type proxyError struct {
 
 func (e proxyError) write(w http.ResponseWriter, r *http.Request) {
 	if e.Code != http.StatusBadGateway {
-		visitOf(r.Context()).refusal = &Error{Code: e.Code}
+		infoOf(r.Context()).refusal = &Error{Code: e.Code}
 	}
 	if e.Code == http.StatusTooManyRequests {
 		w.Header().Set("Retry-After", "1")
@@ -118,10 +121,10 @@ func (p *proxy) target(r *http.Request) (id, port string, found bool) {
 	}
 	// With one URL for all sandboxes, only its signature says whose a file is.
 	if signed, ok := parseSignedURL(r); ok {
-		if p.api.failuresOf(r).Tokens() < 1 { // the search is too dear for a source that keeps failing
+		if p.throttle.failuresOf(r).Tokens() < 1 { // a source that keeps failing does not get the costly search
 			return "", envd, true
 		}
-		_ = p.api.current() // one that is not found is refused below
+		_ = p.gateway.refresh() // one that is not found is refused below
 		return p.signer(signed), envd, true
 	}
 	// A browser's preflight names the headers that it means to send, but not their values.
@@ -132,7 +135,7 @@ func (p *proxy) target(r *http.Request) (id, port string, found bool) {
 // be tried: first those of the sandboxes that run, the newest first.
 func (p *proxy) signer(signed signedURL) string {
 	for _, state := range sandbox.Existing {
-		for s := range p.api.directory.Select(sandbox.Query{States: []sandbox.State{state}, NewestFirst: true}) {
+		for s := range p.directory.Select(sandbox.Query{States: []sandbox.State{state}, NewestFirst: true}) {
 			if signed.signedWith(s.AccessToken) {
 				return s.ID
 			}
@@ -153,30 +156,37 @@ func (p *proxy) serve(w http.ResponseWriter, r *http.Request) bool {
 		proxyError{SandboxID: id, Code: http.StatusBadRequest, Message: "The port must be from 1 to 65535"}.write(w, r)
 	case port == guest.EnvdPort && allowBrowsers(w, r):
 	case id == "":
-		writeError(w, r, p.api.fail(w, r, errBadSignature))
+		writeError(w, r, p.throttle.fail(w, r, errBadSignature))
 	default:
 		p.admit(w, r, id, int(port))
 	}
 	return true
 }
 
+func (p *proxy) find(id string) (sandbox.Sandbox, error) {
+	if c := p.gateway.cluster; c != nil {
+		return c.Router.FindForTraffic(id)
+	}
+	return p.directory.Get(id)
+}
+
 func (p *proxy) admit(w http.ResponseWriter, r *http.Request, id string, port int) {
-	s, err := p.api.forTraffic(id)
+	s, err := p.find(id)
 	if err != nil {
 		failure(id, err).write(w, r)
 		return
 	}
-	visitOf(r.Context()).who.Team = s.Team
+	infoOf(r.Context()).who.Team = s.Team
 	proven, refusal := authorize(r, s, port)
 	if refusal != nil {
-		refusal = p.api.fail(w, r, refusal)
+		refusal = p.throttle.fail(w, r, refusal)
 	} else {
 		// Anyone can call a public port, so those calls must not use up the owner's own.
 		secret := proven && (port == guest.EnvdPort || s.Ingress.Private || sameToken(r.Header.Get(TokenHeader), s.AccessToken))
 		defer keepOpen(r.Context(), secret)()
 		for of, limit := range map[string]int{"sandbox " + s.ID: maxSandboxStreams, "team " + s.Team: maxTeamStreams} {
-			if key := fmt.Sprint("streams ", of, secret); p.api.underWay.enter(key, limit) {
-				defer p.api.underWay.leave(key)
+			if key := fmt.Sprint("streams ", of, secret); p.throttle.underWay.enter(key, limit) {
+				defer p.throttle.underWay.leave(key)
 			} else {
 				proven, refusal = false, refuse(http.StatusTooManyRequests, "Too many requests are under way for this sandbox or its team")
 			}
@@ -190,9 +200,10 @@ func (p *proxy) admit(w http.ResponseWriter, r *http.Request, id string, port in
 		failure(id, refusal).write(w, r)
 		return
 	}
-	if err := p.api.routeTraffic(w, r, id, proven, func(r *http.Request) (err error) {
-		if s, err = p.sandboxes.Get(id); proven {
-			s, err = p.sandboxes.Wake(r.Context(), id)
+	if err := p.gateway.traffic(w, r, id, proven, func(r *http.Request) (err error) {
+		s, err = p.manager.Registry.Get(id)
+		if proven {
+			s, err = p.manager.Wake(r.Context(), id)
 		}
 		if err == nil && s.State == sandbox.Running {
 			p.forward(w, r, s, port)
@@ -215,19 +226,19 @@ func failure(id string, err error) proxyError {
 
 func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbox, port int) {
 	r = r.WithContext(r.Context()) // the server looks at the body of its own copy
-	body := overlap(w, r)
+	body := newDuplex(w, r)
 	(&httputil.ReverseProxy{
 		Transport:     p.transport,
 		FlushInterval: -1,
 		ErrorLog:      slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 		Rewrite:       func(pr *httputil.ProxyRequest) { rewrite(pr, s, port) },
 		ModifyResponse: func(resp *http.Response) error {
-			body.answering(resp.StatusCode)
+			body.beforeAnswer(resp.StatusCode)
 			return nil
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
-			body.answering(http.StatusBadGateway)
-			if now, _ := p.sandboxes.Get(s.ID); r.Context().Err() != nil || now.Slot != s.Slot || errors.Is(err, vmunit.ErrStopped) {
+			body.beforeAnswer(http.StatusBadGateway)
+			if now, _ := p.manager.Registry.Get(s.ID); r.Context().Err() != nil || now.Slot != s.Slot || errors.Is(err, vmunit.ErrStopped) {
 				notRunning(s.ID).write(w, r)
 				return
 			}

@@ -11,22 +11,28 @@ import (
 // MaxFork is the most children that one fork can have.
 const MaxFork = 256
 
-func (a *API) get(w http.ResponseWriter, r *http.Request, id string) error {
-	s, err := a.directory.Get(id)
+// sandboxRoutes are the routes on existing sandboxes.
+type sandboxRoutes struct{ *Config }
+
+func (h sandboxRoutes) get(w http.ResponseWriter, r *http.Request, id string) error {
+	s, err := h.Directory.Get(id)
 	if err != nil {
 		return err
 	}
 	if !caller(r).Is(auth.Member) {
 		s.AccessToken = "" // with it, anyone can run commands
 	}
-	return writeJSON(w, http.StatusOK, a.detail(s))
+	return writeJSON(w, http.StatusOK, h.detail(s))
 }
 
-func (a *API) kill(w http.ResponseWriter, r *http.Request, id string) error {
-	return noContent(w, a.Sandboxes.Kill(r.Context(), id))
+func (h sandboxRoutes) kill(w http.ResponseWriter, r *http.Request, id string) error {
+	if h.Cluster != nil {
+		return noContent(w, h.Cluster.Router.Kill(r.Context(), id))
+	}
+	return noContent(w, h.Manager.Kill(r.Context(), id))
 }
 
-func (a *API) connect(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) connect(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Timeout *int64 `json:"timeout"`
 		Memory  *bool  `json:"memory"`
@@ -35,16 +41,16 @@ func (a *API) connect(w http.ResponseWriter, r *http.Request, id string) error {
 	if err != nil {
 		return err
 	}
-	timeout, err := a.timeout(r, req.Timeout, v2Timeout)
+	timeout, err := h.timeout(r, req.Timeout, v2Timeout)
 	if err != nil {
 		return err
 	}
-	if s, err := a.Sandboxes.Get(id); err == nil && s.State == sandbox.Paused {
+	if s, err := h.Manager.Registry.Get(id); err == nil && s.State == sandbox.Paused {
 		if err := req.check(s.Shape); err != nil {
 			return err
 		}
 	}
-	s, resumed, err := a.Sandboxes.Connect(r.Context(), id, sandbox.ConnectOptions{Timeout: timeout, FromDisk: isFalse(req.Memory)})
+	s, resumed, err := h.Manager.Connect(r.Context(), id, sandbox.StartOptions{Timeout: timeout, FromDisk: isFalse(req.Memory)})
 	if err != nil {
 		return err
 	}
@@ -54,7 +60,7 @@ func (a *API) connect(w http.ResponseWriter, r *http.Request, id string) error {
 	return writeJSON(w, http.StatusOK, connection(s))
 }
 
-func (a *API) rollBack(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) rollBack(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		SnapshotID string `json:"snapshotID"`
 		Timeout    *int64 `json:"timeout"`
@@ -63,18 +69,18 @@ func (a *API) rollBack(w http.ResponseWriter, r *http.Request, id string) error 
 	if err != nil {
 		return err
 	}
-	timeout, err := a.timeout(r, req.Timeout, 0)
+	timeout, err := h.timeout(r, req.Timeout, 0)
 	if err != nil {
 		return err
 	}
-	s, err := a.Templates.RollBack(r.Context(), id, req.SnapshotID, sandbox.ConnectOptions{Timeout: timeout, FromDisk: isFalse(req.Memory)}, min(v2Timeout, a.MaxTimeout))
+	s, err := h.Sandboxes.RollBack(r.Context(), id, req.SnapshotID, sandbox.StartOptions{Timeout: timeout, FromDisk: isFalse(req.Memory)}, min(v2Timeout, h.MaxTimeout))
 	if err != nil {
 		return err
 	}
 	return writeJSON(w, http.StatusOK, connection(s))
 }
 
-func (a *API) setTimeout(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) setTimeout(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Timeout *int64 `json:"timeout"`
 	}](w, r)
@@ -84,17 +90,17 @@ func (a *API) setTimeout(w http.ResponseWriter, r *http.Request, id string) erro
 	if req.Timeout == nil {
 		return badRequest("timeout is required, in seconds from now")
 	}
-	// Zero is now. A team's lifetime is not checked, since a client that keeps a sandbox alive cannot know how much of that is left.
+	// Zero means now. A team's lifetime is not checked, since a client that keeps a sandbox alive cannot know how much of that is left.
 	var timeout time.Duration
 	if *req.Timeout != 0 {
-		if timeout, err = timeoutWithin(*req.Timeout, a.MaxTimeout); err != nil {
+		if timeout, err = timeoutWithin(*req.Timeout, h.MaxTimeout); err != nil {
 			return err
 		}
 	}
-	return noContent(w, notFoundIfPaused(a.Sandboxes.SetTimeout(r.Context(), id, timeout)))
+	return noContent(w, notFoundIfPaused(h.Manager.SetTimeout(r.Context(), id, timeout)))
 }
 
-func (a *API) pause(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) pause(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Memory              *bool `json:"memory"`
 		RequireHealthyGuest bool  `json:"requireHealthyGuest"`
@@ -102,7 +108,7 @@ func (a *API) pause(w http.ResponseWriter, r *http.Request, id string) error {
 	if err != nil {
 		return err
 	}
-	return noContent(w, a.Sandboxes.Pause(r.Context(), id, sandbox.PauseOptions{DiskOnly: isFalse(req.Memory), RequireAnswer: req.RequireHealthyGuest}))
+	return noContent(w, h.Manager.Pause(r.Context(), id, sandbox.PauseOptions{DiskOnly: isFalse(req.Memory), RequireAnswer: req.RequireHealthyGuest}))
 }
 
 // retention is the option that bounds how long a sandbox stays paused. Null means no bound.
@@ -121,7 +127,7 @@ func (r retention) duration() (time.Duration, error) {
 	return time.Duration(*r.Seconds) * time.Second, nil
 }
 
-func (a *API) setRetention(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) setRetention(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[retention](w, r)
 	if err != nil {
 		return err
@@ -130,10 +136,10 @@ func (a *API) setRetention(w http.ResponseWriter, r *http.Request, id string) er
 	if err != nil {
 		return err
 	}
-	return noContent(w, a.Sandboxes.SetRetention(r.Context(), id, duration))
+	return noContent(w, h.Manager.SetRetention(r.Context(), id, duration))
 }
 
-func (a *API) fork(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) fork(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Timeout *int64 `json:"timeout"`
 		Count   *int   `json:"count"`
@@ -141,7 +147,7 @@ func (a *API) fork(w http.ResponseWriter, r *http.Request, id string) error {
 	if err != nil {
 		return err
 	}
-	timeout, err := a.timeout(r, req.Timeout, v2Timeout)
+	timeout, err := h.timeout(r, req.Timeout, v2Timeout)
 	if err != nil {
 		return err
 	}
@@ -152,7 +158,7 @@ func (a *API) fork(w http.ResponseWriter, r *http.Request, id string) error {
 	if count < 1 || count > MaxFork {
 		return badRequest("count must be from 1 to %d, not %d", MaxFork, count)
 	}
-	children, err := a.Sandboxes.Fork(r.Context(), id, count, timeout)
+	children, err := h.Manager.Fork(r.Context(), id, count, timeout)
 	if err != nil {
 		return err
 	}
@@ -161,7 +167,7 @@ func (a *API) fork(w http.ResponseWriter, r *http.Request, id string) error {
 		if child.Err != nil {
 			results[i].Error = toError(child.Err)
 		} else {
-			made(r, child.Sandbox.ID)
+			noteCreated(r, child.Sandbox.ID)
 			results[i].Sandbox = new(connection(child.Sandbox))
 		}
 	}

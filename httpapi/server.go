@@ -9,93 +9,120 @@ import (
 	"net/http"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"agentenv/internal/auth"
+	"agentenv/internal/build"
 	"agentenv/internal/cluster"
-	"agentenv/internal/cluster/archive"
+	"agentenv/internal/cluster/membership"
+	"agentenv/internal/cluster/ownership"
+	"agentenv/internal/engine"
 	"agentenv/internal/ids"
 	"agentenv/internal/sandbox"
+	"agentenv/internal/service"
 	"agentenv/internal/templates"
 )
 
 // Config is what the API serves.
 type Config struct {
-	Sandboxes *sandbox.Manager
-	Templates *templates.Catalog
-	Launcher  *sandbox.Launcher
-	Replays   *Replays
-	Collector *sandbox.Collector
+	Directory service.Directory
+	Manager   *sandbox.Manager
+	Bulk      *sandbox.Bulk
+	Sandboxes *service.Sandboxes
+	Templates *service.Templates
+	Catalog   *templates.Catalog
+	Builder   *build.Builder
+	Pools     *service.Pools
+	Meter     *service.Meter
+	Kernels   *engine.Kernels
 	Teams     *auth.Teams
-	// Archive is nil without a bucket, and Cluster on a host that is on its own.
-	Archive *archive.Archive
-	Cluster *cluster.Cluster
-	Audit   *slog.Logger
+	Replays   *Replays
+	// Cluster is nil on a host that is on its own.
+	Cluster *Cluster
+	// Collect deletes at once all that is unused.
+	Collect func(context.Context) error
+	Host    Host
 	Records io.WriterTo
+	Audit   *slog.Logger
 	// MaxTimeout is the furthest that a deadline can be set from now.
 	MaxTimeout time.Duration
 	// RequestsPerSecond bounds the control requests of all teams, unless it is zero. One waits for its turn for up to Queue.
 	RequestsPerSecond int
 	Queue             time.Duration
-	Status            func(context.Context) (Status, error)
-	// Alive returns a line about the server once that is seen not to be stuck.
-	Alive   func() (string, error)
-	Metrics http.Handler
 }
 
-// API holds the handlers.
+// Cluster is what the API needs to be a node of a cluster.
+type Cluster struct {
+	Router  *service.Router
+	Nodes   membership.Nodes
+	Fencing *membership.Fencing
+	Drainer *ownership.Drainer
+	Peers   *cluster.Client
+}
+
+// Host answers the operator's questions about this host.
+type Host interface {
+	Status(context.Context) (Status, error)
+	// Alive returns a line about the server once that is seen not to be stuck.
+	Alive() (string, error)
+	Metrics() http.Handler
+	// ProbeVMM makes new VMs run on a VMM that has just been installed.
+	ProbeVMM(context.Context) error
+}
+
+// API has the handlers for the three kinds of socket: public, local, and for other nodes.
 type API struct {
 	Config
-	proxy     *proxy
-	directory directory
-	// secret signs the links for uploads.
-	secret string
+	throttle *throttle
+	auditor  *auditor
+	gateway  *gateway
+	proxy    *proxy
+	creates  createRoutes
+	uploads  uploadRoutes
 	// answering is held shared by each control request.
 	answering sync.RWMutex
-
-	failures, refusals, rates buckets
-	underWay                  counts
-	unrecorded                atomic.Int64
 }
 
 // New returns the API.
 func New(config Config) *API {
-	a := &API{Config: config, secret: ids.Hex(32), directory: config.Sandboxes}
-	if a.Cluster != nil {
-		a.directory = a.Cluster
-	}
-	a.proxy = newProxy(a)
+	a := &API{Config: config, auditor: &auditor{log: config.Audit}, gateway: &gateway{config.Cluster}}
+	a.throttle = &throttle{teams: config.Teams, perSecond: config.RequestsPerSecond, queue: config.Queue}
+	a.proxy = newProxy(config.Manager, config.Directory, a.gateway, a.throttle)
+	a.creates = createRoutes{&a.Config}
+	a.uploads = uploadRoutes{builder: config.Builder, teams: config.Teams, throttle: a.throttle, secret: ids.Hex(32)}
 	return a
 }
 
 // Public returns the handler for the network. The key is checked before routing, so no route can be without it.
 func (a *API) Public() http.Handler {
 	router := newRouter(a.routes())
-	return a.front(func(w http.ResponseWriter, r *http.Request, v *visit) (err error) {
+	return a.front(func(w http.ResponseWriter, r *http.Request, info *requestInfo) (err error) {
 		// Prometheus can send a bearer token, and not every version another header.
 		bearer, _ := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
 		key := cmp.Or(r.Header.Get("X-API-Key"), bearer)
 		if key == "" {
-			return a.fail(w, r, refuse(http.StatusUnauthorized, "an API key is required in the X-API-Key header; agentenv env on the host makes one"))
-		} else if err := a.current(); err != nil {
+			return a.throttle.fail(w, r, refuse(http.StatusUnauthorized, "an API key is required in the X-API-Key header; agentenv env on the host makes one"))
+		}
+		if err := a.gateway.refresh(); err != nil {
 			return err
-		} else if v.who, err = a.Teams.Identify(key); err != nil {
-			return a.fail(w, r, refuse(http.StatusUnauthorized, "%v", err))
+		}
+		if info.who, err = a.Teams.Identify(key); err != nil {
+			return a.throttle.fail(w, r, refuse(http.StatusUnauthorized, "%v", err))
 		}
 		defer keepOpen(r.Context(), true)()
-		if !a.underWay.enter("calls "+v.who.Team, maxTeamCalls) {
+		team, underWay := info.who.Team, &a.throttle.underWay
+		if !underWay.enter("calls "+team, maxTeamCalls) {
 			return refuse(http.StatusTooManyRequests, "the team has %d requests under way already", maxTeamCalls)
 		}
-		defer a.underWay.leave("calls " + v.who.Team)
-		if err := a.pace(r.Context(), v.who.Team); err != nil {
+		defer underWay.leave("calls " + team)
+		if err := a.throttle.wait(r.Context(), team); err != nil {
 			return err
 		}
-		// Again, since the key may have been revoked during that wait.
+		// The key may have been revoked during that wait.
 		if _, err := a.Teams.Identify(key); err != nil {
 			return refuse(http.StatusUnauthorized, "%v", err)
 		}
-		body := &metered{ReadCloser: r.Body, places: &a.underWay, key: "bodies " + v.who.Team}
+		body := &meteredBody{ReadCloser: r.Body, places: underWay, key: "bodies " + team}
 		defer body.leave()
 		r.Body = body
 		a.answer(router, w, r)
@@ -105,10 +132,12 @@ func (a *API) Public() http.Handler {
 
 // Admin returns the handler for the local socket, whose file permissions stand in for a key.
 func (a *API) Admin() http.Handler {
-	router := newRouter(append(a.routes(), a.adminRoutes()...))
-	return a.front(func(w http.ResponseWriter, r *http.Request, v *visit) error {
-		if v.who = auth.Root; !strings.HasPrefix(r.URL.Path, "/admin/") && r.URL.Path != "/metrics" {
-			if err := a.current(); err != nil {
+	router := newRouter(append(a.routes(), adminRoutes{&a.Config}.routes()...))
+	return a.front(func(w http.ResponseWriter, r *http.Request, info *requestInfo) error {
+		info.who = auth.Root
+		// An operator must be able to look at a node that is out of its cluster.
+		if !strings.HasPrefix(r.URL.Path, "/admin/") && r.URL.Path != "/metrics" {
+			if err := a.gateway.refresh(); err != nil {
 				return err
 			}
 		}
@@ -124,30 +153,26 @@ func (a *API) answer(router http.Handler, w http.ResponseWriter, r *http.Request
 }
 
 // front sends traffic for a sandbox to the proxy, and the rest to control.
-func (a *API) front(control func(http.ResponseWriter, *http.Request, *visit) error) http.Handler {
+func (a *API) front(control func(http.ResponseWriter, *http.Request, *requestInfo) error) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		r, v := withVisit(r)
+		r, info := withRequestInfo(r)
 		var err error
 		switch {
 		case a.proxy.serve(w, r): // first, because a sandbox has a /health too
-			if v.refusal == nil {
+			if info.refusal == nil {
 				return
 			}
 		case r.Method == http.MethodGet && r.URL.Path == "/health":
-			if a.Cluster != nil { // so that a load balancer passes over a node that is cut off
-				_, err = a.Cluster.Serving()
-				err = cmp.Or(err, a.Cluster.Ready())
-			}
-			err = noContent(w, err)
+			err = noContent(w, a.gateway.healthy())
 		case r.Method == http.MethodPut && strings.HasPrefix(r.URL.Path, uploadsPath):
-			err = a.routeUpload(w, r, v)
+			err = a.gateway.upload(w, r, a.uploads.receive)
 		default:
-			err = control(w, r, v)
+			err = control(w, r, info)
 		}
 		if err != nil {
 			writeError(w, r, err)
 		}
-		a.audit(r, v)
+		a.auditor.record(r, info)
 	})
 }
 
@@ -169,19 +194,4 @@ func Refusing(reason string) http.Handler {
 		w.Header().Set("Connection", "close")
 		_ = writeJSON(w, http.StatusServiceUnavailable, refuse(http.StatusServiceUnavailable, "the server cannot start: %s", reason))
 	})
-}
-
-func (a *API) serverMetrics(w http.ResponseWriter, r *http.Request, _ string) error {
-	a.Metrics.ServeHTTP(w, r)
-	return nil
-}
-
-func (a *API) collect(w http.ResponseWriter, r *http.Request, _ string) error {
-	err := a.Collector.Collect(r.Context())
-	if err == nil && a.Archive != nil {
-		if err = a.Archive.Tend(r.Context()); err == nil {
-			err = a.Archive.Sweep(r.Context(), 0)
-		}
-	}
-	return noContent(w, err)
 }

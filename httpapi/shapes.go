@@ -58,16 +58,14 @@ type Listed struct {
 	Node     string `json:"node,omitempty"`
 }
 
-func (a *API) listed(s sandbox.Sandbox) Listed {
+func (h sandboxRoutes) listed(s sandbox.Sandbox) Listed {
 	l := Listed{
 		summary: summarize(s), State: s.State, StartedAt: s.StartedAt, EndAt: s.EndAt,
 		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, Team: s.Team, ParentID: s.ParentID, Reason: s.Reason, SavedAt: s.Saved.At, Node: s.Node,
-		EnvdUnresponsiveAtPause: s.State == sandbox.Paused && s.Saved.Silent,
+		EnvdUnresponsiveAtPause: s.State == sandbox.Paused && s.Saved.Unresponsive,
 	}
-	if a.Cluster != nil && s.Snapshot != "" {
-		l.Uploaded = new(a.Cluster.Uploaded(s))
-	} else if a.Archive != nil && s.Snapshot != "" {
-		l.Uploaded = new(a.Archive.Has(s.Snapshot))
+	if s.Snapshot != "" {
+		l.Uploaded = h.Directory.Uploaded(s)
 	}
 	if s.Retention != 0 {
 		l.PausedRetentionSeconds = new(int64(s.Retention.Seconds()))
@@ -93,13 +91,16 @@ type lifecycle struct {
 	AutoResume bool   `json:"autoResume"`
 }
 
-func (a *API) detail(s sandbox.Sandbox) Detail {
+func (h sandboxRoutes) detail(s sandbox.Sandbox) Detail {
 	d := Detail{
-		Listed: a.listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: !s.Egress.Offline, Network: describeNetwork(s),
+		Listed: h.listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: !s.Egress.Offline, Network: describeNetwork(s),
 		Lifecycle: lifecycle{OnTimeout: "kill", AutoResume: s.AutoResume != 0},
 	}
 	if s.State == sandbox.Paused {
-		d.PauseMode = map[bool]string{false: "full", true: "filesystem"}[s.Pause.DiskOnly]
+		d.PauseMode = "full"
+	}
+	if s.Pause.DiskOnly && s.State == sandbox.Paused {
+		d.PauseMode = "filesystem"
 	}
 	if s.AutoPause {
 		d.Lifecycle.OnTimeout = "pause"

@@ -32,7 +32,7 @@ func (b taggedBuild) snapshot() Snapshot {
 	return s
 }
 
-func (a *API) snapshot(w http.ResponseWriter, r *http.Request, id string) error {
+func (h sandboxRoutes) snapshot(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Name   string `json:"name"`
 		Memory *bool  `json:"memory"`
@@ -40,19 +40,19 @@ func (a *API) snapshot(w http.ResponseWriter, r *http.Request, id string) error 
 	if err != nil {
 		return err
 	}
-	t, err := a.Templates.Snapshot(r.Context(), id, req.Name, isFalse(req.Memory))
+	t, err := h.Sandboxes.Snapshot(r.Context(), id, req.Name, isFalse(req.Memory))
 	if err != nil {
 		return notFoundIfPaused(err)
 	}
-	made(r, newestBuild(t).snapshot().SnapshotID)
+	noteCreated(r, newestBuild(t).snapshot().SnapshotID)
 	return writeJSON(w, http.StatusCreated, newestBuild(t).snapshot())
 }
 
-func (a *API) listSnapshots(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h templateRoutes) listSnapshots(w http.ResponseWriter, r *http.Request, _ string) error {
 	query := r.URL.Query()
 	source, name := query.Get("sandboxID"), templates.SplitName(caller(r), query.Get("name"))
 	var found []taggedBuild
-	for _, t := range a.Templates.List(caller(r)) {
+	for _, t := range h.Catalog.List(caller(r)) {
 		for _, b := range t.Builds {
 			if b.SandboxID != "" && (source == "" || source == b.SandboxID) &&
 				(name.Name == "" || name.Name == t.Name && name.Team == t.Team || name.Name == t.ID) && (name.Tag == "" || slices.Contains(b.Tags, name.Tag)) {

@@ -6,15 +6,18 @@ import (
 	"encoding/json"
 	"net/http"
 
+	"agentenv/internal/admission"
 	"agentenv/internal/auth"
-	"agentenv/internal/sandbox"
 )
+
+// teamRoutes are the routes on teams and their keys.
+type teamRoutes struct{ *Config }
 
 // Team is a team with what it uses.
 type Team struct {
 	auth.Team
-	Running   sandbox.Load `json:"running"`
-	StoredMiB int64        `json:"storedMiB"`
+	Running   admission.Load `json:"running"`
+	StoredMiB int64          `json:"storedMiB"`
 }
 
 // readStrictly refuses unknown fields, since a mistyped limit or expiry would be no limit.
@@ -24,7 +27,8 @@ func readStrictly[T any](w http.ResponseWriter, r *http.Request) (body T, err er
 		return body, err
 	}
 	decoder := json.NewDecoder(bytes.NewReader(raw))
-	if decoder.DisallowUnknownFields(); len(raw) > 0 {
+	decoder.DisallowUnknownFields()
+	if len(raw) > 0 {
 		if err := decoder.Decode(&body); err != nil {
 			return body, badRequest("the body is not valid: %.200s", err.Error())
 		}
@@ -32,56 +36,57 @@ func readStrictly[T any](w http.ResponseWriter, r *http.Request) (body T, err er
 	return body, nil
 }
 
-func (a *API) listTeams(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h teamRoutes) listTeams(w http.ResponseWriter, r *http.Request, _ string) error {
 	teams, who := []Team{}, caller(r)
-	for _, t := range a.Teams.List() {
+	for _, t := range h.Teams.List() {
 		if t.Name == who.Team || who.Operator() {
-			stored, err := a.Templates.Stored(r.Context(), t.Name)
+			stored, err := h.Meter.Stored(r.Context(), t.Name)
 			if err != nil {
 				return err
 			}
-			teams = append(teams, Team{t, a.directory.Load(t.Name), stored >> 20})
+			teams = append(teams, Team{t, h.Directory.Load(t.Name), stored >> 20})
 		}
 	}
 	return writeJSON(w, http.StatusOK, teams)
 }
 
-func (a *API) createTeam(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h teamRoutes) createTeam(w http.ResponseWriter, r *http.Request, _ string) error {
 	team, err := readStrictly[auth.Team](w, r)
 	if err == nil {
-		team, err = a.Teams.Create(team.Name, team.Quota)
+		team, err = h.Teams.Create(team.Name, team.Quota)
 	}
 	if err != nil {
 		return err
 	}
-	made(r, team.Name)
+	noteCreated(r, team.Name)
 	return writeJSON(w, http.StatusCreated, team)
 }
 
-func (a *API) setQuota(w http.ResponseWriter, r *http.Request, name string) error {
+func (h teamRoutes) setQuota(w http.ResponseWriter, r *http.Request, name string) error {
 	quota, err := readStrictly[auth.Quota](w, r)
 	if err == nil {
-		_, err = a.Teams.SetQuota(name, quota)
+		_, err = h.Teams.SetQuota(name, quota)
 	}
 	return noContent(w, err)
 }
 
-// managed returns the team whose keys a request is about, by default the caller's.
-func (a *API) managed(r *http.Request, team string) (string, error) {
+// managedTeam returns the team whose keys a request is about, by default the caller's.
+func (h teamRoutes) managedTeam(r *http.Request, team string) (string, error) {
 	who := caller(r)
-	if team = cmp.Or(team, who.Team); team != who.Team && !who.Operator() {
+	team = cmp.Or(team, who.Team)
+	if team != who.Team && !who.Operator() {
 		return "", auth.NoTeam(team)
 	}
-	_, err := a.Teams.Get(team)
+	_, err := h.Teams.Get(team)
 	return team, err
 }
 
-func (a *API) listKeys(w http.ResponseWriter, r *http.Request, _ string) error {
-	team, err := a.managed(r, r.URL.Query().Get("team"))
+func (h teamRoutes) listKeys(w http.ResponseWriter, r *http.Request, _ string) error {
+	team, err := h.managedTeam(r, r.URL.Query().Get("team"))
 	if err != nil {
 		return err
 	}
-	return writeJSON(w, http.StatusOK, a.Teams.Keys(team))
+	return writeJSON(w, http.StatusOK, h.Teams.Keys(team))
 }
 
 // NewKey is the only time that a key is shown.
@@ -90,22 +95,23 @@ type NewKey struct {
 	Secret string `json:"key"`
 }
 
-func (a *API) createKey(w http.ResponseWriter, r *http.Request, _ string) error {
+func (h teamRoutes) createKey(w http.ResponseWriter, r *http.Request, _ string) error {
 	k, err := readStrictly[auth.Key](w, r)
 	if err == nil {
-		k.Team, err = a.managed(r, k.Team)
+		k.Team, err = h.managedTeam(r, k.Team)
 	}
 	var secret string
-	if k.Role = cmp.Or(k.Role, auth.Member); err == nil {
-		k, secret, err = a.Teams.CreateKey(k)
+	k.Role = cmp.Or(k.Role, auth.Member)
+	if err == nil {
+		k, secret, err = h.Teams.CreateKey(k)
 	}
 	if err != nil {
 		return err
 	}
-	made(r, k.ID)
+	noteCreated(r, k.ID)
 	return writeJSON(w, http.StatusCreated, NewKey{k, secret})
 }
 
-func (a *API) revokeKey(w http.ResponseWriter, r *http.Request, id string) error {
-	return noContent(w, a.Teams.Revoke(caller(r), id))
+func (h teamRoutes) revokeKey(w http.ResponseWriter, r *http.Request, id string) error {
+	return noContent(w, h.Teams.Revoke(caller(r), id))
 }

@@ -7,9 +7,13 @@ import (
 	"time"
 
 	"agentenv/internal/auth"
+	"agentenv/internal/build"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
 )
+
+// templateRoutes are the routes that read and delete templates and snapshots.
+type templateRoutes struct{ *Config }
 
 type buildSizes struct {
 	BuildID     string `json:"buildID"`
@@ -33,12 +37,12 @@ type buildInfo struct {
 }
 
 func describeBuild(b templates.Build) buildInfo {
-	return buildInfo{sizesOf(b), templates.Ready, append([]string{}, b.Tags...), b.CreatedAt, b.CreatedAt, b.CreatedAt}
+	return buildInfo{sizesOf(b), build.Ready, append([]string{}, b.Tags...), b.CreatedAt, b.CreatedAt, b.CreatedAt}
 }
 
-func describeJob(j templates.Job) buildInfo {
+func describeJob(j build.Job) buildInfo {
 	info := buildInfo{buildSizes{BuildID: j.ID, CPUCount: j.Size.VCPUs, MemoryMB: j.Size.MemoryMiB}, j.Status, j.Tags, j.CreatedAt, j.UpdatedAt, time.Time{}}
-	if j.Status == templates.Failed {
+	if j.Status == build.Failed {
 		info.FinishedAt = j.UpdatedAt
 	}
 	return info
@@ -62,46 +66,46 @@ type Template struct {
 	CreatedBy     *struct{}  `json:"createdBy"`
 }
 
-func (a *API) describeTemplate(who auth.Caller, t templates.Template) Template {
-	build := t.Default()
+func (h templateRoutes) describeTemplate(who auth.Caller, t templates.Template) Template {
+	b := t.Default()
 	info := Template{
-		TemplateID: t.ID, buildSizes: sizesOf(build), Names: []string{}, Aliases: []string{}, IsDefault: t.Name == templates.Base, Public: t.Team == auth.SharedTeam,
-		BuildStatus: templates.Ready, BuildCount: len(t.Builds), CreatedAt: t.CreatedAt, UpdatedAt: newestBuild(t).build.CreatedAt,
+		TemplateID: t.ID, buildSizes: sizesOf(b), Names: []string{}, Aliases: []string{}, IsDefault: t.Name == templates.Base, Public: t.Team == auth.SharedTeam,
+		BuildStatus: build.Ready, BuildCount: len(t.Builds), CreatedAt: t.CreatedAt, UpdatedAt: newestBuild(t).build.CreatedAt,
 	}
 	if t.Name != "" {
 		info.Names, info.Aliases = []string{t.Team + "/" + t.Name}, []string{t.Name}
 	}
-	if slices.Contains(build.Tags, templates.DefaultTag) {
-		info.DefaultBuild = new(describeBuild(build))
+	if slices.Contains(b.Tags, templates.DefaultTag) {
+		info.DefaultBuild = new(describeBuild(b))
 	}
-	info.SpawnCount = a.directory.CountOf(visibleTeam(who), t.ID)
-	for _, s := range a.first(sandbox.Query{States: sandbox.Existing, Team: visibleTeam(who), TemplateID: t.ID, NewestFirst: true}, 1) {
+	info.SpawnCount = h.Directory.CountExisting(visibleTeam(who), t.ID)
+	for _, s := range first(h.Directory, sandbox.Query{States: sandbox.Existing, Team: visibleTeam(who), TemplateID: t.ID, NewestFirst: true}, 1) {
 		info.LastSpawnedAt = &s.StartedAt
 	}
 	return info
 }
 
 // madeFromImages leaves out the templates that are only snapshots, which have a list of their own.
-func (a *API) madeFromImages(r *http.Request) []templates.Template {
-	return slices.DeleteFunc(a.Templates.List(caller(r)), func(t templates.Template) bool {
+func (h templateRoutes) madeFromImages(r *http.Request) []templates.Template {
+	return slices.DeleteFunc(h.Catalog.List(caller(r)), func(t templates.Template) bool {
 		return !slices.ContainsFunc(t.Builds, func(b templates.Build) bool { return b.SandboxID == "" })
 	})
 }
 
 func created(t templates.Template) cursor { return cursorAt(t.CreatedAt, t.ID) }
 
-func (a *API) listTemplates(w http.ResponseWriter, r *http.Request, _ string) error {
-	return writePage(w, r.URL.Query(), a.madeFromImages(r), created, func(t templates.Template) Template { return a.describeTemplate(caller(r), t) })
+func (h templateRoutes) list(w http.ResponseWriter, r *http.Request, _ string) error {
+	return writePage(w, r.URL.Query(), h.madeFromImages(r), created, func(t templates.Template) Template { return h.describeTemplate(caller(r), t) })
 }
 
-// listAllTemplates is the first version of the list, which has no pages.
-func (a *API) listAllTemplates(w http.ResponseWriter, r *http.Request, _ string) error {
-	return writeAll(w, a.madeFromImages(r), created, func(t templates.Template) Template { return a.describeTemplate(caller(r), t) })
+// listAll is the first version of the list, which has no pages.
+func (h templateRoutes) listAll(w http.ResponseWriter, r *http.Request, _ string) error {
+	return writeAll(w, h.madeFromImages(r), created, func(t templates.Template) Template { return h.describeTemplate(caller(r), t) })
 }
 
-func (a *API) onTemplate(answer func(http.ResponseWriter, *http.Request, templates.Template) error) handler {
+func (h templateRoutes) withTemplate(answer func(http.ResponseWriter, *http.Request, templates.Template) error) handler {
 	return func(w http.ResponseWriter, r *http.Request, ref string) error {
-		t, err := a.Templates.Find(caller(r), ref)
+		t, err := h.Catalog.Find(caller(r), ref)
 		if err != nil {
 			return err
 		}
@@ -109,8 +113,8 @@ func (a *API) onTemplate(answer func(http.ResponseWriter, *http.Request, templat
 	}
 }
 
-func (a *API) getTemplate(w http.ResponseWriter, r *http.Request, t templates.Template) error {
-	return writeJSON(w, http.StatusOK, a.describeTemplate(caller(r), t))
+func (h templateRoutes) get(w http.ResponseWriter, r *http.Request, t templates.Template) error {
+	return writeJSON(w, http.StatusOK, h.describeTemplate(caller(r), t))
 }
 
 func getAlias(w http.ResponseWriter, _ *http.Request, t templates.Template) error {
@@ -127,17 +131,17 @@ func listTags(w http.ResponseWriter, _ *http.Request, t templates.Template) erro
 	return writeJSON(w, http.StatusOK, tags)
 }
 
-func (a *API) listBuilds(w http.ResponseWriter, r *http.Request, t templates.Template) error {
+func (h templateRoutes) listBuilds(w http.ResponseWriter, r *http.Request, t templates.Template) error {
 	// admits reports whether a filter is absent or names one of values.
 	admits := func(filter string, values ...string) bool {
 		wanted := strings.Join(r.URL.Query()[filter], ",")
 		return wanted == "" || slices.ContainsFunc(strings.Split(wanted, ","), func(v string) bool { return slices.Contains(values, v) })
 	}
-	builds := slices.Concat(renderAll(t.Builds, describeBuild), renderAll(a.Templates.Builder.Unbuilt(caller(r), t), describeJob))
+	builds := slices.Concat(renderAll(t.Builds, describeBuild), renderAll(h.Builder.Jobs.Unbuilt(caller(r), t), describeJob))
 	builds = slices.DeleteFunc(builds, func(b buildInfo) bool { return !admits("statuses", b.Status) || !admits("tags", b.Tags...) })
 	return writePage(w, r.URL.Query(), builds, func(b buildInfo) cursor { return cursorAt(b.CreatedAt, b.BuildID) }, func(b buildInfo) buildInfo { return b })
 }
 
-func (a *API) deleteTemplate(w http.ResponseWriter, r *http.Request, ref string) error {
-	return noContent(w, a.Templates.Delete(caller(r), ref))
+func (h templateRoutes) delete(w http.ResponseWriter, r *http.Request, ref string) error {
+	return noContent(w, h.Templates.Delete(caller(r), ref))
 }

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"agentenv/internal/auth"
+
 	"golang.org/x/time/rate"
 )
 
@@ -24,13 +26,13 @@ const (
 	largeBody, maxLargeBodies = 64 << 10, 64
 )
 
-// buckets is a limiter for each key.
-type buckets struct {
+// limiters has a rate limiter for each key.
+type limiters struct {
 	mu    sync.Mutex
 	byKey map[string]*rate.Limiter
 }
 
-func (b *buckets) get(key string, perSecond, burst int) *rate.Limiter {
+func (b *limiters) get(key string, perSecond, burst int) *rate.Limiter {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if l := b.byKey[key]; l != nil && l.Limit() == rate.Limit(perSecond) {
@@ -78,42 +80,53 @@ func sourceOf(r *http.Request) string {
 	return source.String()
 }
 
-func (a *API) failuresOf(r *http.Request) *rate.Limiter {
-	return a.failures.get(sourceOf(r), failuresPerSecond, failureBurst)
+// throttle bounds the rate and the number of requests.
+type throttle struct {
+	teams *auth.Teams
+	// perSecond bounds the control requests of all teams, unless it is zero. One waits for its turn for up to queue.
+	perSecond int
+	queue     time.Duration
+
+	failures, rates limiters
+	underWay        counts
+}
+
+func (t *throttle) failuresOf(r *http.Request) *rate.Limiter {
+	return t.failures.get(sourceOf(r), failuresPerSecond, failureBurst)
 }
 
 var errThrottled = refuse(http.StatusTooManyRequests, "too many requests from this address have had a wrong key or token")
 
 // fail counts a failed authentication, and returns what to answer. A right key is never held back, so nobody can lock out
 // a client that shares its address; guessing 160 bits is hopeless at any rate.
-func (a *API) fail(w http.ResponseWriter, r *http.Request, refusal *Error) *Error {
+func (t *throttle) fail(w http.ResponseWriter, r *http.Request, refusal *Error) *Error {
 	// The server would otherwise wait for the body, to keep the connection.
 	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
-	if a.failuresOf(r).Allow() {
+	if t.failuresOf(r).Allow() {
 		return refusal
 	}
-	if a.underWay.enter("delayed", maxDelayed) {
-		defer a.underWay.leave("delayed")
+	if t.underWay.enter("delayed", maxDelayed) {
+		defer t.underWay.leave("delayed")
 		time.Sleep(time.Second)
 	}
 	return errThrottled
 }
 
-// pace makes a call wait a little for its turn under the team's and the host's rates.
-func (a *API) pace(ctx context.Context, team string) error {
-	ctx, cancel := context.WithTimeout(ctx, a.Queue+time.Millisecond)
+// wait makes a call wait a little for its turn under the team's and the host's rates.
+func (t *throttle) wait(ctx context.Context, team string) error {
+	ctx, cancel := context.WithTimeout(ctx, t.queue+time.Millisecond)
 	defer cancel()
-	if n := a.Teams.Quota(team).RequestsPerSecond; n > 0 && a.rates.get(team, n, n).Wait(ctx) != nil {
+	if n := t.teams.Quota(team).RequestsPerSecond; n > 0 && t.rates.get(team, n, n).Wait(ctx) != nil {
 		return refuse(http.StatusTooManyRequests, "the team's quota is %d requests a second", n)
 	}
-	if n := a.RequestsPerSecond; n > 0 && a.rates.get("", n, n).Wait(ctx) != nil {
+	if n := t.perSecond; n > 0 && t.rates.get("", n, n).Wait(ctx) != nil {
 		return refuse(http.StatusTooManyRequests, "the server takes %d requests a second, by limits.requests_per_second", n)
 	}
 	return nil
 }
 
-// metered takes one of a team's places for large bodies once it turns out to be one.
-type metered struct {
+// meteredBody takes one of a team's places for large bodies once it turns out to be one.
+type meteredBody struct {
 	io.ReadCloser
 	places *counts
 	key    string
@@ -121,9 +134,10 @@ type metered struct {
 	large  bool
 }
 
-func (m *metered) Read(p []byte) (int, error) {
+func (m *meteredBody) Read(p []byte) (int, error) {
 	if m.read > largeBody && !m.large {
-		if m.large = m.places.enter(m.key, maxLargeBodies); !m.large {
+		m.large = m.places.enter(m.key, maxLargeBodies)
+		if !m.large {
 			return 0, refuse(http.StatusTooManyRequests, "the team has %d large requests under way already", maxLargeBodies)
 		}
 	}
@@ -132,7 +146,7 @@ func (m *metered) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (m *metered) leave() {
+func (m *meteredBody) leave() {
 	if m.large {
 		m.places.leave(m.key)
 	}

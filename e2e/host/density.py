@@ -18,7 +18,7 @@ GUESTS = int(os.environ["DENSITY_GUESTS"])
 DENSE = """
 vmm = "qemu"
 limits.memory_overcommit = 16
-limits.queue_seconds = 100
+limits.queue_seconds = 50
 """
 LEFTOVERS = """
 systemctl list-units --all --no-legend 'agentenv-vm-*'
@@ -79,8 +79,9 @@ class TestBeforeTheShutdown:
 class TestAfterTheShutdown:
     def test_all_were_paused(self) -> None:
         print(f"the shutdown and the boot took {time.time() - float(recall()['shutdown']):.1f} s")
-        assert states(installed()) == ["paused"] * GUESTS
-        assert "timed out" not in host("journalctl --boot -1 --unit agentenv-shutdown")
+        log = host("journalctl --boot -1 --unit agentenv-shutdown --unit agentenv-store | grep -v level=INFO | tail")
+        assert states(installed()) == ["paused"] * GUESTS, log
+        assert "timed out" not in log
 
     def test_each_has_its_memory(self) -> None:
         server = installed()

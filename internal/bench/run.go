@@ -13,9 +13,9 @@ import (
 	"time"
 
 	"agentenv/httpapi"
+	"agentenv/internal/admission"
 	"agentenv/internal/guest/envd"
 	"agentenv/internal/ids"
-	"agentenv/internal/sandbox"
 	"agentenv/internal/timing"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
@@ -108,7 +108,7 @@ func describeHost() string {
 	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
 	_, model, _ := strings.Cut(string(cpuinfo), "model name\t: ")
 	model, _, _ = strings.Cut(model, "\n")
-	return fmt.Sprintf("%d cores of %s, %d MiB, Linux %s", runtime.NumCPU(), model, sandbox.HostMemory().TotalMiB, strings.TrimSpace(string(release)))
+	return fmt.Sprintf("%d cores of %s, %d MiB, Linux %s", runtime.NumCPU(), model, admission.LocalHost{}.Memory().TotalMiB, strings.TrimSpace(string(release)))
 }
 
 // introduce also makes the first use of the template, which is not measured.

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"agentenv/internal/sandbox"
+	"agentenv/internal/admission"
 	"agentenv/vmunit"
 	"agentenv/vmunit/network"
 )
@@ -29,7 +29,7 @@ func AddSlots(ctx context.Context, pool *vmunit.Pool, count int) (names []string
 	g.SetLimit(2 * runtime.NumCPU())
 	for i := range names {
 		g.Go(func() error {
-			if free := sandbox.HostMemory().AvailableMiB; free < leastFreeMiB {
+			if free := (admission.LocalHost{}).Memory().AvailableMiB; free < leastFreeMiB {
 				return fmt.Errorf("%w: %d MiB are left", errLowMemory, free)
 			}
 			slot, err := pool.Claim(ctx, slotSize, "")

@@ -59,25 +59,28 @@ func Open(c Config) (*Bucket, error) {
 	if c.URL == "" {
 		return nil, nil
 	}
+	roots, _ := x509.SystemCertPool()
+	roots = cmp.Or(roots, x509.NewCertPool())
+	if c.CAs != "" && !roots.AppendCertsFromPEM([]byte(c.CAs)) {
+		return nil, errors.New("s3.ca_file has no certificate in PEM")
+	}
+	return OpenOver(c, &http.Transport{
+		DialContext: (&net.Dialer{Timeout: 3 * time.Second}).DialContext, TLSClientConfig: &tls.Config{RootCAs: roots},
+		TLSHandshakeTimeout: CallLimit, ResponseHeaderTimeout: CallLimit, MaxIdleConnsPerHost: 2 * maxUploads, IdleConnTimeout: time.Minute, DisableCompression: true,
+	})
+}
+
+// OpenOver is like Open, with a transport of the caller's.
+func OpenOver(c Config, transport http.RoundTripper) (*Bucket, error) {
 	endpoint, err := url.Parse(c.URL)
 	if err != nil {
 		return nil, err
-	}
-	roots, _ := x509.SystemCertPool()
-	if roots = cmp.Or(roots, x509.NewCertPool()); c.CAs != "" && !roots.AppendCertsFromPEM([]byte(c.CAs)) {
-		return nil, errors.New("s3.ca_file has no certificate in PEM")
 	}
 	keys := credentials.NewStaticV4(c.AccessKey, c.SecretKey, "")
 	if c.Role {
 		keys = credentials.New(&credentials.IAM{Endpoint: c.RoleEndpoint})
 	}
-	client, err := minio.New(endpoint.Host, &minio.Options{
-		Creds: keys, Secure: endpoint.Scheme == "https", Region: c.Region, MaxRetries: 2,
-		Transport: &http.Transport{
-			DialContext: (&net.Dialer{Timeout: 3 * time.Second}).DialContext, TLSClientConfig: &tls.Config{RootCAs: roots},
-			TLSHandshakeTimeout: CallLimit, ResponseHeaderTimeout: CallLimit, MaxIdleConnsPerHost: 2 * maxUploads, IdleConnTimeout: time.Minute, DisableCompression: true,
-		},
-	})
+	client, err := minio.New(endpoint.Host, &minio.Options{Creds: keys, Secure: endpoint.Scheme == "https", Region: c.Region, MaxRetries: 2, Transport: transport})
 	return &Bucket{client, c.Bucket, strings.TrimPrefix(strings.Trim(c.Prefix, "/")+"/", "/"), semaphore.NewWeighted(maxUploads)}, err
 }
 

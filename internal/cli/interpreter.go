@@ -14,6 +14,7 @@ import (
 	"agentenv/httpapi"
 	"agentenv/imagecache"
 	"agentenv/internal/auth"
+	"agentenv/internal/build"
 	"agentenv/internal/guest/interpreter"
 	"agentenv/internal/setup"
 	"agentenv/internal/templates"
@@ -44,13 +45,13 @@ func (c *client) makeInterpreter(ctx context.Context, files string) (err error) 
 	}
 	if err := c.do(ctx, http.MethodPost, "/v2"+template+"/builds/"+job.BuildID, httpapi.BuildRequest{
 		FromTemplate: system, StartCmd: interpreter.Start, ReadyCmd: interpreter.Ready,
-		Steps: []templates.Step{{Type: "COPY", Args: []string{interpreter.Source, interpreter.Dir, "root", "0755"}, FilesHash: hash}},
+		Steps: []build.Step{{Type: "COPY", Args: []string{interpreter.Source, interpreter.Dir, "root", "0755"}, FilesHash: hash}},
 	}); err != nil {
 		return err
 	}
 	for ; ; time.Sleep(200 * time.Millisecond) {
 		status, err := get[httpapi.BuildStatus](ctx, c, template+"/builds/"+job.BuildID+"/status?limit=0")
-		if err != nil || status.Status == templates.Ready {
+		if err != nil || status.Status == build.Ready {
 			return err
 		} else if status.Reason != nil {
 			return errors.New(status.Reason.Message)

@@ -5,20 +5,20 @@ import (
 	"net/http"
 	"net/url"
 
-	"github.com/spf13/cobra"
+	"agentenv/internal/cluster/membership"
 
-	"agentenv/internal/cluster"
+	"github.com/spf13/cobra"
 )
 
 func nodesCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{Use: "nodes", Short: "List the nodes of the cluster, with their capacity", Args: cobra.NoArgs}
 	form := addListFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		nodes, err := get[[]cluster.Info](cmd.Context(), a.manager(cmd.Context()), "/nodes")
+		nodes, err := get[[]membership.Info](cmd.Context(), a.manager(cmd.Context()), "/nodes")
 		if err != nil {
 			return err
 		}
-		return printList(form, "ID,NAME,STATE,ADDRESS,RUNNING,PAUSED,CPUS,MEMORY,AVAILABLE,VMM", nodes, func(n cluster.Info) []any {
+		return printList(form, "ID,NAME,STATE,ADDRESS,RUNNING,PAUSED,CPUS,MEMORY,AVAILABLE,VMM", nodes, func(n membership.Info) []any {
 			of := func(used, limit any, bounded bool) string {
 				if !bounded {
 					return fmt.Sprint(used)

@@ -1,16 +1,20 @@
-package cluster
+package cluster_test
 
 import (
 	"testing"
 	"time"
 
+	"agentenv/internal/admission"
+	"agentenv/internal/cluster"
+	"agentenv/internal/cluster/membership"
+	"agentenv/internal/cluster/mirror"
 	"agentenv/internal/sandbox"
+	"agentenv/internal/testkit/fakeetcd"
 )
 
 // TestVersion1StillReads has what the first release wrote to etcd. A later format adds a case, and changes none.
 func TestVersion1StillReads(t *testing.T) {
-	c := &Cluster{id: "self"}
-	c.followAll()
+	server := fakeetcd.New()
 	for name, value := range map[string]string{
 		"meta/format":    `{"version":1,"id":"ours"}`,
 		"nodes/n":        `{"name":"a","address":"a:1","lease":20000000000,"jury":[{"id":"j","address":"j:1"}]}`,
@@ -23,19 +27,26 @@ func TestVersion1StillReads(t *testing.T) {
 		"sandboxes/s": `{"node":"old","sandbox":{"id":"s","state":"paused","team":"t","snapshot":"unsent","epoch":3},
 			"earlier":{"Snapshot":"safe","at":"2026-01-01T00:00:00Z","Shape":{"vcpus":2}},"sum":1}`,
 	} {
-		c.applyLocked(name, []byte(value), 1)
+		server.Put("/p/"+name, value)
 	}
-	want := Info{ID: "n", Name: "a", Address: "a:1", State: "draining", VMM: "v", Room: sandbox.Room{
-		Capacity: sandbox.Load{Sandboxes: 4, MemoryMiB: 9}, Memory: sandbox.Memory{TotalMiB: 2, AvailableMiB: 1},
+	client, _ := server.Connect()
+	view := cluster.NewView(mirror.New(client, "/p"), "self")
+	go view.Run(t.Context())
+	if err := view.Sync(); err != nil {
+		t.Fatal(err)
+	}
+	want := membership.Info{ID: "n", Name: "a", Address: "a:1", State: "draining", VMM: "v", Room: admission.Room{
+		Capacity: admission.Load{Sandboxes: 4, MemoryMiB: 9}, Memory: admission.Memory{TotalMiB: 2, AvailableMiB: 1},
 	}}
-	n := c.state.nodes["n"]
-	if nodes := c.Nodes(); len(nodes) != 1 || nodes[0] != want || n.Lease != 20*time.Second || n.Jury[0] != (Juror{"j", "j:1"}) || !n.held["safe"] {
+	state, nodes := view.State, membership.NewNodes(view).List()
+	n := state.Nodes["n"]
+	if len(nodes) != 1 || nodes[0] != want || n.Lease != 20*time.Second || n.Witnesses[0] != (cluster.Witness{ID: "j", Address: "j:1"}) || !n.Held["safe"] {
 		t.Errorf("the nodes read as %+v", nodes)
 	}
-	if s := c.state.view(c.state.sandboxes["s"]); s.State != sandbox.Lost || s.Snapshot != "safe" || s.Epoch != 3 || s.VCPUs != 2 || s.Saved.At.Year() != 2026 || s.Node != "b" {
+	if s := state.Report(state.Sandboxes["s"]); s.State != sandbox.Lost || s.Snapshot != "safe" || s.Epoch != 3 || s.VCPUs != 2 || s.Saved.At.Year() != 2026 || s.Node != "b" {
 		t.Errorf("the sandbox reads as %+v", s)
 	}
-	if c.state.format != (format{1, "ours"}) || !c.HasBuilder("t") || !c.Answer(Question{"n", 7}) || c.Answer(Question{"n", 8}) {
+	if state.Format != (cluster.Format{Version: 1, ID: "ours"}) || state.Builders["t"].Node != "n" || n.Presence.Session != 7 {
 		t.Error("the format, the builder or the session does not read")
 	}
 }

@@ -2,191 +2,156 @@ package cluster
 
 import (
 	"cmp"
-	"context"
-	"encoding/json"
-	"strings"
-	"sync"
 	"time"
 
-	"agentenv/internal/cluster/archive"
+	"agentenv/internal/admission"
 	"agentenv/internal/guest"
 	"agentenv/internal/sandbox"
 )
 
-// format is the value that founds a cluster. Its ID is also the owner of the bucket.
-type format struct {
-	Version int    `json:"version"`
-	ID      string `json:"id"`
+// State is the content of etcd, arranged for lookups. The lock of its View guards it, and its methods need that lock.
+type State struct {
+	// Self is the ID of this node.
+	Self      string
+	Format    Format
+	Nodes     map[string]*Node
+	Sandboxes map[string]*Entry
+	// Index has a lock of its own.
+	Index       sandbox.Index
+	Uploads     map[string]Upload
+	Builders    map[string]Builder
+	SweepBlocks map[string]string
 }
 
-// member is a node's lasting entry.
-type member struct {
-	Name    string        `json:"name"`
-	Address string        `json:"address"`
-	Lease   time.Duration `json:"lease"`
-	Jury    []Juror       `json:"jury,omitempty"`
-	// Removed is an operator's word that it will not come back.
-	Removed bool `json:"removed,omitempty"`
-}
-
-// presence is a node's entry on its lease.
-type presence struct {
-	Session int64 `json:"session"`
-	// VMM is empty until the node can start sandboxes.
-	VMM string `json:"vmm,omitempty"`
-	sandbox.Room
-}
-
-// entry is a sandbox in etcd. Only its owner writes it, or a node that becomes its owner with a higher epoch.
-type entry struct {
-	// Node is empty for a sandbox that waits for any node.
-	Node    string          `json:"node"`
-	Sandbox sandbox.Sandbox `json:"sandbox"`
-	// Earlier is what it can go back to if its node is lost before its snapshot is uploaded.
-	Earlier *sandbox.Origin `json:"earlier,omitempty"`
-	// Sum identifies the owner's record.
-	Sum uint64 `json:"sum"`
-}
-
-// builder is the node that has a template's builds, with their uploads, logs and cached steps.
-type builder struct {
-	Node string    `json:"node"`
-	At   time.Time `json:"at"`
-}
-
-type node struct {
-	id   string
-	seed uint64
-	member
-	presence *presence // nil while it is lost
-	lostAt   time.Time
-	draining bool
-	// life ends when it is lost.
-	life context.Context
-	end  context.CancelFunc
-
-	running sandbox.Load
-	byTeam  map[string]sandbox.Load
-	paused  int
-	// uses counts its sandboxes by the name of their template or image.
-	uses map[string]int
-	held map[string]bool
-	// These two are this node's own knowledge of it, and are guarded by state.placing.
-	starting    sandbox.Load
-	unreachedAt time.Time
-}
-
-// state is what the mirror has, guarded by its lock.
-type state struct {
-	format    format
-	nodes     map[string]*node
-	sandboxes map[string]*entry
-	index     sandbox.Index
-	snapshots map[string]archive.Entry
-	builders  map[string]builder
-	insisting map[string]string
-	placing   sync.Mutex
-}
-
-func newState() state {
-	return state{nodes: map[string]*node{}, sandboxes: map[string]*entry{}, snapshots: map[string]archive.Entry{}, builders: map[string]builder{}, insisting: map[string]string{}}
-}
-
-// node makes one if need be, since what refers to a node can arrive before it.
-func (s *state) node(id string) *node {
-	if s.nodes[id] == nil {
-		s.nodes[id] = &node{id: id, seed: hashOf(id), lostAt: time.Now(), byTeam: map[string]sandbox.Load{}, uses: map[string]int{}, held: map[string]bool{}}
+// NewState returns the state of an empty cluster.
+func NewState(self string) *State {
+	s := &State{
+		Self: self, Nodes: map[string]*Node{}, Sandboxes: map[string]*Entry{},
+		Uploads: map[string]Upload{}, Builders: map[string]Builder{}, SweepBlocks: map[string]string{},
 	}
-	return s.nodes[id]
+	s.Node(self)
+	return s
 }
 
-func (n *node) alive() bool { return n != nil && n.presence != nil }
+// Node adds the node if need be, since what refers to a node can arrive before it.
+func (s *State) Node(id string) *Node {
+	if s.Nodes[id] == nil {
+		s.Nodes[id] = &Node{ID: id, seed: Hash(id), LostAt: time.Now(), ByTeam: map[string]admission.Load{}, Uses: map[string]int{}, Held: map[string]bool{}}
+	}
+	return s.Nodes[id]
+}
 
-// listed leaves out the placeholder for sandboxes without an owner.
-func (n *node) listed() bool { return n != nil && n.Address != "" && !n.Removed }
+// SetPresence records that a node is alive, or with nil that it is lost.
+func (s *State) SetPresence(id string, p *Presence) { s.Node(id).setPresence(p) }
 
-func (s *state) uploaded(snapshot string) bool {
-	_, found := s.snapshots[snapshot]
+// SetSandbox replaces an entry, or with nil removes it. It keeps only what lists and routing need, since every node has every entry.
+func (s *State) SetSandbox(id string, e *Entry) {
+	if old := s.Sandboxes[id]; old != nil {
+		s.Node(old.Node).removeSandbox(&old.Sandbox)
+	}
+	if e == nil {
+		delete(s.Sandboxes, id)
+		s.Index.Remove(id)
+		return
+	}
+	e.Sandbox.Env, e.Sandbox.History, e.Sandbox.Root = nil, nil, guest.Root{}
+	s.Sandboxes[id] = e
+	s.Index.Put(&e.Sandbox)
+	s.Node(e.Node).addSandbox(&e.Sandbox)
+}
+
+// Uploaded reports whether a snapshot is whole in the bucket.
+func (s *State) Uploaded(snapshot string) bool {
+	_, found := s.Uploads[snapshot]
 	return found
 }
 
-// whole reports whether the bucket has the sandbox's snapshot, and any that it keeps to fall back on.
-func (s *state) whole(box *sandbox.Sandbox) bool {
-	return s.uploaded(box.Snapshot) && (box.Fallback.Snapshot == "" || s.uploaded(box.Fallback.Snapshot))
+// FullyUploaded reports whether the bucket has a sandbox's snapshot, and any that it keeps to fall back on.
+func (s *State) FullyUploaded(box *sandbox.Sandbox) bool {
+	return s.Uploaded(box.Snapshot) && (box.Fallback.Snapshot == "" || s.Uploaded(box.Fallback.Snapshot))
 }
 
-func (s *state) setPresence(id string, p *presence) {
-	n := s.node(id)
-	if n.alive() && p == nil {
-		n.end()
-		n.lostAt = time.Now()
-	} else if !n.alive() && p != nil {
-		n.life, n.end = context.WithCancel(context.Background())
-	}
-	n.presence = p
+// Owns reports whether a record of this node's is still the one that the cluster goes by.
+func (s *State) Owns(box sandbox.Sandbox) bool {
+	e := s.Sandboxes[box.ID]
+	return e != nil && e.Node == s.Self && e.Sandbox.Epoch == box.Epoch
 }
 
-// setSandbox keeps only what lists and routing need, since a node has this of every sandbox.
-func (s *state) setSandbox(id string, e *entry) {
-	s.count(s.sandboxes[id], -1)
-	if delete(s.sandboxes, id); e != nil {
-		e.Sandbox.Env, e.Sandbox.History, e.Sandbox.Root = nil, nil, guest.Root{}
-		s.sandboxes[id] = e
-		s.index.Put(&e.Sandbox)
-	} else {
-		s.index.Remove(id)
-	}
-	s.count(e, 1)
+// Movable reports whether another node may take a sandbox. A live owner loses only what it has wholly uploaded.
+// It finds out when it next writes the entry, which it does before any VM of the sandbox serves.
+func (s *State) Movable(e *Entry) bool {
+	box := &e.Sandbox
+	return !s.Nodes[e.Node].Alive() || box.State != sandbox.Running && (box.Snapshot == "" || s.FullyUploaded(box))
 }
 
-func (s *state) count(e *entry, sign int) {
-	if e == nil {
-		return
-	}
-	n, box := s.node(e.Node), &e.Sandbox
-	if n.uses[box.Alias] += sign; n.uses[box.Alias] == 0 {
-		delete(n.uses, box.Alias)
-	}
-	switch box.State {
-	case sandbox.Running:
-		n.running, n.byTeam[box.Team] = n.running.Plus(sign, box.Load()), n.byTeam[box.Team].Plus(sign, box.Load())
-	case sandbox.Paused:
-		n.paused += sign
-	}
-}
-
-func set[T any](values map[string]T, name string, value *T) {
-	if delete(values, name); value != nil {
-		values[name] = *value
-	}
-}
-
-func (c *Cluster) followAll() {
-	c.state = newState()
-	m, s := &c.mirror, &c.state
-	s.node(c.id)
-	follow(m, metaTable, func(name string, value *json.RawMessage) {
-		if key(metaTable, name) == formatKey {
-			if s.format = (format{}); value != nil {
-				_ = json.Unmarshal(*value, &s.format) // its version then tells
-			}
+// TeamLoad returns what a team runs on the live nodes other than except.
+func (s *State) TeamLoad(team, except string) (load admission.Load) {
+	for _, n := range s.Nodes {
+		if n.Alive() && n.ID != except {
+			load = load.Plus(n.ByTeam[team])
 		}
-	})
-	follow(m, membersTable, func(id string, value *member) { s.node(id).member = *cmp.Or(value, new(member)) })
-	follow(m, presenceTable, s.setPresence)
-	follow(m, drainingTable, func(id string, value *bool) { s.node(id).draining = value != nil })
-	follow(m, snapshotsTable, func(id string, value *archive.Entry) { set(s.snapshots, id, value) })
-	follow(m, buildersTable, func(id string, value *builder) { set(s.builders, id, value) })
-	follow(m, insistingTable, func(id string, value *string) { set(s.insisting, id, value) })
-	follow(m, holdsTable, func(name string, value *bool) {
-		snapshot, holder, _ := strings.Cut(name, "/")
-		set(s.node(holder).held, snapshot, value)
-	})
-	follow(m, sandboxesTable, func(id string, e *entry) {
-		// Also after our own writes, since one that seemed to fail can arrive late.
-		if old := s.sandboxes[id]; old != nil && old.Node == c.id || e != nil && e.Node == c.id {
-			c.pending.add(id)
+	}
+	return load
+}
+
+// Pick returns the eligible node that a name falls to, which is the same on all nodes, or nil.
+func (s *State) Pick(name string, eligible func(*Node) bool) (best *Node) {
+	hash := Hash(name)
+	for _, n := range s.Nodes {
+		if eligible(n) && (best == nil || n.Score(hash) < best.Score(hash)) {
+			best = n
 		}
-		s.setSandbox(id, e)
-	})
+	}
+	return best
+}
+
+// Peer returns the address at which a node takes calls.
+func (s *State) Peer(n *Node) Peer {
+	return Peer{ID: n.ID, Name: n.Name, Address: n.Address, Self: n.ID == s.Self, life: n.life}
+}
+
+func (s *State) nameOf(id string) string { return cmp.Or(s.Nodes[id].Name, id) }
+
+// Report returns a sandbox as users see it. A node's loss is derived here and never written,
+// so all is as it was if the node comes back before anyone has acted on it.
+func (s *State) Report(e *Entry) sandbox.Sandbox {
+	box := e.Sandbox
+	if !s.Nodes[e.Node].Alive() {
+		box = s.WithoutOwner(e)
+	}
+	box.Node = s.nameOf(e.Node)
+	return box
+}
+
+// WithoutOwner returns what is left of a sandbox if only the bucket can be used.
+func (s *State) WithoutOwner(e *Entry) sandbox.Sandbox {
+	box := e.Sandbox
+	earlierUploaded := e.Earlier != nil && s.Uploaded(e.Earlier.Snapshot)
+	if !s.Uploaded(box.Fallback.Snapshot) {
+		box.Fallback = sandbox.Origin{}
+		if box.Saved.Unresponsive && earlierUploaded && !e.Earlier.Unresponsive {
+			box.Fallback = *e.Earlier
+		}
+	}
+	if box.State == sandbox.Paused && s.Uploaded(box.Snapshot) {
+		return box
+	}
+	if !s.Uploaded(box.Snapshot) {
+		last := box.Fallback
+		if last.Snapshot == "" && earlierUploaded {
+			last = *e.Earlier
+		}
+		box.Snapshot, box.Saved, box.Shape = last.Snapshot, last.Saved, *cmp.Or(last.Shape, &e.Sandbox.Shape)
+		box.Fallback = sandbox.Origin{}
+	}
+	if box.State == sandbox.Lost {
+		return box
+	}
+	box.Reason = "its node " + s.nameOf(e.Node) + " was lost"
+	if box.State == sandbox.Paused {
+		box.Reason += " before its pause had been uploaded"
+	}
+	box.State = sandbox.Lost
+	box.EndAt = s.Nodes[e.Node].LostAt.UTC()
+	return box
 }

@@ -11,6 +11,7 @@ import (
 
 	"agentenv/imagecache"
 	"agentenv/imagecache/registry"
+	"agentenv/internal/pace"
 )
 
 // dockerConfigVariable is how Docker's library and its helpers are told of the folder.
@@ -53,12 +54,9 @@ func (s *server) configureImages(ctx context.Context) error {
 func (s *server) attendImages(ctx context.Context) {
 	for ctx.Err() == nil {
 		if s.images.Configure(ctx, s.imageConfig) == nil {
-			s.config.Collector.Wake()
+			s.node.Holds.Wake()
 			_ = s.images.Attend(ctx, imagecache.DockerLogin) // it ends with the service, which is logged
 		}
-		select {
-		case <-time.After(200 * time.Millisecond):
-		case <-ctx.Done():
-		}
+		pace.Sleep(ctx, 200*time.Millisecond)
 	}
 }

@@ -10,7 +10,7 @@ import (
 
 	sd "github.com/coreos/go-systemd/v22/daemon"
 
-	"agentenv/httpapi"
+	"agentenv/internal/journal"
 	"agentenv/internal/localrpc"
 	"agentenv/internal/settings"
 )
@@ -88,7 +88,7 @@ func (s *server) announce(ctx context.Context) {
 	switch {
 	case err != nil:
 		slog.Warn("no sandbox can start yet", "error", err)
-	case !s.config.Launcher.Installed():
+	case !s.node.Kernels.Installed():
 		slog.Warn("no sandbox can start yet: run agentenv setup")
 	}
 	if s.Firecracker == "" {
@@ -107,7 +107,7 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 			return err
 		}
 	}
-	api := httpapi.New(s.config)
+	api := s.node.API(newMonitor(s), slog.New(journal.NewHandler(slog.LevelInfo)))
 	admin, public := newHTTPServer(withAbout(s.settings, api.Admin())), newHTTPServer(api.Public())
 	failed, servers := sockets.serve(admin, public), []*httpServer{public, admin}
 	if s.peers != nil {
@@ -133,8 +133,10 @@ func (s *server) serve(ctx context.Context, sockets sockets, ready func()) (err 
 	shutDown(finishing, servers...)
 	// Without systemd nothing would bring the server back, or enforce deadlines meanwhile.
 	if !s.Systemd {
-		err = errors.Join(err, s.config.Sandboxes.PauseAll(context.Background()))
-		s.finishUploads()
+		err = errors.Join(err, s.node.Bulk.PauseAll(context.Background()))
+		uploading, cancel := context.WithTimeout(context.Background(), controlGrace)
+		defer cancel()
+		s.node.finishUploads(uploading)
 	}
 	s.close()
 	return err

@@ -2,32 +2,35 @@ package daemon
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net"
+	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
-	"agentenv/httpapi"
 	"agentenv/imagecache"
-	"agentenv/internal/journal"
+	"agentenv/internal/admission"
+	"agentenv/internal/engine"
+	"agentenv/internal/pace"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/settings"
 	"agentenv/internal/setup"
-	"agentenv/internal/templates"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
 	"agentenv/vmunit/network"
 )
 
 // RecordsFile is the database in the data folder.
-const RecordsFile = "records.db"
+const RecordsFile = "records.adapters.DB"
 
-// server wires the parts of the API service together.
+const kernelsDir = "kernels"
+
+// server is the API service: a Node with the real adapters, and the helper services that those need.
 type server struct {
 	settings *settings.Settings
 	Choices
@@ -36,7 +39,7 @@ type server struct {
 	// packaged is set for agentenv.service, whose helpers are units that stand by themselves.
 	packaged bool
 
-	db           *records.DB
+	adapters     Adapters
 	supervisor   vmunit.Supervisor
 	storeService *helper
 	imageService *helper
@@ -44,8 +47,7 @@ type server struct {
 	images       *imagecache.Client
 	imageConfig  imagecache.Config
 	pool         *vmunit.Pool
-	engine       *sandbox.Engine
-	config       httpapi.Config
+	node         *Node
 
 	// inUse is set while VMs may be running, which need the helpers and the network rules to stay.
 	inUse bool
@@ -77,7 +79,7 @@ func (s *server) open(ctx context.Context, steps ...opening) error {
 
 func openServer(ctx context.Context, config *settings.Settings, packaged bool) (*server, error) {
 	s := &server{settings: config, packaged: packaged}
-	return s, s.open(ctx, s.openData, s.openCluster, s.shelveFirecracker, s.openHelpers, s.configureImages, s.openSlots, s.openSandboxes, s.openArchive, s.startBackground)
+	return s, s.open(ctx, s.openData, s.connectCluster, s.keepFirecracker, s.openHelpers, s.configureImages, s.connectBucket, s.openSlots, s.openNode, s.startBackground)
 }
 
 func (s *server) openData(context.Context) (err error) {
@@ -90,11 +92,11 @@ func (s *server) openData(context.Context) (err error) {
 	if err := makeFolders(s.settings); err != nil {
 		return err
 	}
-	if s.db, err = records.Open(s.settings.Data(RecordsFile)); err != nil {
+	if s.adapters.DB, err = records.Open(s.settings.Data(RecordsFile)); err != nil {
 		return err
 	}
-	s.onClose(func() { _ = s.db.Close() }) // every write is on disk already
-	running, err := sandbox.RunningSlots(s.db)
+	s.onClose(func() { _ = s.adapters.DB.Close() }) // every write is on disk already
+	running, err := sandbox.RunningSlots(s.adapters.DB)
 	if err != nil {
 		return err
 	}
@@ -106,7 +108,7 @@ func (s *server) openData(context.Context) (err error) {
 	return nil
 }
 
-func (s *server) shelveFirecracker(ctx context.Context) error {
+func (s *server) keepFirecracker(ctx context.Context) error {
 	if s.Firecracker == "" || s.settings.Firecracker.Binary == "" {
 		return nil
 	}
@@ -139,7 +141,7 @@ func (s *server) openHelper(ctx context.Context, role, description string) (*hel
 	if err := h.ensure(ctx); err != nil {
 		return nil, err
 	}
-	// With another folder's helper, the collector would take all of that folder for unused.
+	// If the helper served another data folder, the collector would delete everything in that folder as unused.
 	if its, err := askAbout(ctx, config, role); err != nil {
 		return nil, err
 	} else if filepath.Clean(its.DataDir) != filepath.Clean(config.DataDir) {
@@ -149,7 +151,8 @@ func (s *server) openHelper(ctx context.Context, role, description string) (*hel
 		if s.inUse || s.packaged {
 			return
 		}
-		if h.stop(); role == StoreRole {
+		h.stop()
+		if role == StoreRole {
 			snapshots.Unmount(config.RunDir)
 		}
 	})
@@ -172,110 +175,62 @@ func (s *server) openSlots(ctx context.Context) error {
 			}
 		}
 	})
-	running, err := sandbox.RunningSlots(s.db)
+	running, err := sandbox.RunningSlots(s.adapters.DB)
 	if err != nil {
 		return err
 	}
 	if s.pool, err = vmunit.NewPool(ctx, vmunit.Config{
 		Driver: s.Driver, Supervisor: s.supervisor, Network: host, Files: s.store,
-		Dir: s.settings.Run("slots"), KernelsDir: s.settings.Data("kernels"), Idle: s.settings.Sandbox.IdleSlots, MaxIdle: s.settings.Sandbox.MaxIdleSlots,
+		Dir: s.settings.Run("slots"), KernelsDir: s.settings.Data(kernelsDir), Idle: s.settings.Sandbox.IdleSlots, MaxIdle: s.settings.Sandbox.MaxIdleSlots,
 		Size: vmunit.Size{VCPUs: s.settings.Sandbox.CPUs, MemoryMiB: s.settings.Sandbox.MemoryMiB},
 	}, running); err != nil {
 		return err
 	}
 	s.onClose(s.pool.Close)
-	s.engine = sandbox.NewEngine(s.pool, s.store, time.Duration(s.settings.Sandbox.GuestTimeoutSeconds)*time.Second)
-	return s.engine.Reconcile(ctx)
+	return nil
 }
 
-func (s *server) openSandboxes(context.Context) (err error) {
-	c, limits, size := &s.config, s.settings.Limits, s.settings.Sandbox
-	defaults := templates.Size{VCPUs: size.CPUs, MemoryMiB: size.MemoryMiB, DiskMiB: size.DiskMiB}
-	if err := defaults.Check(); err != nil {
-		return errors.New("the [sandbox] settings have an " + err.Error())
-	}
-	c.Collector, c.Status, c.Alive, c.Metrics = sandbox.NewCollector(s.store, s.images), s.status, s.alive, s.metrics()
-	c.Records, c.MaxTimeout = s.db, time.Duration(limits.MaxTimeoutSeconds)*time.Second
-	c.RequestsPerSecond, c.Queue, c.Audit = limits.RequestsPerSecond, time.Duration(limits.QueueSeconds)*time.Second, slog.New(journal.NewHandler(slog.LevelInfo))
-	peers, shared, err := s.sharedParts()
+func (s *server) openNode(ctx context.Context) (err error) {
+	// A container mounts its own ID over the kernel's, which a unit with a /proc of its own would not see.
+	bootID, err := os.ReadFile("/proc/1/root/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		return err
 	}
-	if c.Replays, err = httpapi.OpenReplays(s.db); err != nil {
+	a := s.adapters
+	a.Slots, a.Store, a.Images = engine.Pool{Pool: s.pool}, s.store, s.images
+	a.Host, a.BootID = admission.LocalHost{DataDir: s.settings.DataDir}, strings.TrimSpace(string(bootID))
+	a.Agent, a.FormatDisk = s.Agent, engine.FormatDisk
+	a.PrivateBytes = func() int64 { return s.pool.Usage().PrivateBytes }
+	if s.node, err = OpenNode(ctx, s.settings, a); err != nil {
 		return err
 	}
-	if c.Launcher, err = sandbox.OpenLauncher(s.db, sandbox.LauncherConfig{
-		Engine: s.engine, Images: s.images, Collector: c.Collector, KernelsDir: s.pool.KernelsDir, Agent: s.Agent,
-	}); err != nil {
-		return err
-	}
-	if c.Sandboxes, err = sandbox.Open(s.db, c.Launcher, sandbox.Limits{
-		MaxRunning: limits.MaxRunning, MinFreeMemoryMiB: limits.MinFreeMemoryMiB, MinFreeDiskMiB: limits.MinFreeDiskMiB, DataDir: s.settings.DataDir,
-		MemoryOvercommit: limits.MemoryOvercommit, Queue: c.Queue, MaxVCPUs: limits.MaxVCPUs, Quota: c.Teams.Quota, Peers: peers,
-	}); err != nil {
-		return err
-	}
-	c.Sandboxes.Progress = extendTimeout
 	s.onClose(func() {
-		c.Sandboxes.Close()
+		s.node.Close()
 		s.inUse = s.count(sandbox.Running) > 0
 	})
-	builds := s.settings.Builds
-	c.Templates, err = templates.Open(s.db, c.Launcher, c.Sandboxes, templates.Config{
-		Teams: c.Teams, Cluster: shared, Defaults: defaults, AutomaticBytes: imagecache.Config{MaxBytes: int64(s.settings.Cache.MaxSize)}.TemplateBytes(),
-		Builds: templates.BuildConfig{
-			UploadsDir: s.settings.Data("uploads"), UploadBytes: int64(builds.MaxUploadsSize), StepBytes: int64(builds.MaxCacheSize),
-			Parallel: builds.Parallel, Timeout: time.Duration(builds.TimeoutSeconds) * time.Second,
-		},
-	})
-	if err == nil {
-		s.onClose(c.Templates.Builder.Close)
-	}
-	return err
+	return nil
 }
+
+func (s *server) count(state sandbox.State) int { return s.node.Index.Count(state, "", "") }
 
 func (s *server) startBackground(starting context.Context) error {
 	ctx, cancel := context.WithCancel(context.Background())
 	var wg sync.WaitGroup
-	if c := s.config.Cluster; c != nil {
-		c.Parts = s.clusterParts()
-		wg.Go(func() { c.Run(ctx) })
-	}
-	if a := s.config.Archive; a != nil {
-		wg.Go(func() { a.Run(ctx, s.worthKeeping, s.config.Sandboxes.Saves()) })
-	}
-	wg.Go(func() { s.config.Collector.Run(ctx) })
 	wg.Go(func() { s.imageService.keep(ctx, func() {}) })
-	wg.Go(func() { s.config.Sandboxes.KeepReserve(ctx, s.config.Launcher) })
-	s.config.Templates.SetPools(s.settings.Sandbox.Pools)
-	wg.Go(func() { s.config.Templates.KeepPools(ctx) })
-	if s.settings.Limits.PauseUnderPressure {
-		wg.Go(func() { s.config.Sandboxes.RelievePressure(ctx) })
-	}
+	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
 	wg.Go(func() { s.attendImages(ctx) })
 	wg.Go(func() { s.mendNetwork(ctx) })
-	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
 	s.onClose(func() { cancel(); wg.Wait() })
-	if s.config.Launcher.Installed() {
+	if s.node.Kernels.Installed() {
 		s.pool.Refill(0)
 	}
-	// Before any request, which must not find them paused.
-	if s.config.Cluster == nil {
-		s.resumeInterrupted(starting)
-	} else {
-		s.config.Cluster.AwaitEntry(starting)
-	}
+	s.node.Start(starting)
 	return nil
 }
 
-// mendNetwork looks now and then, since a firewall tells nobody that it has been reloaded.
+// mendNetwork checks the rules at intervals, since a firewall tells nobody that it has been reloaded.
 func (s *server) mendNetwork(ctx context.Context) {
-	for failing := false; ; {
-		select {
-		case <-time.After(2 * time.Second):
-		case <-ctx.Done():
-			return
-		}
+	for failing := false; pace.Sleep(ctx, 2*time.Second); {
 		err := s.pool.Network.Mend()
 		if err != nil && !failing {
 			slog.Warn("cannot put the network rules back", "error", err)

@@ -90,9 +90,10 @@ func (s *sockets) secure(config *settings.Settings) (err error) {
 	if err != nil {
 		return err
 	}
-	door := &httpapi.Door{Max: config.Limits.MaxConnections}
+	limiter := &httpapi.ConnLimiter{Max: config.Limits.MaxConnections}
 	for i, l := range s.public {
-		if s.public[i] = door.Guard(l); source != nil {
+		s.public[i] = limiter.Limit(l)
+		if source != nil {
 			s.public[i] = tls.NewListener(s.public[i], &tls.Config{GetCertificate: source, NextProtos: []string{"h2", "http/1.1"}, MinVersion: tls.VersionTLS12})
 		} else if tcp, ok := l.Addr().(*net.TCPAddr); ok && !tcp.IP.IsLoopback() && !config.InsecureHTTP {
 			return fmt.Errorf("on %s keys would cross the network in the clear; set tls.domain, or else insecure_http = true", tcp)

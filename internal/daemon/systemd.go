@@ -112,10 +112,10 @@ func NeededAtBoot(config *settings.Settings) (bool, error) {
 // PauseAtShutdown pauses the running sandboxes. The API service has stopped by then, so nothing can start another.
 func PauseAtShutdown(ctx context.Context, config *settings.Settings) error {
 	s := &server{settings: config}
-	if err := s.open(ctx, s.openData, s.openSlots, s.openSandboxes); err != nil {
+	if err := s.open(ctx, s.openData, s.openSlots, s.openNode); err != nil {
 		return err
 	}
 	defer s.close()
 	slog.Info("pausing the running sandboxes", "count", s.count(sandbox.Running))
-	return s.config.Sandboxes.Interrupt(ctx)
+	return s.node.Bulk.Interrupt(ctx)
 }

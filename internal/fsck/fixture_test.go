@@ -17,7 +17,9 @@ import (
 	"agentenv/httpapi"
 	"agentenv/imagecache"
 	"agentenv/internal/auth"
+	"agentenv/internal/build"
 	"agentenv/internal/certs"
+	"agentenv/internal/engine"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
@@ -137,12 +139,12 @@ func TestEveryReleasedFormatOpensWhole(t *testing.T) {
 
 func (f *folder) expectRecords(n notes) {
 	expectWhole(f, sandbox.Table(f.db))
-	expectWhole(f, sandbox.BlankTable(f.db))
-	expectWhole(f, sandbox.KernelTable(f.db))
+	expectWhole(f, engine.BlankTable(f.db))
+	expectWhole(f, engine.KernelTable(f.db))
 	expectWhole(f, templates.Table(f.db))
 	expectWhole(f, templates.AutomaticTable(f.db))
-	expectWhole(f, templates.JobTable(f.db))
-	expectWhole(f, templates.StepTable(f.db))
+	expectWhole(f, build.JobTable(f.db))
+	expectWhole(f, build.StepTable(f.db))
 	expectWhole(f, auth.KeyTable(f.db))
 	expectWhole(f, auth.TeamTable(f.db))
 	expectWhole(f, httpapi.ReplayTable(f.db))

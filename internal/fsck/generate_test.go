@@ -28,7 +28,9 @@ import (
 	"agentenv/httpapi"
 	"agentenv/imagecache"
 	"agentenv/internal/auth"
+	"agentenv/internal/build"
 	"agentenv/internal/certs"
+	"agentenv/internal/engine"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
@@ -92,13 +94,13 @@ func TestWriteAFixture(t *testing.T) {
 	f.addSnapshot(&n)
 	names := map[string]string{"Snapshot": n.Snapshot, "Image": n.Remote, "Modules": n.Local, "State": string(sandbox.Paused), "ID": "id"}
 	put(f, sandbox.Table(f.db), "id", names)
-	put(f, sandbox.BlankTable(f.db), "blank", names)
-	put(f, sandbox.KernelTable(f.db), "current", names)
+	put(f, engine.BlankTable(f.db), "blank", names)
+	put(f, engine.KernelTable(f.db), "current", names)
 	put(f, templates.Table(f.db), "id", names)
 	put(f, templates.AutomaticTable(f.db), "id", names)
 	put(f, httpapi.ReplayTable(f.db), "key", names)
-	put(f, templates.JobTable(f.db), "id", names)
-	put(f, templates.StepTable(f.db), "key", names)
+	put(f, build.JobTable(f.db), "id", names)
+	put(f, build.StepTable(f.db), "key", names)
 	put(f, auth.TeamTable(f.db), "team", names)
 	_, err := certs.FromLocalCA(filepath.Join(f.dir, "tls"), "fixture.example")
 	must(t, err)

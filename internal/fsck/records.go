@@ -7,8 +7,11 @@ import (
 
 	"agentenv/httpapi"
 	"agentenv/internal/auth"
-	"agentenv/internal/cluster"
+	"agentenv/internal/build"
 	"agentenv/internal/cluster/archive"
+	"agentenv/internal/cluster/membership"
+	"agentenv/internal/cluster/ownership"
+	"agentenv/internal/engine"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
@@ -86,22 +89,22 @@ func ReadRecords(db *records.DB) (*Records, error) {
 		read(r, templates.AutomaticTable(db), "automatic template", true, func(_ string, a templates.Automatic) []user {
 			return []user{{name: "automatic template of " + a.Source, snapshot: a.Snapshot, derived: true}}
 		}),
-		read(r, templates.StepTable(db), "cached build step", true, func(key string, s templates.CachedStep) []user {
+		read(r, build.StepTable(db), "cached build step", true, func(key string, s build.CachedStep) []user {
 			return []user{{name: fmt.Sprintf("cached build step %.12s", key), snapshot: s.Snapshot, derived: true}}
 		}),
-		read(r, templates.JobTable(db), "status of build", true, nil),
-		read(r, sandbox.BlankTable(db), "blank", true, func(_ string, b sandbox.Blank) []user {
+		read(r, build.JobTable(db), "status of build", true, nil),
+		read(r, engine.BlankTable(db), "blank", true, func(_ string, b engine.Blank) []user {
 			return []user{{name: fmt.Sprintf("blank of %d CPUs and %d MiB", b.VCPUs, b.MemoryMiB), snapshot: b.Snapshot, derived: true}}
 		}),
-		read(r, sandbox.KernelTable(db), "guest kernel", false, func(_ string, k sandbox.InstalledKernel) []user {
+		read(r, engine.KernelTable(db), "guest kernel", false, func(_ string, k engine.Kernel) []user {
 			return []user{{name: "the guest kernel", images: []string{k.Modules}, kernel: k.ID}}
 		}),
 		read(r, auth.KeyTable(db), "API key", false, nil),
 		read(r, auth.TeamTable(db), "team", false, nil),
 		read(r, archive.Table(db), "uploaded snapshot", false, nil),
 		read(r, archive.IdentityTable(db), "owner of the bucket", false, nil),
-		read(r, cluster.MembershipTable(db), "membership of the cluster", false, nil),
-		read(r, cluster.KillTable(db), "note of a kill", false, nil),
+		read(r, membership.Table(db), "membership of the cluster", false, nil),
+		read(r, ownership.KillTable(db), "note of a kill", false, nil),
 		read(r, httpapi.ReplayTable(db), "stored answer", true, nil),
 	)
 }

@@ -36,7 +36,7 @@ func (s Sandbox) describeChange(ev event, from State) string {
 		return "lost: " + s.Reason
 	case s.State == Paused && s.Pause.DiskOnly:
 		return "paused, keeping only its disk"
-	case s.State == Paused && s.Saved.Silent:
+	case s.State == Paused && s.Saved.Unresponsive:
 		return "paused while its guest was not answering"
 	case s.State == Paused && s.Pause.Pressure:
 		return "paused, because the host is short of memory"
@@ -59,25 +59,25 @@ func (s *Sandbox) remember(lines ...guest.LogLine) {
 	s.History = all[max(0, len(all)-maxHistory):]
 }
 
-// activity asks a sandbox's guest, which has nothing to say while it is not running.
-func (m *Manager) activity(ctx context.Context, id string, q guest.ActivityQuery) (s Sandbox, a guest.Activity, err error) {
-	_, s, vm := m.lookUp(id)
+// activity asks a sandbox's guest for its metrics or its log. A sandbox that is not running has none.
+func (r *Registry) activity(ctx context.Context, id string, q guest.ActivityQuery) (s Sandbox, a guest.Activity, err error) {
+	_, s, vm := r.lookUp(id)
 	if vm == nil {
 		return s, a, s.missing(id)
 	}
 	if a, err = vm.Activity(ctx, q); err != nil && vm.Life().Err() != nil { // it was paused or killed meanwhile
-		s, err = m.Get(id)
+		s, err = r.Get(id)
 	}
 	return s, a, err
 }
 
 // Metrics returns the samples of the last running hour that lie in a range of Unix seconds.
-func (m *Manager) Metrics(ctx context.Context, id string, from, to int64) ([]guest.Sample, error) {
-	_, a, err := m.activity(ctx, id, guest.ActivityQuery{From: from, To: to})
+func (r *Registry) Metrics(ctx context.Context, id string, from, to int64) ([]guest.Sample, error) {
+	_, a, err := r.activity(ctx, id, guest.ActivityQuery{From: from, To: to})
 	return a.Samples, err
 }
 
-// afterStarts moves a guest's lines out of the times when it did not run, where the lag of its clock can put them.
+// afterStarts corrects for the lag of a guest's clock, which can date a line just before the start that it followed.
 func afterStarts(log, history []guest.LogLine) []guest.LogLine {
 	for i, line := range log {
 		next := slices.IndexFunc(history, func(h guest.LogLine) bool { return h.Time.After(line.Time) })
@@ -91,13 +91,13 @@ func afterStarts(log, history []guest.LogLine) []guest.LogLine {
 var isStart = regexp.MustCompile(`^sandbox (created|forked|resumed)`)
 
 // Log returns a sandbox's changes of state, its console and, if its guest can tell, its commands, oldest first.
-func (m *Manager) Log(ctx context.Context, id string) ([]guest.LogLine, error) {
-	s, a, err := m.activity(ctx, id, guest.ActivityQuery{Log: true})
+func (r *Registry) Log(ctx context.Context, id string) ([]guest.LogLine, error) {
+	s, a, err := r.activity(ctx, id, guest.ActivityQuery{Log: true})
 	if s.State == absent {
 		return nil, err
 	}
 	lines := slices.Concat(s.History, afterStarts(a.Log, s.History))
-	if _, _, vm := m.lookUp(id); vm != nil {
+	if _, _, vm := r.lookUp(id); vm != nil {
 		lines = append(lines, vm.Console(ctx)...)
 	}
 	slices.SortStableFunc(lines, func(a, b guest.LogLine) int { return a.Time.Compare(b.Time) })

@@ -6,12 +6,14 @@ import (
 	"errors"
 	"log/slog"
 	"time"
+
+	"agentenv/internal/engine"
 )
 
 const (
 	// lostRetention is how long a lost sandbox's record explains its loss.
 	lostRetention = 24 * time.Hour
-	// savedRetention is that for one that can be rolled back, unless it has a retention of its own.
+	// savedRetention is how long a lost sandbox that can be rolled back is kept, unless it has a retention of its own.
 	savedRetention = 30 * 24 * time.Hour
 	expiryRetry    = 10 * time.Second
 )
@@ -40,53 +42,49 @@ func (s Sandbox) ExpiresAt() time.Time {
 	return s.Pause.RetainedFrom.Add(s.Retention)
 }
 
-func (m *Manager) schedule(e *entry, at time.Time) {
-	if e.timer != nil {
-		e.timer.Stop()
-	}
-	if id := e.record.ID; !at.IsZero() {
-		e.timer = time.AfterFunc(time.Until(at), func() { m.expire(id) })
-	}
-}
-
+// expire pauses or kills a sandbox whose time has come.
 func (m *Manager) expire(id string) {
-	err := m.during(context.Background(), id, func(ctx context.Context, e *entry) (err error) {
-		// The deadline may have moved while this waited for its turn.
+	err := m.Registry.withSandbox(context.Background(), id, func(ctx context.Context, e *entry) error {
+		// The deadline may have moved while this waited for the sandbox's lock.
 		if due := e.record.Due(); due.IsZero() || time.Now().Before(due) {
-			m.schedule(e, due)
+			m.Registry.schedule(e, due)
 			return nil
 		}
-		if e.record.State == Running && e.record.AutoPause {
-			// A guest that is silent cannot flush, and then only its memory holds all that it wrote.
-			if err = m.pauseAndWarm(ctx, e, PauseOptions{DiskOnly: e.record.AutoPauseDiskOnly}); errors.Is(err, ErrUnresponsive) {
-				err = m.pause(ctx, e, PauseOptions{})
-			}
-		} else {
-			err = m.kill(e, "removed at its deadline")
-		}
-		if err != nil {
-			// Its owner asked for it to be kept, so a sandbox that cannot be paused runs on.
-			m.schedule(e, time.Now().Add(expiryRetry))
+		err := m.endAtDeadline(ctx, e)
+		if err != nil { // a sandbox that cannot be paused runs on, since its user asked for it to be kept
+			m.Registry.schedule(e, time.Now().Add(expiryRetry))
 		}
 		return err
 	})
-	if err != nil && !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrUnavailable) {
+	if err != nil && !errors.Is(err, ErrNotFound) && !errors.Is(err, engine.ErrUnavailable) {
 		slog.Warn("cannot end a sandbox at its deadline; trying again soon", "sandbox_id", id, "error", err)
 	}
 }
 
+func (m *Manager) endAtDeadline(ctx context.Context, e *entry) error {
+	if e.record.State != Running || !e.record.AutoPause {
+		return m.Registry.remove(e, "removed at its deadline")
+	}
+	err := m.pause(ctx, e, PauseOptions{DiskOnly: e.record.AutoPauseDiskOnly})
+	if errors.Is(err, engine.ErrUnresponsive) { // it cannot flush its cache, so only its memory has all that it wrote
+		return m.pause(ctx, e, PauseOptions{noWarming: true})
+	}
+	return err
+}
+
 // SetTimeout moves a running sandbox's deadline to timeout from now, which may be earlier than it was.
 func (m *Manager) SetTimeout(ctx context.Context, id string, timeout time.Duration) error {
-	return m.on(ctx, id, retime, func(_ context.Context, e *entry) error {
-		return m.commit(e, retime, e.vm, func(s *Sandbox) { s.EndAt = time.Now().UTC().Add(timeout) })
+	return m.Registry.withTransition(ctx, id, retime, func(_ context.Context, e *entry) error {
+		return m.Registry.commit(e, retime, e.vm, func(s *Sandbox) { s.EndAt = time.Now().UTC().Add(timeout) })
 	})
 }
 
 // SetRetention sets how long a sandbox may stay paused, counting from now if it is paused. Zero keeps it for good.
 func (m *Manager) SetRetention(ctx context.Context, id string, retention time.Duration) error {
-	return m.on(ctx, id, configure, func(_ context.Context, e *entry) error {
-		return m.commit(e, configure, e.vm, func(s *Sandbox) {
-			if s.Retention = retention; s.State == Paused {
+	return m.Registry.withTransition(ctx, id, configure, func(_ context.Context, e *entry) error {
+		return m.Registry.commit(e, configure, e.vm, func(s *Sandbox) {
+			s.Retention = retention
+			if s.State == Paused {
 				s.Pause.RetainedFrom = time.Now().UTC()
 			}
 		})

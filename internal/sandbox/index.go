@@ -17,11 +17,11 @@ const nodeDegree = 8
 // Index finds records without looking at the others. A search reads a copy-on-write view, so it holds up no change.
 // The zero value is empty.
 type Index struct {
-	mu      sync.Mutex
-	byID    map[string]*Sandbox
-	rows    *btree.BTreeG[row]
-	counts  map[uint64]int // by the hash of a term
-	weights map[string]int // by team
+	mu         sync.Mutex
+	byID       map[string]*Sandbox
+	rows       *btree.BTreeG[row]
+	counts     map[uint64]int // by the hash of a term
+	footprints map[string]int // of the records, by team
 }
 
 // term is a set of records that the index lists together, in the order of their Place.
@@ -33,10 +33,10 @@ type term struct {
 
 var termSeed = maphash.MakeSeed()
 
-// hash stands for the term in the index. Should two share one, a search still checks each record.
+// hash stands for the term in the index. A collision is harmless, since a search checks each record that it finds.
 func (t term) hash() uint64 { return maphash.Comparable(termSeed, t) }
 
-// terms returns the hashes of those that the record is listed under.
+// terms returns the hashes of the terms that the record is listed under.
 func (s *Sandbox) terms() []uint64 {
 	all := []term{{}, {team: s.Team}, {template: s.TemplateID}, {team: s.Team, template: s.TemplateID}, {requestKey: s.requestKey()}}
 	for name, content := range s.Metadata {
@@ -77,12 +77,12 @@ func (x *Index) Put(s *Sandbox) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if x.rows == nil {
-		x.byID, x.counts, x.weights = map[string]*Sandbox{}, map[uint64]int{}, map[string]int{}
+		x.byID, x.counts, x.footprints = map[string]*Sandbox{}, map[uint64]int{}, map[string]int{}
 		x.rows = btree.NewBTreeGOptions(row.less, btree.Options{NoLocks: true, Degree: nodeDegree})
 	}
 	x.removeLocked(s.ID)
 	x.byID[s.ID] = s
-	x.weights[s.Team] += s.weight()
+	x.footprints[s.Team] += s.footprint()
 	for _, t := range s.terms() {
 		x.rows.Set(row{t, s.StartedAt.UnixNano(), s})
 		x.counts[t]++
@@ -102,10 +102,11 @@ func (x *Index) removeLocked(id string) {
 		return
 	}
 	delete(x.byID, id)
-	x.weights[s.Team] -= s.weight()
+	x.footprints[s.Team] -= s.footprint()
 	for _, t := range s.terms() {
 		x.rows.Delete(row{t, s.StartedAt.UnixNano(), s})
-		if x.counts[t]--; x.counts[t] == 0 {
+		x.counts[t]--
+		if x.counts[t] == 0 {
 			delete(x.counts, t)
 		}
 	}
@@ -116,6 +117,21 @@ func (x *Index) Count(state State, team, templateID string) int {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	return x.counts[term{state: state, team: team, template: templateID}.hash()]
+}
+
+// CountExisting is Count of the running and the paused records together.
+func (x *Index) CountExisting(team, templateID string) int {
+	return x.Count(Running, team, templateID) + x.Count(Paused, team, templateID)
+}
+
+// List returns copies of the records that a query selects and that match, which may be nil, accepts.
+func (x *Index) List(q Query, match func(*Sandbox) bool) (list []Sandbox) {
+	for s := range x.Select(q) {
+		if match == nil || match(s) {
+			list = append(list, *s)
+		}
+	}
+	return list
 }
 
 // narrowest returns a view of the rows, and for each state that the query wants the smallest term that has all its matches.

@@ -6,6 +6,8 @@ import (
 	"log/slog"
 	"time"
 
+	"agentenv/internal/admission"
+
 	"github.com/prometheus/client_golang/prometheus"
 )
 
@@ -22,7 +24,7 @@ func observe(operation, id string, began time.Time, result *error) {
 	switch err := *result; {
 	case err == nil:
 		outcome = "ok"
-	case errors.Is(err, ErrFull), errors.Is(err, ErrQuota):
+	case errors.Is(err, admission.ErrFull), errors.Is(err, admission.ErrQuota):
 		outcome = "full"
 	case wrongState, errors.Is(err, ErrNotFound), errors.Is(err, context.Canceled):
 		outcome = "refused"

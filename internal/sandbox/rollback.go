@@ -8,40 +8,91 @@ import (
 	"log/slog"
 	"time"
 
+	"agentenv/internal/engine"
 	"agentenv/internal/timing"
 )
 
+// Origin is a snapshot to start from.
+type Origin struct {
+	Snapshot string
+	Saved
+	// Shape is nil if it is the sandbox's own.
+	Shape *engine.Shape
+}
+
+func (s Sandbox) lastSaved() Origin { return Origin{Snapshot: s.Snapshot, Saved: s.Saved} }
+
+// RollbackTarget is the sandbox's last pause or snapshot whose guest answered, or if there is none its last one.
+func (s Sandbox) RollbackTarget() Origin {
+	if s.Fallback.Snapshot != "" {
+		return s.Fallback
+	}
+	return s.lastSaved()
+}
+
+// Snapshot captures a running sandbox durably, then calls keep, which must hold the snapshot if it is to last.
+func (m *Manager) Snapshot(ctx context.Context, id string, diskOnly bool, keep func(source Sandbox, snapshot string) error) (err error) {
+	defer observe("snapshot", id, time.Now(), &err)
+	if err := m.Registry.begin(); err != nil {
+		return err
+	}
+	defer m.Registry.work.Done()
+	source, snapshot, err := m.captureRunning(ctx, id, diskOnly)
+	if err != nil {
+		return err
+	}
+	defer snapshot.Close()
+	ctx = context.WithoutCancel(ctx)
+	if err := m.Launcher.Engine.Sync(ctx, snapshot.ID()); err != nil {
+		return err
+	}
+	if err := timing.Of(ctx, timing.Fsync, func() error { return keep(source, snapshot.ID()) }); err != nil {
+		return err
+	}
+	slog.Info("sandbox captured as a snapshot", "sandbox_id", id)
+	m.Registry.setRollbackTarget(ctx, source, snapshot.ID())
+	return nil
+}
+
+// setRollbackTarget makes a durable snapshot the one that its source goes back to, unless the source has moved on since the capture.
+func (r *Registry) setRollbackTarget(ctx context.Context, source Sandbox, snapshot string) {
+	err := r.withSandbox(ctx, source.ID, func(_ context.Context, e *entry) error {
+		s := e.record
+		if s.State == Paused || s.Gone() || !s.StartedAt.Equal(source.StartedAt) || s.Saved.At.After(source.Saved.At) {
+			return nil
+		}
+		defer timing.Begin(ctx, timing.Fsync)()
+		return r.commit(e, noteSave, e.vm, func(s *Sandbox) { s.Snapshot, s.Saved = snapshot, source.Saved })
+	})
+	if err != nil && !errors.Is(err, ErrNotFound) {
+		slog.Warn("a snapshot is stored, but a rollback has to name it", "sandbox_id", source.ID, "error", err)
+	}
+}
+
 // RollBack makes a sandbox run on from a snapshot that the caller holds, or without one from its RollbackTarget.
-// It keeps its ID, tokens and settings, and without a timeout the deadline that it has. If that fails it stays as it was.
-func (m *Manager) RollBack(ctx context.Context, id string, to Origin, o ConnectOptions, fallback time.Duration) (s Sandbox, err error) {
+// It keeps its ID, tokens and settings. Without a timeout a running one keeps its deadline, and any other
+// gets defaultTimeout. If the rollback fails, the sandbox stays as it was.
+func (m *Manager) RollBack(ctx context.Context, id string, to Origin, o StartOptions, defaultTimeout time.Duration) (s Sandbox, err error) {
 	defer observe("rollback", id, time.Now(), &err)
-	err = m.on(ctx, id, rollBack, func(ctx context.Context, e *entry) error {
+	err = m.Registry.withTransition(ctx, id, rollBack, func(ctx context.Context, e *entry) error {
 		if to.Snapshot == "" {
 			to = e.record.RollbackTarget()
 		}
 		if to.Snapshot == "" {
-			return fmt.Errorf("sandbox %s cannot be rolled back: %w", id, ErrNothingSaved)
+			return NothingSaved(id)
 		}
 		if o.Timeout == 0 && e.record.State == Running {
 			o.Timeout = time.Until(e.record.EndAt)
 		}
-		o.Timeout = cmp.Or(o.Timeout, fallback)
-		err := m.startAgain(ctx, e, rollBack, to, o)
+		o.Timeout = cmp.Or(o.Timeout, defaultTimeout)
+		err := m.start(ctx, e, rollBack, to, o)
 		s = e.record
-		return err
+		return s.withRemedy(err, to, o)
 	})
 	return s, err
 }
 
-// noteSaved makes a durable snapshot the one that a sandbox goes back to, unless it has been paused or rolled back since that was taken.
-func (m *Manager) noteSaved(ctx context.Context, source Sandbox, snapshot string) {
-	if err := m.during(ctx, source.ID, func(_ context.Context, e *entry) error {
-		if s := e.record; s.State == Paused || s.State == absent || !s.StartedAt.Equal(source.StartedAt) || s.Saved.At.After(source.Saved.At) {
-			return nil
-		}
-		defer timing.Begin(ctx, timing.Fsync)()
-		return m.commit(e, noteSave, e.vm, func(s *Sandbox) { s.Snapshot, s.Saved = snapshot, source.Saved })
-	}); err != nil && !errors.Is(err, ErrNotFound) {
-		slog.Warn("a snapshot is stored, but a rollback has to name it", "sandbox_id", source.ID, "error", err)
-	}
+// NothingSaved is the error for a rollback of a sandbox that has no RollbackTarget.
+func NothingSaved(id string) error {
+	return fmt.Errorf("sandbox %s cannot be rolled back: %w", id, ErrNothingSaved)
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"agentenv/internal/engine"
 	"agentenv/internal/guest"
 	"agentenv/vmunit/network"
 )
@@ -43,7 +44,7 @@ const (
 )
 
 // transitions is the whole lifecycle. Events on one sandbox happen one at a time, in the order
-// in which they get its lock, and each is judged by the state that the one before left.
+// in which they get its lock, and each sees the state that the one before left.
 var transitions = map[State]map[event]State{
 	absent:  {create: Running},
 	Running: {connect: Running, retime: Running, configure: Running, capture: Running, pause: Paused, kill: absent, lose: Lost, rollBack: Running, noteSave: Running},
@@ -51,7 +52,7 @@ var transitions = map[State]map[event]State{
 	Lost:    {kill: absent, rollBack: Running, noteSave: Lost},
 }
 
-// Sandbox is a sandbox's record. Values are snapshots of it: their maps are shared and must not be changed.
+// Sandbox is a sandbox's record. Values are copies whose maps are shared and must not be changed.
 type Sandbox struct {
 	ID    string `json:"id"`
 	State State  `json:"state"`
@@ -90,8 +91,8 @@ type Sandbox struct {
 // Saved describes what a sandbox can go back to.
 type Saved struct {
 	At time.Time `json:"at"`
-	// Silent means that the guest did not answer and has not been resumed since. It may have been halted, or only busy.
-	Silent bool `json:"silent,omitempty"`
+	// Unresponsive means that the guest did not answer and has not been resumed since. It may have been halted, or only busy.
+	Unresponsive bool `json:"silent,omitempty"`
 }
 
 // Snapshots lists the snapshots that the record holds.
@@ -118,23 +119,12 @@ type PauseInfo struct {
 	RetainedFrom time.Time `json:"retainedFrom"`
 }
 
-// Shape is what a sandbox has from its template, and passes on to its snapshots.
-type Shape struct {
-	VCPUs     int `json:"vcpus"`
-	MemoryMiB int `json:"memoryMiB"`
-	DiskMiB   int `json:"diskMiB"`
-	// Root has the defaults of the image.
-	Root guest.Root `json:"root"`
-	// EnvdVersion is that of the agent inside the snapshot, which may be older than this release's.
-	EnvdVersion string `json:"envdVersion"`
-}
-
 // Spec is what a create decides. A fork inherits all of it.
 type Spec struct {
 	Team       string `json:"team"`
 	TemplateID string `json:"templateID"`
 	Alias      string `json:"alias,omitempty"`
-	Shape
+	engine.Shape
 	Metadata map[string]string `json:"metadata,omitempty"`
 	Env      map[string]string `json:"env,omitempty"`
 	// AutoPause makes the deadline pause the sandbox instead of killing it, and with AutoPauseDiskOnly keep only its disk.
@@ -163,15 +153,13 @@ type Ingress struct {
 
 // The failures that callers tell apart. The errors that wrap them say more.
 var (
-	ErrNotFound     = errors.New("not found")
-	ErrFull         = errors.New("the host is full")
-	ErrQuota        = errors.New("over the team's quota")
-	ErrIncompatible = errors.New("the snapshot cannot run on this host")
-	ErrUnresponsive = errors.New("the guest does not answer")
-	ErrPausedSilent = errors.New("its guest was not answering when it was paused, and still does not")
-	ErrUnavailable  = errors.New("the server is not ready")
-	ErrNothingSaved = errors.New("it has had no pause or snapshot to go back to")
+	ErrNotFound           = errors.New("not found")
+	ErrPausedUnresponsive = errors.New("its guest was not answering when it was paused, and still does not")
+	ErrNothingSaved       = errors.New("it has had no pause or snapshot to go back to")
 )
+
+// NotFound is the error for a sandbox that does not exist, or that the caller must not know of.
+func NotFound(id string) error { return Sandbox{}.missing(id) }
 
 // StateError refuses an operation that the sandbox's state does not allow.
 type StateError struct {
@@ -183,6 +171,12 @@ type StateError struct {
 func (e *StateError) Error() string {
 	return fmt.Sprintf("cannot %s sandbox %s: it is %s", e.event, e.ID, e.State)
 }
+
+// Gone reports whether the sandbox has been killed.
+func (s Sandbox) Gone() bool { return s.State == absent }
+
+// Missing explains why a sandbox that is lost or gone is not there, and is nil for any other.
+func (s Sandbox) Missing() error { return s.missing(s.ID) }
 
 // missing explains why a sandbox is not there. It returns nil for one that is.
 func (s Sandbox) missing(id string) error {

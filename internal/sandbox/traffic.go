@@ -10,32 +10,38 @@ import (
 	"agentenv/vmunit/network"
 )
 
-// Wake returns a sandbox for traffic, first resuming it if it is paused and asked for that, or never asked to be paused.
+// ResumesOnTraffic reports whether the sandbox is paused and has asked to be resumed by traffic.
 // Traffic never starts one from its disk, since the processes that it is meant for would be gone.
+func (s *Sandbox) ResumesOnTraffic() bool {
+	return s.State == Paused && s.AutoResume != 0 && !s.Pause.DiskOnly
+}
+
+// Wake returns a sandbox for traffic. It waits for a pause that is under way, and resumes
+// a sandbox that has asked for that, or that was paused without its user asking.
 func (m *Manager) Wake(ctx context.Context, id string) (s Sandbox, err error) {
-	e, s, _ := m.lookUp(id)
-	if e == nil || !e.pausing.Load() && !s.interrupted() && (s.AutoResume == 0 || s.State == Running) {
+	e, s, _ := m.Registry.lookUp(id)
+	if e == nil || !e.pausing.Load() && !s.interrupted(m.BootID) && (s.AutoResume == 0 || s.State == Running) {
 		return s, s.missing(id)
 	}
-	err = m.on(ctx, id, connect, func(ctx context.Context, e *entry) (err error) {
-		switch s := e.record; {
-		case s.interrupted():
-			err = m.resume(ctx, e, ConnectOptions{Timeout: s.Pause.Remaining})
-		case s.State == Paused && s.AutoResume != 0 && !s.Pause.DiskOnly:
-			err = m.resume(ctx, e, ConnectOptions{Timeout: s.AutoResume})
+	err = m.Registry.withTransition(ctx, id, connect, func(ctx context.Context, e *entry) error {
+		defer func() { s = e.record }()
+		switch {
+		case e.record.interrupted(m.BootID):
+			return m.resume(ctx, e, StartOptions{Timeout: e.record.Pause.Remaining})
+		case e.record.ResumesOnTraffic():
+			return m.resume(ctx, e, StartOptions{Timeout: e.record.AutoResume})
 		}
-		s = e.record
-		return err
+		return nil
 	})
 	return s, err
 }
 
 // Dial connects to a port of a running sandbox. The connection is closed when the sandbox stops.
-func (m *Manager) Dial(ctx context.Context, id string, port int) (net.Conn, error) {
-	_, s, vm := m.lookUp(id)
+func (r *Registry) Dial(ctx context.Context, id string, port int) (net.Conn, error) {
+	_, s, vm := r.lookUp(id)
 	switch {
 	case vm == nil:
-		return nil, Sandbox{}.missing(id)
+		return nil, NotFound(id)
 	case port == guest.ControlPort:
 		return nil, syscall.ECONNREFUSED
 	}
@@ -48,15 +54,15 @@ func (m *Manager) Dial(ctx context.Context, id string, port int) (net.Conn, erro
 
 // SetEgress replaces where a sandbox may send, at once if it is running.
 func (m *Manager) SetEgress(ctx context.Context, id string, policy network.Egress) error {
-	return m.on(ctx, id, configure, func(_ context.Context, e *entry) error {
+	return m.Registry.withTransition(ctx, id, configure, func(_ context.Context, e *entry) error {
 		if e.vm != nil {
 			if err := e.vm.SetEgress(policy); err != nil {
 				return err
 			}
 		}
-		err := m.commit(e, configure, e.vm, func(s *Sandbox) { s.Egress = policy })
+		err := m.Registry.commit(e, configure, e.vm, func(s *Sandbox) { s.Egress = policy })
 		if err != nil && e.vm != nil {
-			err = errors.Join(err, e.vm.SetEgress(e.record.Egress))
+			return errors.Join(err, e.vm.SetEgress(e.record.Egress))
 		}
 		return err
 	})

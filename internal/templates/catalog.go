@@ -2,56 +2,43 @@ package templates
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/google/uuid"
-	"golang.org/x/sync/singleflight"
 
-	"agentenv/imagecache"
 	"agentenv/internal/auth"
+	"agentenv/internal/collector"
+	"agentenv/internal/engine"
+	"agentenv/internal/pace"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
 )
 
-// Config is the settings of a Catalog.
+// Config is what a Catalog works with.
 type Config struct {
-	// Defaults is the size of new templates that do not ask for another.
-	Defaults Size
-	// AutomaticBytes bounds the automatic templates that nothing uses.
-	AutomaticBytes int64
-	Builds         BuildConfig
-	Teams          *auth.Teams
-	// Cluster is nil on a host that is on its own.
-	Cluster *Cluster
+	// Keeper stores the templates, in the host's records or in its cluster's.
+	Keeper records.Keeper[Template]
+	Holds  *collector.Holds
+	Teams  *auth.Teams
+	// SetUp reports whether the host has a guest kernel. It only decides the words of an error.
+	SetUp func() bool
 }
 
-// Catalog is the templates of this host, or of its cluster.
+// Catalog has the templates of this host, or of its cluster, and holds their snapshots.
 type Catalog struct {
 	Config
-	// Builder makes templates from recipes.
-	Builder   *Builder
-	launcher  *sandbox.Launcher
-	automatic *automatics
-	sandboxes *sandbox.Manager
-	collector *sandbox.Collector
-	kept      records.Keeper[Template]
-	rebuilds  singleflight.Group
-	pools     atomic.Pointer[map[string]int]
-	changes   chan struct{}
-	measures  measures
+	changes pace.Signal
 
-	mu      sync.RWMutex
-	byID    map[string]Template
-	byName  map[string]string
-	byTeam  map[string]map[string]bool // IDs
-	weights map[string]int             // by team
+	mu         sync.RWMutex
+	byID       map[string]Template
+	byName     map[string]string          // IDs by TEAM/NAME
+	byTeam     map[string]map[string]bool // IDs
+	snapshots  map[string]*collector.Hold // by ID
+	footprints map[string]int             // by team
 }
 
 // Table is where templates are recorded.
@@ -60,55 +47,47 @@ func Table(db *records.DB) records.Table[Template] {
 }
 
 // Open loads the templates.
-func Open(db *records.DB, launcher *sandbox.Launcher, sandboxes *sandbox.Manager, config Config) (c *Catalog, err error) {
-	c = &Catalog{
-		Config: config, launcher: launcher, sandboxes: sandboxes, collector: launcher.Collector, kept: records.Keep(Table(db)),
-		byID: map[string]Template{}, byName: map[string]string{}, byTeam: map[string]map[string]bool{}, weights: map[string]int{}, changes: make(chan struct{}, 1),
+func Open(config Config) (*Catalog, error) {
+	c := &Catalog{
+		Config: config, changes: pace.NewSignal(), byID: map[string]Template{}, byName: map[string]string{},
+		byTeam: map[string]map[string]bool{}, snapshots: map[string]*collector.Hold{}, footprints: map[string]int{},
 	}
-	c.SetPools(nil)
-	sandboxes.MeasureStoredWith(c.Stored)
-	if c.automatic, err = openAutomatics(db, c.collector); err != nil {
-		return nil, err
-	}
-	if c.Builder, err = openBuilder(db, c); err != nil {
-		return nil, err
-	}
-	c.collector.Trim = func(ctx context.Context) (int64, error) {
-		reserved, err := c.trim(ctx, c.AutomaticBytes)
-		return reserved, errors.Join(err, c.Builder.steps.trim(ctx, c.Builds.StepBytes))
-	}
-	if config.Cluster != nil {
-		c.kept = config.Cluster.Keeper
-	}
-	return c, c.kept.Follow(c.swap)
+	return c, c.Keeper.Follow(c.replace)
 }
 
-// swap replaces a template in memory.
-func (c *Catalog) swap(id string, now *Template) {
-	defer c.changed()
+// replace puts a template in memory in place of any with its ID. Nil removes it.
+func (c *Catalog) replace(id string, t *Template) {
+	defer c.changes.Notify()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	old, t := c.byID[id], *cmp.Or(now, new(Template))
-	delete(c.byID, old.ID)
+	old := c.byID[id]
+	defer c.snapshots[id].Close()
+	delete(c.snapshots, id)
+	delete(c.byID, id)
 	delete(c.byName, old.Team+"/"+old.Name)
-	delete(c.byTeam[old.Team], old.ID)
-	c.weights[old.Team] -= old.weight()
-	c.weights[t.Team] += t.weight()
-	if t.ID != "" {
-		if c.byTeam[t.Team] == nil {
-			c.byTeam[t.Team] = map[string]bool{}
-		}
-		c.byID[t.ID], c.byTeam[t.Team][t.ID] = t, true
+	delete(c.byTeam[old.Team], id)
+	c.footprints[old.Team] -= old.footprint()
+	if t == nil {
+		return
 	}
+	c.snapshots[id] = c.Holds.Hold(t.Snapshots()...)
+	c.byID[id] = *t
 	if t.Name != "" {
-		c.byName[t.Team+"/"+t.Name] = t.ID
+		c.byName[t.Team+"/"+t.Name] = id
 	}
-	for _, b := range t.Builds {
-		c.collector.Hold(b.Snapshot)
+	if c.byTeam[t.Team] == nil {
+		c.byTeam[t.Team] = map[string]bool{}
 	}
-	for _, b := range old.Builds {
-		c.collector.Release(b.Snapshot)
-	}
+	c.byTeam[t.Team][id] = true
+	c.footprints[t.Team] += t.footprint()
+}
+
+// Changes receives after a template has changed.
+func (c *Catalog) Changes() <-chan struct{} { return c.changes }
+
+// NotFound is the error for a reference that names no template or build.
+func NotFound(reference string) error {
+	return fmt.Errorf("template %.200q was %w: it does not exist", reference, sandbox.ErrNotFound)
 }
 
 // Find returns the template that a reference names, whatever its tag.
@@ -117,7 +96,7 @@ func (c *Catalog) Find(who auth.Caller, reference string) (Template, error) {
 	defer c.mu.RUnlock()
 	t := c.findLocked(SplitName(who, reference))
 	if t.ID == "" {
-		return t, notFound(reference)
+		return t, NotFound(reference)
 	}
 	return t, nil
 }
@@ -144,203 +123,96 @@ func (c *Catalog) Count() int {
 	return len(c.byID)
 }
 
-// hold resolves a reference and holds its snapshot, which the caller must release.
-func (c *Catalog) hold(who auth.Caller, reference string) (Template, Build, error) {
+// EachSnapshot visits the snapshots of all templates.
+func (c *Catalog) EachSnapshot(visit func(snapshot string)) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	for _, t := range c.byID {
+		for _, b := range t.Builds {
+			visit(b.Snapshot)
+		}
+	}
+}
+
+// Held is a build whose snapshot stays until Hold is closed.
+type Held struct {
+	Build
+	Hold *collector.Hold
+}
+
+// Resolve returns the template and the build that a reference names.
+func (c *Catalog) Resolve(who auth.Caller, reference string) (Template, Held, error) {
 	name := SplitName(who, reference)
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	t := c.findLocked(name)
-	build, ok := t.find(cmp.Or(name.Tag, DefaultTag))
+	build, found := t.Find(cmp.Or(name.Tag, DefaultTag))
+	if !found {
+		return t, Held{}, c.explainMissing(t, name, reference)
+	}
+	return t, Held{build, c.Holds.Hold(build.Snapshot)}, nil
+}
+
+func (c *Catalog) explainMissing(t Template, name Name, reference string) error {
 	switch {
-	case ok:
-		c.collector.Hold(build.Snapshot)
-		return t, build, nil
 	case t.ID != "" && (name.Name != Interpreter || name.Tag != ""):
-		return t, build, fmt.Errorf("template %.200q was %w: that tag does not exist", reference, sandbox.ErrNotFound)
-	case !c.launcher.Installed():
-		return t, build, sandbox.ErrNotSetUp
+		return fmt.Errorf("template %.200q was %w: that tag does not exist", reference, sandbox.ErrNotFound)
+	case !c.SetUp():
+		return engine.ErrNotSetUp
 	case name.Name == Interpreter:
-		return t, build, fmt.Errorf("template %q was %w: it does not exist yet; run agentenv setup --code-interpreter on the host", Interpreter, sandbox.ErrNotFound)
+		return fmt.Errorf("template %q was %w: it does not exist yet; run agentenv setup --code-interpreter on the host", Interpreter, sandbox.ErrNotFound)
 	case name.Name == Base:
-		return t, build, fmt.Errorf("%w: it has no template %q; run agentenv setup on the host", sandbox.ErrUnavailable, Base)
+		return fmt.Errorf("%w: it has no template %q; run agentenv setup on the host", engine.ErrUnavailable, Base)
 	}
-	return t, build, fmt.Errorf("template %.200q was %w: it does not exist; build it, make it with agentenv pull, or name an image with its registry, as in docker.io/library/python:3.13", reference, sandbox.ErrNotFound)
+	return fmt.Errorf("%w; build it, make it with agentenv pull, or name an image with its registry, as in docker.io/library/python:3.13", NotFound(reference))
 }
 
-// Create starts a sandbox from a template or an image. Zeros in size mean what that has.
-// prepare sees the spec that the template gives, and may complete or refuse it.
-func (c *Catalog) Create(ctx context.Context, who auth.Caller, reference string, size Size, timeout time.Duration, prepare func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
-	if err := prepare(new(sandbox.Spec)); err != nil { // before what may be a long pull
-		return sandbox.Sandbox{}, err
-	}
-	t, build, err := c.holdSized(ctx, who, reference, size)
-	if err != nil {
-		return sandbox.Sandbox{}, err
-	}
-	defer c.collector.Release(build.Snapshot)
-	spec := sandbox.Spec{Team: who.Team, TemplateID: t.ID, Alias: t.Name, Shape: build.Shape, Env: maps.Clone(build.Env)}
-	if err := prepare(&spec); err != nil {
-		return sandbox.Sandbox{}, err
-	}
-	return c.sandboxes.Create(ctx, build.Snapshot, spec, timeout)
-}
-
-func (c *Catalog) holdSized(ctx context.Context, who auth.Caller, reference string, size Size) (Template, Build, error) {
-	if imagecache.NamesRegistry(reference) {
-		return c.holdOfImage(ctx, who.Team, reference, size)
-	}
-	t, build, err := c.holdCurrent(ctx, who, reference)
-	if size = size.or(sizeOf(build.Shape)); err != nil || size == sizeOf(build.Shape) {
-		return t, build, err
-	}
-	defer c.collector.Release(build.Snapshot)
-	build, err = c.holdResized(ctx, who.Team, build, size)
-	return t, build, err
-}
-
-// holdCurrent is hold, after making a build again, where that is possible, if the VMM or the CPU has changed.
-func (c *Catalog) holdCurrent(ctx context.Context, who auth.Caller, reference string) (Template, Build, error) {
-	t, build, err := c.hold(who, reference)
-	if err != nil || build.VMM == "" {
-		return t, build, err
-	}
-	identity, err := c.launcher.Identity(ctx)
-	if err == nil && identity.Keeps(build.VMM) {
-		return t, build, nil
-	}
-	defer c.collector.Release(build.Snapshot)
-	if err == nil && c.Cluster != nil && build.Image != "" { // the build still suits other nodes
-		build, err = c.holdResized(ctx, who.Team, build, sizeOf(build.Shape))
-		return t, build, err
-	} else if err == nil {
-		err = c.rebuild(ctx, t, build)
-	}
-	if err != nil {
-		return t, build, err
-	}
-	return c.hold(who, reference)
-}
-
-// rebuild makes a build again for this host's VMM and CPU. It goes on if the caller leaves, and the caller's retry joins it.
-func (c *Catalog) rebuild(ctx context.Context, of Template, stale Build) error {
-	_, err, _ := c.rebuilds.Do(stale.Snapshot, func() (any, error) {
-		remake := c.fromImage
-		if stale.Built != nil {
-			remake = c.Builder.finishAgain
-		}
-		return nil, remake(context.WithoutCancel(ctx), stale, func(fresh Build) error {
-			if err := c.share(context.WithoutCancel(ctx), fresh); err != nil {
-				return err
-			}
-			_, err := c.change(SplitName(auth.Root, of.Team+"/"+of.ID), func(t Template) (Template, error) {
-				t.Builds = slices.Clone(t.Builds)
-				for i, b := range t.Builds {
-					if b.Snapshot == stale.Snapshot {
-						t.Builds[i].Snapshot, t.Builds[i].Shape, t.Builds[i].VMM = fresh.Snapshot, fresh.Shape, fresh.VMM
-					}
-				}
-				return t, nil
-			})
-			return err
-		})
-	})
-	return err
-}
-
-// change stores what edit makes of a template. edit gets the zero Template if there is none.
-func (c *Catalog) change(name Name, edit func(Template) (Template, error)) (t Template, err error) {
-	err = c.kept.Change(func() (_ string, _ *Template, err error) {
-		old := c.owned(name)
-		if t, err = edit(old); len(t.Builds) == 0 {
+// Change stores what edit makes of a template, or deletes the template if that has no builds.
+// edit gets the zero Template if there is none, and may run again if another node changes it meanwhile.
+func (c *Catalog) Change(name Name, edit func(Template) (Template, error)) (t Template, err error) {
+	err = c.Keeper.Change(func() (_ string, _ *Template, err error) {
+		old := c.Owned(name)
+		t, err = edit(old)
+		if err != nil || len(t.Builds) == 0 {
 			return old.ID, nil, err
 		}
-		return t.ID, &t, cmp.Or(err, c.checkGrowth(old, t))
+		return t.ID, &t, c.checkGrowth(old, t)
 	})
 	return t, err
 }
 
-// add records a build under a name.
-func (c *Catalog) add(ctx context.Context, name Name, build Build) (Template, error) {
-	if err := c.share(ctx, build); err != nil {
-		return Template{}, err
-	}
-	return c.change(name, func(t Template) (Template, error) {
-		build.ID, build.Tags, build.CreatedAt = uuid.NewString(), []string{cmp.Or(name.Tag, DefaultTag)}, time.Now().UTC()
-		return t.named(name).with(build)
+// Add records a build under a name, which takes its tag from any other build.
+func (c *Catalog) Add(name Name, build Build) (Template, error) {
+	return c.Change(name, func(t Template) (Template, error) {
+		build.ID = uuid.NewString()
+		build.Tags = []string{cmp.Or(name.Tag, DefaultTag)}
+		build.CreatedAt = time.Now().UTC()
+		return t.OrNew(name).With(build)
 	})
 }
 
-// Snapshot makes a template of a running sandbox, which goes on. The new build is the template's last.
-func (c *Catalog) Snapshot(ctx context.Context, sandboxID, reference string, diskOnly bool) (t Template, err error) {
-	owner := auth.Caller{Team: c.sandboxes.TeamOf(sandboxID)}
-	name := SplitName(owner, "")
-	if owner.Team == "" {
-		return t, sandbox.NoSandbox(sandboxID)
-	} else if reference != "" {
-		if name, err = ParseName(owner, reference); err != nil {
-			return t, err
+// Merge adds a template that a host had before it joined the cluster. If the cluster has one
+// of that name, the host's builds are added to it, with suffix after the tags that are taken.
+func (c *Catalog) Merge(own Template, suffix string) error {
+	_, err := c.Change(own.AsRoot(), func(t Template) (_ Template, err error) {
+		if t.ID == "" {
+			return own, nil
 		}
-	}
-	err = c.sandboxes.Snapshot(ctx, sandboxID, diskOnly, func(source sandbox.Sandbox, snapshot string) (err error) {
-		t, err = c.add(context.WithoutCancel(ctx), name, Build{Snapshot: snapshot, Shape: source.Shape, SandboxID: source.ID, Env: source.Env})
-		return err
-	})
-	return t, err
-}
-
-// SnapshotOf returns the ID under which the store has what a reference names.
-func (c *Catalog) SnapshotOf(ctx context.Context, who auth.Caller, reference string) (string, error) {
-	_, build, err := c.holdSized(ctx, who, reference, Size{})
-	if err == nil {
-		c.collector.Release(build.Snapshot)
-	}
-	return build.Snapshot, err
-}
-
-// RollBack is that of the sandboxes, to the template or snapshot that a reference names, if there is one.
-func (c *Catalog) RollBack(ctx context.Context, sandboxID, reference string, o sandbox.ConnectOptions, fallback time.Duration) (sandbox.Sandbox, error) {
-	var to sandbox.Origin
-	if reference != "" {
-		_, build, err := c.holdCurrent(ctx, auth.Caller{Team: c.sandboxes.TeamOf(sandboxID)}, reference)
-		if err != nil {
-			return sandbox.Sandbox{}, err
+		for _, build := range own.Builds {
+			if _, merged := t.Find(build.ID); merged {
+				continue
+			}
+			build.Tags = slices.Clone(build.Tags)
+			for i, tag := range build.Tags {
+				if _, taken := t.Find(tag); taken {
+					build.Tags[i] = tag + suffix
+				}
+			}
+			if t, err = t.With(build); err != nil {
+				return t, err
+			}
 		}
-		defer c.collector.Release(build.Snapshot)
-		to = sandbox.Origin{Snapshot: build.Snapshot, Saved: sandbox.Saved{At: build.CreatedAt}, Shape: &build.Shape}
-	}
-	return c.sandboxes.RollBack(ctx, sandboxID, to, o, fallback)
-}
-
-// Delete removes a template, or only one build if the reference has a tag and other builds remain.
-// As on E2B, a template cannot be removed while sandboxes made from it exist.
-func (c *Catalog) Delete(who auth.Caller, reference string) error {
-	name, err := c.existing(who, reference)
-	if err != nil {
-		return err
-	}
-	_, err = c.change(name, func(t Template) (Template, error) {
-		build, found := t.find(name.Tag)
-		if id := c.Builder.unbuilt(name); t.ID == "" && name.Tag == "" && id != "" {
-			c.Builder.forget(id)
-			return t, errOnlyBuilding
-		}
-		if t.ID == "" || name.Tag != "" && !found {
-			return t, notFound(reference)
-		}
-		t.Builds = slices.DeleteFunc(slices.Clone(t.Builds), func(b Build) bool { return name.Tag == "" || b.ID == build.ID })
-		if len(t.Builds) > 0 {
-			return t, nil
-		}
-		if err := c.checkUnused(t, reference); err != nil {
-			return t, err
-		}
-		c.Builder.forget(t.ID)
 		return t, nil
 	})
-	if errors.Is(err, errOnlyBuilding) {
-		return nil
-	}
 	return err
 }
-
-var errOnlyBuilding = errors.New("the template has had no build that succeeded")

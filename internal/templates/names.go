@@ -1,6 +1,9 @@
 package templates
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
 	"fmt"
 	"regexp"
 	"strings"
@@ -16,10 +19,10 @@ import (
 type Name struct {
 	Team, Name string
 	Tag        string // empty if the reference has none
-	who        auth.Caller
+	Caller     auth.Caller
 }
 
-// SplitName takes a reference apart without judging it.
+// SplitName takes a reference apart without checking it.
 func SplitName(who auth.Caller, reference string) Name {
 	team, rest, qualified := strings.Cut(strings.ToLower(reference), "/")
 	if !qualified {
@@ -31,14 +34,14 @@ func SplitName(who auth.Caller, reference string) Name {
 
 func (n Name) key() string { return n.Team + "/" + n.Name }
 
-// id is that of a template that is yet to be made, which a build has to give out in advance.
-func (n Name) id() string { return keyOf(n.key())[:20] }
+// NewID is the ID that a template of this name gets when it is made. A build has to give it out in advance.
+func (n Name) NewID() string { return Hash(n.key())[:20] }
 
 // findLocked looks among the caller's templates by name and by ID, and then among the shared ones.
 func (c *Catalog) findLocked(n Name) Template {
-	if n.who.Owns(n.Team) || n.Team == auth.SharedTeam {
+	if n.Caller.Owns(n.Team) || n.Team == auth.SharedTeam {
 		for _, id := range []string{c.byName[n.key()], n.Name, c.byName[auth.SharedTeam+"/"+n.Name]} {
-			if t, ok := c.byID[id]; ok && (n.who.Owns(t.Team) || t.Team == auth.SharedTeam) {
+			if t, ok := c.byID[id]; ok && (n.Caller.Owns(t.Team) || t.Team == auth.SharedTeam) {
 				return t
 			}
 		}
@@ -46,36 +49,38 @@ func (c *Catalog) findLocked(n Name) Template {
 	return Template{}
 }
 
-// owned is findLocked for a change. A new build does not go to a shared template unless that is named as such; it hides it instead.
-func (c *Catalog) owned(n Name) Template {
+// Owned returns the template that a change under a name goes to, or the zero one. That is a shared
+// template only if the name says so; otherwise a new template hides the shared one from its team.
+func (c *Catalog) Owned(n Name) Template {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	if t := c.findLocked(n); n.who.Owns(t.Team) && (t.Team != auth.SharedTeam || n.Team == auth.SharedTeam) {
+	if t := c.findLocked(n); n.Caller.Owns(t.Team) && (t.Team != auth.SharedTeam || n.Team == auth.SharedTeam) {
 		return t
 	}
 	return Template{}
 }
 
-// existing takes apart the reference of a template that is to be changed.
-func (c *Catalog) existing(who auth.Caller, reference string) (Name, error) {
+// NameToChange takes apart the reference of a template that exists, and refuses one that is not the caller's to change.
+func (c *Catalog) NameToChange(who auth.Caller, reference string) (Name, error) {
 	n := SplitName(who, reference)
 	if t, _ := c.Find(who, reference); t.Team == auth.SharedTeam {
-		if n.Team = t.Team; !who.Owns(t.Team) {
+		n.Team = t.Team
+		if !who.Owns(t.Team) {
 			return n, fmt.Errorf("changing the shared template %.200q is %w: that takes an admin key of the team %s", reference, auth.ErrForbidden, auth.DefaultTeam)
 		}
 	}
 	return n, nil
 }
 
-// named returns t, or if that is the zero Template a new one. Without a name it is known by its ID alone.
-func (t Template) named(n Name) Template {
+// OrNew returns t, or if that is the zero Template a new one. Without a name it is known by its ID alone.
+func (t Template) OrNew(n Name) Template {
 	switch {
 	case t.ID != "":
 		return t
 	case n.Name == "":
 		return Template{ID: ids.New(), Team: n.Team, CreatedAt: time.Now().UTC()}
 	}
-	return Template{ID: n.id(), Team: n.Team, Name: n.Name, CreatedAt: time.Now().UTC()}
+	return Template{ID: n.NewID(), Team: n.Team, Name: n.Name, CreatedAt: time.Now().UTC()}
 }
 
 var (
@@ -97,8 +102,8 @@ func ParseName(who auth.Caller, reference string) (Name, error) {
 	return n, nil
 }
 
-// parseName also refuses a team that does not exist, which only the local socket can name.
-func (c *Catalog) parseName(who auth.Caller, reference string) (Name, error) {
+// ParseName is like the function, and also refuses a team that does not exist, which only the local socket can name.
+func (c *Catalog) ParseName(who auth.Caller, reference string) (Name, error) {
 	n, err := ParseName(who, reference)
 	if err == nil && n.Team != auth.SharedTeam {
 		_, err = c.Teams.Get(n.Team)
@@ -112,3 +117,13 @@ func checkTag(tag string) error {
 	}
 	return nil
 }
+
+// Hash returns a hash of values that have a JSON form.
+func Hash(values ...any) string {
+	text, _ := json.Marshal(values)
+	sum := sha256.Sum256(text)
+	return hex.EncodeToString(sum[:])
+}
+
+// AsRoot returns the name under which the server itself changes the template.
+func (t Template) AsRoot() Name { return SplitName(auth.Root, t.Team+"/"+t.ID) }

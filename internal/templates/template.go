@@ -1,4 +1,4 @@
-// Package templates names snapshots, and makes them from images and recipes.
+// Package templates gives snapshots names and tags.
 package templates
 
 import (
@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"agentenv/internal/sandbox"
+	"agentenv/internal/engine"
 )
 
 const (
@@ -42,12 +42,12 @@ type Build struct {
 	ID       string   `json:"id"` // a UUID
 	Tags     []string `json:"tags"`
 	Snapshot string   `json:"snapshot"`
-	sandbox.Shape
-	// Image is set for a build that is only an image, and so can be made again for another VMM.
+	engine.Shape
+	// Image is set for a build that is only an image.
 	Image string `json:"image,omitempty"`
-	// Built is set for one that a recipe made, which can too.
+	// Built is set for one that a recipe made.
 	Built *Built `json:"built,omitempty"`
-	// VMM is what those were made for.
+	// VMM is what either kind was made for. Both can be made again for another.
 	VMM string `json:"vmm,omitempty"`
 	// SandboxID and Env are set for a snapshot of a sandbox.
 	SandboxID string            `json:"sandboxID,omitempty"`
@@ -100,13 +100,14 @@ func (t Template) Reference(tag string) string {
 
 // Default returns the build with the default tag, or else the newest.
 func (t Template) Default() Build {
-	if b, ok := t.find(DefaultTag); ok {
+	if b, ok := t.Find(DefaultTag); ok {
 		return b
 	}
 	return t.Builds[len(t.Builds)-1]
 }
 
-func (t Template) find(tagOrID string) (Build, bool) {
+// Find returns the build with a tag or an ID.
+func (t Template) Find(tagOrID string) (Build, bool) {
 	for _, b := range t.Builds {
 		if b.ID == tagOrID || slices.Contains(b.Tags, tagOrID) || b.Built != nil && slices.Contains(b.Built.OtherIDs, tagOrID) {
 			return b, true
@@ -125,7 +126,8 @@ func (t Template) without(tags []string) Template {
 	for _, b := range slices.Backward(t.Builds) {
 		b.Tags = slices.DeleteFunc(slices.Clone(b.Tags), func(tag string) bool { return slices.Contains(tags, tag) })
 		if len(b.Tags) == 0 {
-			if untagged++; b.Built == nil || untagged > maxUntagged {
+			untagged++
+			if b.Built == nil || untagged > maxUntagged {
 				continue
 			}
 		}
@@ -136,15 +138,15 @@ func (t Template) without(tags []string) Template {
 	return t
 }
 
-// with returns the template with a build, in place of any with its ID. It takes its tags from the others.
-func (t Template) with(build Build) (Template, error) {
+// With returns the template with a build, in place of any with its ID. The other builds lose the tags that it has.
+func (t Template) With(build Build) (Template, error) {
 	build.Tags = slices.Compact(slices.Sorted(slices.Values(build.Tags)))
 	t.Builds = slices.Clone(t.Builds)
 	at := slices.IndexFunc(t.Builds, func(b Build) bool { return b.ID == build.ID })
 	if at < 0 {
 		at, t.Builds = len(t.Builds), append(t.Builds, build)
 	}
-	// A tag that none can have keeps it from being dropped.
+	// Meanwhile it has the empty tag, which no user can give, so that without does not drop it as untagged.
 	t.Builds[at].Tags = []string{""}
 	t = t.without(build.Tags)
 	t.Builds[slices.IndexFunc(t.Builds, func(b Build) bool { return b.ID == build.ID })] = build
@@ -156,4 +158,12 @@ func (t Template) with(build Build) (Template, error) {
 		return t, fmt.Errorf("%w tag: a template can have %d; remove some", ErrInvalid, maxTags)
 	}
 	return t, nil
+}
+
+// Snapshots lists those of the builds.
+func (t Template) Snapshots() (list []string) {
+	for _, b := range t.Builds {
+		list = append(list, b.Snapshot)
+	}
+	return list
 }

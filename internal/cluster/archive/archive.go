@@ -15,26 +15,43 @@ import (
 
 	"agentenv/imagecache"
 	"agentenv/internal/bucket"
+	"agentenv/internal/cluster"
+	"agentenv/internal/collector"
 	"agentenv/internal/keyed"
+	"agentenv/internal/pace"
 	"agentenv/internal/records"
-	"agentenv/internal/sandbox"
 	"agentenv/snapshots"
 )
 
 const (
-	tendInterval  = 5 * time.Second
+	tidyInterval  = 5 * time.Second
 	sweepInterval = time.Hour
 	// maxUploading bounds the snapshots that are uploaded in the background at once.
 	maxUploading = 8
 )
 
+// Store is the part of the store's client that an Archive uses.
+type Store interface {
+	Describe(ctx context.Context, snapshot string) (snapshots.Platform, error)
+	Export(ctx context.Context, snapshot string) (snapshots.Exported, error)
+	Adopt(context.Context, snapshots.Shared) error
+	Evict(ctx context.Context, files map[string]bucket.File) error
+}
+
+// Images is the part of the image service's client that an Archive uses.
+type Images interface {
+	Export(ctx context.Context, image string) (paths []string, err error)
+	Adopt(ctx context.Context, s imagecache.Shared, lease string) (imagecache.Image, error)
+	Evict(ctx context.Context, files map[string]bucket.File) error
+}
+
 // Config is what an Archive works with.
 type Config struct {
-	Bucket    *bucket.Bucket
-	Store     *snapshots.Client
-	Images    *imagecache.Client
-	Collector *sandbox.Collector
-	DataDir   string
+	Bucket  *bucket.Bucket
+	Store   Store
+	Images  Images
+	Holds   *collector.Holds
+	DataDir string
 	// Ledger is nil on a host that has the bucket to itself.
 	Ledger Ledger
 	// Files leave the disk while they take more than MaxLocal, unless that is zero, or it has less than MinFree or a tenth free.
@@ -43,7 +60,7 @@ type Config struct {
 
 // Stored is the host's record of a snapshot that it holds in the ledger.
 type Stored struct {
-	Entry
+	cluster.Upload
 	Parts []Part    `json:"parts"`
 	At    time.Time `json:"at"`
 }
@@ -69,10 +86,10 @@ type Archive struct {
 	table    records.Table[Stored]
 	identity records.Table[string]
 	files    singleflight.Group
-	// turns has a lock for each snapshot, held to upload it, adopt it or let it go.
-	turns keyed.Locks
-	// tending keeps the making of stubs apart from the judging of whether any needs a snapshot.
-	tending sync.Mutex
+	// locks has a lock for each snapshot, held to upload it, adopt it or let it go.
+	locks keyed.Locks
+	// tidying keeps a stub from being made while the archive checks that no stub needs a snapshot.
+	tidying sync.Mutex
 	bound   bound
 
 	mu     sync.Mutex
@@ -89,7 +106,7 @@ func Open(db *records.DB, config Config) (*Archive, error) {
 	a := &Archive{Config: config, table: Table(db), identity: IdentityTable(db), held: map[string][]*part{}, parts: map[Part]*part{}, byPath: map[string]*part{}}
 	all, err := a.table.All()
 	if a.Ledger == nil {
-		a.Ledger, a.bound.alone = newOwnLedger(all), true
+		a.Ledger, a.bound.alone = newHostLedger(all), true
 	}
 	for id, stored := range all {
 		a.remember(id, stored)
@@ -97,8 +114,8 @@ func Open(db *records.DB, config Config) (*Archive, error) {
 	return a, err
 }
 
-// Leave is for a host whose settings name no bucket. It forgets the one that it had, unless it depends on that.
-func Leave(db *records.DB, dataDir string) error {
+// CheckNotNeeded is for a host whose settings name no bucket. It forgets the one that it had, unless it depends on that.
+func CheckNotNeeded(db *records.DB, dataDir string) error {
 	all, err := Table(db).All()
 	var names []string
 	for id, stored := range all {
@@ -115,7 +132,7 @@ func Leave(db *records.DB, dataDir string) error {
 	return Table(db).Delete(names...)
 }
 
-// openPart goes through no link out of the folder of the service that owns the file, which is less trusted than we are.
+// openPart follows no link out of the folder of the service that owns the file, since that service is less trusted than this one.
 func openPart(dataDir, path string) (*os.File, error) {
 	folder, name := splitPath(path)
 	return os.OpenInRoot(dataDir+"/"+folder, name)
@@ -124,7 +141,7 @@ func openPart(dataDir, path string) (*os.File, error) {
 func isStub(dataDir, path string) bool {
 	f, err := openPart(dataDir, path)
 	if err != nil {
-		return !errors.Is(err, os.ErrNotExist) // in doubt, keep what it may need
+		return !errors.Is(err, os.ErrNotExist) // if it cannot be read, assume that it needs the bucket
 	}
 	defer f.Close()
 	_, stub := bucket.ReadStub(f)
@@ -140,7 +157,9 @@ func (a *Archive) remember(id string, stored Stored) {
 			a.parts[key] = &part{Part: key}
 		}
 		p := a.parts[key]
-		if p.refs, p.onDisk = p.refs+1, isLazy(p.Path); stored.At.After(p.usedAt) {
+		p.refs++
+		p.onDisk = isLazy(p.Path)
+		if stored.At.After(p.usedAt) {
 			p.usedAt = stored.At
 		}
 		parts[i], a.byPath[p.Path] = p, p
@@ -162,8 +181,8 @@ func (a *Archive) Has(snapshot string) bool { return a.Ledger.Has(snapshot) }
 // and more receives when there may be a new one.
 func (a *Archive) Run(ctx context.Context, wanted func(visit func(snapshot string)), more <-chan struct{}) {
 	var wg sync.WaitGroup
-	wg.Go(func() { a.keepUploading(ctx, wanted, more) })
-	wg.Go(func() { repeat(ctx, tendInterval, "tidy the files that the bucket has", a.Tend) })
+	wg.Go(func() { newUploader(a).run(ctx, wanted, more) })
+	wg.Go(func() { repeat(ctx, tidyInterval, "tidy the files that the bucket has", a.Tidy) })
 	repeat(ctx, sweepInterval, "sweep the bucket", func(ctx context.Context) error {
 		if !a.Ledger.Leads() {
 			return nil
@@ -176,9 +195,7 @@ func (a *Archive) Run(ctx context.Context, wanted func(visit func(snapshot strin
 // repeat logs only the first of a row of failures.
 func repeat(ctx context.Context, interval time.Duration, what string, do func(context.Context) error) {
 	for failing := false; ; {
-		select {
-		case <-time.After(interval):
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, interval) {
 			return
 		}
 		err := do(ctx)

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"agentenv/internal/bucket"
+	"agentenv/internal/cluster"
 )
 
 // TestVersion1StillReads has what the first release wrote. A later format adds a case, and changes none.
@@ -23,7 +24,7 @@ func TestVersion1StillReads(t *testing.T) {
 	}
 	var s Stored
 	if err := json.Unmarshal([]byte(text(`{"document":{"hash":"HASH","size":1048576},"vmm":"v","parts":[{"path":"snapshots/layers/low","hash":"HASH","size":1048576}]}`)), &s); err != nil ||
-		s.Entry != (Entry{file, "v"}) || !slices.Equal(s.Parts, want[:1]) {
+		s.Upload != (cluster.Upload{Document: file, VMM: "v"}) || !slices.Equal(s.Parts, want[:1]) {
 		t.Errorf("the record reads as %+v, %v", s, err)
 	}
 	if got := hex.EncodeToString(file.Stub()); got != text("41454e565354554201000000HASH00001000000000004066f365") || file.Hash.Key() != text("chunks/HASH") {

@@ -18,11 +18,11 @@ import (
 const (
 	// formatVersion covers the bucket's layout and its documents.
 	formatVersion = 1
-	markKey       = "agentenv.json"
+	ownerKey      = "agentenv.json"
 )
 
-// mark says whose a bucket is. Two owners would each sweep away the other's data.
-type mark struct {
+// ownerFile says whose a bucket is. Two owners would each sweep away the other's data.
+type ownerFile struct {
 	Version int    `json:"version"`
 	Owner   string `json:"owner"`
 }
@@ -57,17 +57,17 @@ func (a *Archive) ensureBound(ctx context.Context) error {
 // Bind checks that the bucket belongs to an owner, or to none and then marks it. Without an owner it
 // calls found, with the one that the host has or a new one, and goes by the result.
 func (a *Archive) Bind(ctx context.Context, owner string, found func(proposed string) (string, error)) (string, error) {
-	unlock, err := a.turns.Lock(ctx, markKey)
+	unlock, err := a.locks.Lock(ctx, ownerKey)
 	if err != nil {
 		return "", err
 	}
 	defer unlock()
 	rows, err := a.identity.All()
-	if err != nil || a.bound.done.Load() && cmp.Or(owner, rows[markKey]) == rows[markKey] {
-		return rows[markKey], err
+	if err != nil || a.bound.done.Load() && cmp.Or(owner, rows[ownerKey]) == rows[ownerKey] {
+		return rows[ownerKey], err
 	}
-	ours, its := rows[markKey], mark{Version: formatVersion}
-	content, err := a.Bucket.Get(ctx, markKey)
+	ours, its := rows[ownerKey], ownerFile{Version: formatVersion}
+	content, err := a.Bucket.Get(ctx, ownerKey)
 	if err == nil {
 		err = errors.Join(json.Unmarshal(content, &its), durable.CheckVersion("the bucket", its.Version, formatVersion))
 	}
@@ -87,8 +87,8 @@ func (a *Archive) Bind(ctx context.Context, owner string, found func(proposed st
 			return "", err
 		}
 	}
-	if err = a.identity.Put(markKey, owner); err == nil && its.Owner == "" {
-		err = a.Bucket.Put(ctx, markKey, fmt.Appendf(nil, `{"version":%d,"owner":%q}`, formatVersion, owner))
+	if err = a.identity.Put(ownerKey, owner); err == nil && its.Owner == "" {
+		err = a.Bucket.Put(ctx, ownerKey, fmt.Appendf(nil, `{"version":%d,"owner":%q}`, formatVersion, owner))
 	}
 	a.bound.done.Store(err == nil)
 	return owner, err

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	together = 16
+	sweepWorkers = 16
 	// deleteTime is how long one turn of a sweep goes on starting deletions. Uploads then get sweepRest to finish.
 	deleteTime, sweepRest = SweepTime - bucket.CallLimit - 5*time.Second, time.Minute
 	indexLife             = 30 * 24 * time.Hour
@@ -59,7 +59,7 @@ func (a *Archive) mark(ctx context.Context, m *marks) error {
 		return err
 	}
 	g, ctx := errgroup.WithContext(ctx)
-	g.SetLimit(together)
+	g.SetLimit(sweepWorkers)
 	for _, file := range documents {
 		g.Go(func() error {
 			if isNew, err := m.add(ctx, a.Bucket, file); !isNew || err != nil {
@@ -119,7 +119,7 @@ func (a *Archive) deleteSome(ctx context.Context, m *marks, garbage []bucket.Has
 	} else if garbage = slices.DeleteFunc(garbage, m.has); len(garbage) == 0 {
 		return nil, nil
 	}
-	began, end, err := a.Ledger.Exclude(ctx)
+	began, end, err := a.Ledger.BlockUploads(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -129,7 +129,7 @@ func (a *Archive) deleteSome(ctx context.Context, m *marks, garbage []bucket.Has
 	}
 	garbage = slices.DeleteFunc(garbage, m.has)
 	g, failed := errgroup.WithContext(ctx)
-	g.SetLimit(together)
+	g.SetLimit(sweepWorkers)
 	// A deletion is never given up early, since it could then arrive at any time.
 	deleting, cancel := context.WithDeadline(context.WithoutCancel(ctx), began.Add(deleteTime+bucket.CallLimit))
 	defer cancel()

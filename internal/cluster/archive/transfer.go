@@ -7,17 +7,15 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
-	"maps"
 	"strings"
-	"sync"
 	"time"
 
 	"agentenv/imagecache"
 	"agentenv/internal/bucket"
+	"agentenv/internal/cluster"
 	"agentenv/internal/durable"
+	"agentenv/internal/engine"
 	"agentenv/internal/fault"
-	"agentenv/internal/sandbox"
 	"agentenv/snapshots"
 )
 
@@ -64,21 +62,23 @@ func (a *Archive) readDocument(ctx context.Context, file bucket.File) (d documen
 
 // Upload returns once a snapshot, which the caller holds, is whole in the bucket and in the ledger.
 func (a *Archive) Upload(ctx context.Context, id string) error {
-	unlock, err := a.turns.Lock(ctx, id)
+	unlock, err := a.locks.Lock(ctx, id)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	for merges, insists := 0, false; !a.holds(id); {
+	compactions, blocking := 0, false
+	for !a.holds(id) {
 		switch err := a.uploadOnce(ctx, id); {
-		case errors.Is(err, errReplaced) && merges < 3:
-			merges++
-		case errors.Is(err, ErrSwept) && !insists:
-			end, err := a.Ledger.Insist(ctx)
-			if insists = true; err != nil {
+		case errors.Is(err, errReplaced) && compactions < 3: // the store has merged the snapshot's layers meanwhile
+			compactions++
+		case errors.Is(err, ErrSwept) && !blocking:
+			end, err := a.Ledger.BlockSweeps(ctx)
+			if err != nil {
 				return err
 			}
 			defer end()
+			blocking = true
 		case err != nil && !errors.Is(err, ErrSwept):
 			return fmt.Errorf("upload snapshot %s: %w", id, err)
 		}
@@ -92,11 +92,11 @@ func (a *Archive) uploadOnce(ctx context.Context, id string) error {
 	if err := a.ensureBound(ctx); err != nil {
 		return err
 	}
-	if a.Ledger.Has(id) { // by a process that died before its own record
+	if a.Ledger.Has(id) { // uploaded by a process that died before it wrote its own record
 		_, err := a.hold(ctx, id)
 		return err
 	}
-	token, err := a.Ledger.Calm(ctx)
+	token, err := a.Ledger.WaitForSweep(ctx)
 	if err != nil {
 		return err
 	}
@@ -108,27 +108,28 @@ func (a *Archive) uploadOnce(ctx context.Context, id string) error {
 	if d.Snapshot.Layers, err = a.uploadFiles(ctx, layersFolder, exported.Layers, token); err != nil {
 		return err
 	}
-	machine := exported.Platform
-	for _, image := range []string{machine.Image, machine.Modules} {
+	platform := exported.Platform
+	for _, image := range []string{platform.Image, platform.Modules} {
 		if image == "" {
 			continue
 		}
 		shared := imagecache.Shared{ID: image}
 		paths, err := a.Images.Export(ctx, image)
-		if err == nil {
-			shared.Files, err = a.uploadFiles(ctx, imagesFolder, paths, token)
-		}
-		if d.Images = append(d.Images, shared); err != nil {
+		if err != nil {
 			return err
 		}
+		if shared.Files, err = a.uploadFiles(ctx, imagesFolder, paths, token); err != nil {
+			return err
+		}
+		d.Images = append(d.Images, shared)
 	}
 	content, err := json.Marshal(d)
 	if err != nil {
 		return err
 	}
-	var e Entry
-	if !machine.DiskOnly {
-		e.VMM = sandbox.BootedOn(machine).String()
+	var e cluster.Upload
+	if !platform.DiskOnly {
+		e.VMM = engine.IdentityOf(platform).String()
 	}
 	if e.Document, err = a.Bucket.Upload(ctx, bytes.NewReader(content), int64(len(content))); err != nil {
 		return err
@@ -139,7 +140,7 @@ func (a *Archive) uploadOnce(ctx context.Context, id string) error {
 	return durable.Step(atEntered, func() error { return a.record(id, e, d) })
 }
 
-func (a *Archive) record(id string, e Entry, d document) error {
+func (a *Archive) record(id string, e cluster.Upload, d document) error {
 	stored := Stored{e, d.parts(), time.Now().UTC()}
 	err := a.table.Put(id, stored)
 	if err == nil {
@@ -162,9 +163,10 @@ func (a *Archive) uploadFiles(ctx context.Context, folder string, names []string
 		// Uploads share the work only if no sweep lies between their starts.
 		select {
 		case r := <-a.files.DoChan(fmt.Sprint(token, path), func() (any, error) { return a.uploadFile(context.WithoutCancel(ctx), path) }):
-			if files[name] = r.Val.(bucket.File); r.Err != nil {
+			if r.Err != nil {
 				return nil, r.Err
 			}
+			files[name] = r.Val.(bucket.File)
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
@@ -191,7 +193,7 @@ func (a *Archive) uploadFile(ctx context.Context, path string) (bucket.File, err
 	return a.Bucket.Upload(ctx, f, info.Size())
 }
 
-// hold makes this host one of those that depend on a snapshot. The caller has its turn.
+// hold makes this host one of those that depend on a snapshot. The caller has its lock.
 func (a *Archive) hold(ctx context.Context, id string) (d document, err error) {
 	e, err := a.Ledger.Hold(ctx, id)
 	if err == nil {
@@ -203,9 +205,9 @@ func (a *Archive) hold(ctx context.Context, id string) (d document, err error) {
 	return d, err
 }
 
-// Adopt brings a snapshot that the caller holds into the store, unless it is there. Its data follows as it is read.
-func (a *Archive) Adopt(ctx context.Context, id string) error {
-	unlock, err := a.turns.Lock(ctx, id)
+// Fetch brings a snapshot that the caller holds into the store, unless it is there. Its data follows as it is read.
+func (a *Archive) Fetch(ctx context.Context, id string) error {
+	unlock, err := a.locks.Lock(ctx, id)
 	if err != nil {
 		return err
 	}
@@ -221,58 +223,11 @@ func (a *Archive) Adopt(ctx context.Context, id string) error {
 		return err
 	}
 	for _, shared := range d.Images {
-		image, err := a.Collector.AddImage(func(lease string) (imagecache.Image, error) { return a.Images.Adopt(ctx, shared, lease) })
+		_, image, err := a.Holds.AddImage(func(lease string) (imagecache.Image, error) { return a.Images.Adopt(ctx, shared, lease) })
 		if err != nil {
 			return err
 		}
-		defer a.Collector.Release(image.ID)
+		defer image.Close()
 	}
 	return a.Store.Adopt(ctx, d.Snapshot)
-}
-
-func (a *Archive) keepUploading(ctx context.Context, wanted func(func(string)), more <-chan struct{}) {
-	var wg sync.WaitGroup
-	defer wg.Wait()
-	var mu sync.Mutex
-	underWay, retryAt, failing := 0, map[string]time.Time{}, false
-	finished := make(chan struct{}, 1)
-	upload := func(id string) {
-		err := a.Upload(ctx, id)
-		a.Collector.Release(id)
-		mu.Lock()
-		defer mu.Unlock()
-		if err != nil && !failing && ctx.Err() == nil {
-			slog.Warn("snapshots stay on this host alone until they can be uploaded", "error", err)
-		}
-		underWay, retryAt[id], failing = underWay-1, time.Now().Add(tendInterval/2), err != nil
-		select {
-		case finished <- struct{}{}:
-		default:
-		}
-	}
-	for {
-		mu.Lock()
-		began := time.Now()
-		maps.DeleteFunc(retryAt, func(_ string, at time.Time) bool { return !at.IsZero() && time.Now().After(at) })
-		wanted(func(id string) {
-			// One that nothing holds has been let go since wanted began.
-			if _, busy := retryAt[id]; id != "" && !busy && underWay < maxUploading && !a.holds(id) && a.Collector.Holders(id) > 0 {
-				underWay, retryAt[id] = underWay+1, time.Time{}
-				a.Collector.Hold(id)
-				wg.Go(func() { upload(id) })
-			}
-		})
-		// During an outage, one try after another would only keep the CPU busy.
-		pause := map[bool]time.Duration{false: 20 * time.Millisecond, true: time.Second}[failing]
-		mu.Unlock()
-		// However many records there are, looking through them takes at most a tenth of a CPU.
-		time.Sleep(max(pause, 9*time.Since(began)))
-		select {
-		case <-more:
-		case <-finished:
-		case <-time.After(tendInterval / 2):
-		case <-ctx.Done():
-			return
-		}
-	}
 }

@@ -1,0 +1,153 @@
+package httpapi
+
+import (
+	"encoding/json"
+	"maps"
+	"strconv"
+	"strings"
+	"time"
+
+	"agentenv/internal/engine"
+	"agentenv/internal/sandbox"
+	"agentenv/internal/templates"
+)
+
+const (
+	v1Timeout = 15 * time.Second
+	v2Timeout = 300 * time.Second
+
+	maxMetadataBytes = 64 << 10
+	// Linux starts no program with a longer variable, or with much more in all.
+	maxVariableBytes = 128<<10 - 2
+	maxEnvBytes      = 512 << 10
+)
+
+// sizes is a request's wish for CPUs and memory.
+type sizes struct {
+	CPUCount *int `json:"cpuCount"`
+	MemoryMB *int `json:"memoryMB"`
+}
+
+// check accepts only the sizes that the sandbox has anyway.
+func (z sizes) check(shape engine.Shape) error {
+	if z.CPUCount != nil && *z.CPUCount != shape.VCPUs || z.MemoryMB != nil && *z.MemoryMB != shape.MemoryMiB {
+		return badRequest("agentenv does not support resizing on resume yet: the size is fixed at %d CPUs and %d MiB", shape.VCPUs, shape.MemoryMiB)
+	}
+	return nil
+}
+
+type createRequest struct {
+	TemplateID string            `json:"templateID"`
+	Timeout    *int64            `json:"timeout"`
+	Metadata   map[string]string `json:"metadata"`
+	EnvVars    map[string]string `json:"envVars"`
+	sizes
+	DiskSizeMB      *int  `json:"diskSizeMB"`
+	AutoPause       bool  `json:"autoPause"`
+	AutoPauseMemory *bool `json:"autoPauseMemory"`
+	AutoResume      struct {
+		Enabled bool `json:"enabled"`
+	} `json:"autoResume"`
+	retention
+	AllowInternetAccess *bool           `json:"allow_internet_access"`
+	Network             networkOptions  `json:"network"`
+	VolumeMounts        json.RawMessage `json:"volumeMounts"`
+	MCP                 json.RawMessage `json:"mcp"`
+	IAM                 json.RawMessage `json:"iam"`
+}
+
+// size returns what the request asks for. The keys in its metadata are for the SDKs that have no such options.
+func (req *createRequest) size() (size templates.Size, err error) {
+	for _, part := range []struct {
+		field, key string
+		given      *int
+		into       *int
+	}{
+		{"cpuCount", "agentenv.cpus", req.CPUCount, &size.VCPUs},
+		{"memoryMB", "agentenv.memory_mib", req.MemoryMB, &size.MemoryMiB},
+		{"diskSizeMB", "agentenv.disk_mib", req.DiskSizeMB, &size.DiskMiB},
+	} {
+		text, inMetadata := req.Metadata[part.key]
+		if *part.into, err = strconv.Atoi(text); inMetadata && (err != nil || *part.into <= 0) {
+			return size, badRequest("the metadata %s must be a whole number above 0, not %.40q", part.key, text)
+		}
+		if part.given == nil {
+			continue
+		}
+		if *part.given <= 0 || inMetadata && *part.given != *part.into {
+			return size, badRequest("%s must be above 0, and agree with the metadata %s if that is given", part.field, part.key)
+		}
+		*part.into = *part.given
+	}
+	return size, nil
+}
+
+func isFalse(option *bool) bool { return option != nil && !*option }
+
+func (req *createRequest) check() error {
+	if req.TemplateID == "" {
+		return badRequest("templateID is required")
+	}
+	for _, option := range []struct {
+		name  string
+		asked bool
+	}{
+		{"volumeMounts", given(req.VolumeMounts)},
+		{"mcp", req.MCP != nil && string(req.MCP) != "null"},
+		{"iam", given(req.IAM)},
+	} {
+		if option.asked {
+			return unsupported(option.name)
+		}
+	}
+	if isFalse(req.AutoPauseMemory) && (!req.AutoPause || req.AutoResume.Enabled) {
+		return badRequest("autoPauseMemory: false needs autoPause, and rules out autoResume, since traffic cannot wake processes that are gone")
+	}
+	if err := req.Network.refuseAllBut("allowPublicTraffic", "exposeLocalhostPorts", "maskRequestHost", "httpsPorts", "allowOut", "denyOut", "dnsServers"); err != nil {
+		return err
+	}
+	if size := textSize(req.Metadata); size > maxMetadataBytes {
+		return badRequest("metadata has %d bytes, and the limit is %d", size, maxMetadataBytes)
+	}
+	return checkEnv(req.EnvVars)
+}
+
+func textSize(pairs map[string]string) (size int) {
+	for key, value := range pairs {
+		size += len(key) + len(value)
+	}
+	return size
+}
+
+func checkEnv(env map[string]string) error {
+	for name, value := range env {
+		switch {
+		case name == "" || strings.ContainsAny(name, "=\x00") || strings.Contains(value, "\x00"):
+			return badRequest("envVars: %.64q cannot be set: a name must not be empty or contain '=', and neither it nor a value a NUL", name)
+		case len(name)+len(value) > maxVariableBytes:
+			return badRequest("envVars: %.64q has more than %d bytes", name, maxVariableBytes)
+		}
+	}
+	if size := textSize(env); size > maxEnvBytes {
+		return badRequest("envVars has %d bytes, and the limit is %d", size, maxEnvBytes)
+	}
+	return nil
+}
+
+func (req *createRequest) apply(spec *sandbox.Spec) (err error) {
+	if spec.Ingress, err = req.Network.ingress(); err != nil {
+		return err
+	}
+	if spec.Egress, err = req.Network.egress(req.AllowInternetAccess); err != nil {
+		return err
+	}
+	spec.Metadata, spec.AutoPause, spec.AutoPauseDiskOnly = req.Metadata, req.AutoPause, isFalse(req.AutoPauseMemory)
+	if spec.Retention, err = req.duration(); err != nil {
+		return err
+	}
+	if spec.Env == nil {
+		spec.Env = map[string]string{}
+	}
+	maps.Copy(spec.Env, req.EnvVars)
+	return checkEnv(spec.Env) // again, with those of a snapshot
+}

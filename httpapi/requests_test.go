@@ -1,0 +1,133 @@
+package httpapi_test
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"agentenv/httpapi"
+	"agentenv/internal/auth"
+	"agentenv/internal/testkit"
+)
+
+func TestABadCreateIsRefusedWithItsCause(t *testing.T) {
+	testkit.Run(t, func(s *testkit.Site) {
+		h := s.AddHost()
+		before := h.Fake.Started()
+		for fields, words := range map[string]string{
+			`"timeout":-1`:                            "from 1 to",
+			`"timeout":9223372036854775807`:           "from 1 to",
+			`"timeout":99999999999999999999`:          "timeout is out of range",
+			`"timeout":"9"`:                           "timeout must be a whole number",
+			`"cpuCount":true`:                         "cpuCount must be",
+			`"metadata":[]`:                           "an object",
+			`"metadata":{"agentenv.cpus":"many"}`:     "agentenv.cpus",
+			`"envVars":{"A=B":""}`:                    "cannot be set",
+			`"volumeMounts":[{"name":"a"}]`:           "volumeMounts",
+			`"autoPauseMemory":false`:                 "needs autoPause",
+			`"pausedRetentionSeconds":1`:              "1 hour",
+			`"network":{"future":1}`:                  "network.future",
+			`"network":{"httpsPorts":[70000]}`:        "not 70000",
+			`"network":{"maskRequestHost":"a\nb"}`:    "maskRequestHost",
+			`"network":{"allowOut":["a.test"]}`:       "restrict nothing",
+			`"network":{"denyOut":["a.test"]}`:        "only addresses",
+			`"network":{"dnsServers":["2001:db8::"]}`: "IPv4",
+			`,`: "not valid JSON",
+		} {
+			h.Do("POST", "/sandboxes", `{"templateID":"base",`+fields+`}`).Expect(http.StatusBadRequest, words)
+		}
+		h.Do("POST", "/sandboxes", strings.Repeat(" ", 1<<20+1)).Expect(http.StatusRequestEntityTooLarge)
+		h.Do("PATCH", "/sandboxes", nil).Expect(http.StatusMethodNotAllowed)
+		h.Do("GET", "/volumes", nil).Expect(http.StatusNotImplemented)
+		h.Do("GET", "/nodes", nil).Expect(http.StatusNotFound, "not in a cluster")
+		s.Equal(h.Fake.Started(), before)
+	})
+}
+
+func TestARepeatedCreateGivesTheSameSandboxWhereverTheServerCrashed(t *testing.T) {
+	testkit.Run(t, func(s *testkit.Site) {
+		h := s.AddHost()
+		for i, crashAt := range []string{"never", "Claim", "Load done", "after the record"} {
+			key := fmt.Sprint("key-", i)
+			h.Fake.OnStep(func(step string) error {
+				if step == crashAt {
+					h.Crash()
+				}
+				return nil
+			})
+			first := h.With("Idempotency-Key", key).TryCreate()
+			h.Fake.OnStep(nil)
+			h.Stop()
+			if crashAt == "after the record" {
+				db := h.OpenRecords()
+				s.Must(errors.Join(httpapi.ReplayTable(db).Delete("default/"+key), db.Close()))
+			}
+			h.Start()
+			again := h.With("Idempotency-Key", key).TryCreate().Expect(http.StatusCreated)
+			s.Equal([]any{first.Status == 0 || again.Body == first.Body, len(h.List(""))}, []any{true, i + 1})
+			h.With("Idempotency-Key", key).TryCreate(testkit.Object{"timeout": 5}).Expect(http.StatusConflict, "idempotency_request_mismatch")
+		}
+		h.CheckAtRest()
+	})
+}
+
+func TestListsFilterAndPage(t *testing.T) {
+	testkit.Run(t, func(s *testkit.Site) {
+		h := s.AddHost()
+		names := map[string]string{}
+		for _, name := range []string{"a", "b", "c"} {
+			s.Pass(time.Second)
+			box := h.Create(testkit.Object{"metadata": testkit.Object{"name": name}})
+			names[box.ID] = name
+			if name == "b" {
+				box.Pause()
+			}
+		}
+		list := func(query string) (found string) {
+			for _, listed := range h.List(query) {
+				found += names[listed.SandboxID]
+			}
+			return found
+		}
+		next := "limit=2&nextToken=" + h.Do("GET", "/v2/sandboxes?limit=2", nil).Header.Get("X-Next-Token")
+		for query, want := range map[string]string{
+			"": "cba", "order=asc": "abc", "state=paused": "b", "metadata=name%3Dc": "c", "template=base&limit=2": "cb", next: "a", "template=other": "",
+			"startedAfter=" + time.Now().UTC().Add(-time.Second).Format(time.RFC3339): "cb",
+		} {
+			s.Equal(query+" "+list(query), query+" "+want)
+		}
+		s.Equal(len(testkit.As[[]httpapi.Listed](h.Do("GET", "/sandboxes", nil))), 2)
+		for _, query := range []string{"state=odd", "limit=0", "order=up", "nextToken=x", "startedAfter=today"} {
+			h.Do("GET", "/v2/sandboxes?"+query, nil).Expect(http.StatusBadRequest)
+		}
+	})
+}
+
+func TestKeysAndQuotasTakeEffectAtOnce(t *testing.T) {
+	testkit.Run(t, func(s *testkit.Site) {
+		h := s.AddHost("limits.queue_seconds = 0")
+		team := h.NewTeam("team", auth.Quota{})
+		h.Do("PUT", "/teams/team/quota", `{"sandbox":1}`).Expect(http.StatusBadRequest, "sandbox")
+		h.Do("PUT", "/teams/team/quota", auth.Quota{RequestsPerSecond: 1}).Expect(http.StatusNoContent)
+		box := team.Create()
+		s.Contains(h.Audit.Take(), "made="+box.ID)
+		team.Do("GET", "/sandboxes", nil).Expect(http.StatusTooManyRequests, "1 requests a second")
+		s.Pass(time.Second)
+		h.Do("DELETE", "/api-keys/"+testkit.As[[]auth.Key](h.Do("GET", "/api-keys?team=team", nil))[0].ID, nil).Expect(http.StatusNoContent)
+		team.Do("GET", "/sandboxes", nil).Expect(http.StatusUnauthorized)
+	})
+}
+
+func TestGuessingKeysIsSlowedAndARightKeyIsNot(t *testing.T) {
+	testkit.Run(t, func(s *testkit.Site) {
+		h := s.AddHost()
+		for range 100 {
+			h.WithKey("wrong").Do("GET", "/sandboxes", nil).Expect(http.StatusUnauthorized)
+		}
+		h.WithKey(h.NewKey("default", auth.Member)).Do("GET", "/sandboxes", nil).Expect(http.StatusOK)
+		h.WithKey("wrong").Do("GET", "/sandboxes", nil).Expect(http.StatusTooManyRequests)
+	})
+}

@@ -1,0 +1,75 @@
+package service
+
+import (
+	"context"
+	"maps"
+	"time"
+
+	"agentenv/internal/auth"
+	"agentenv/internal/sandbox"
+	"agentenv/internal/templates"
+)
+
+// Sandboxes has the operations that involve both a sandbox and a template.
+type Sandboxes struct {
+	Manager  *sandbox.Manager
+	Resolver *Resolver
+}
+
+// Create starts a sandbox on this host from a template or an image. Zeros in size mean what that has.
+// complete sees the spec that the template gives, and may add to it or refuse it.
+func (s *Sandboxes) Create(ctx context.Context, who auth.Caller, reference string, size templates.Size, timeout time.Duration, complete func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
+	if err := complete(new(sandbox.Spec)); err != nil { // a bad option is refused before what may be a long pull
+		return sandbox.Sandbox{}, err
+	}
+	t, held, err := s.Resolver.Resolve(ctx, who, reference, size)
+	if err != nil {
+		return sandbox.Sandbox{}, err
+	}
+	defer held.Hold.Close()
+	spec := sandbox.Spec{Team: who.Team, TemplateID: t.ID, Alias: t.Name, Shape: held.Shape, Env: maps.Clone(held.Env)}
+	if err := complete(&spec); err != nil {
+		return sandbox.Sandbox{}, err
+	}
+	return s.Manager.Create(ctx, held.Snapshot, spec, timeout)
+}
+
+// teamOf returns a caller that stands for a sandbox's team, whoever has asked.
+func (s *Sandboxes) teamOf(id string) auth.Caller {
+	record, _ := s.Manager.Registry.Record(id)
+	return auth.Caller{Team: record.Team}
+}
+
+// Snapshot makes a template of a running sandbox, which goes on. The new build is the template's last.
+func (s *Sandboxes) Snapshot(ctx context.Context, id, reference string, diskOnly bool) (t templates.Template, err error) {
+	team := s.teamOf(id)
+	if team.Team == "" {
+		return t, sandbox.NotFound(id)
+	}
+	name := templates.SplitName(team, "")
+	if reference != "" {
+		if name, err = templates.ParseName(team, reference); err != nil {
+			return t, err
+		}
+	}
+	err = s.Manager.Snapshot(ctx, id, diskOnly, func(source sandbox.Sandbox, snapshot string) (err error) {
+		b := templates.Build{Snapshot: snapshot, Shape: source.Shape, SandboxID: source.ID, Env: source.Env}
+		t, err = s.Resolver.Maker.Add(context.WithoutCancel(ctx), name, b)
+		return err
+	})
+	return t, err
+}
+
+// RollBack is like sandbox.Manager.RollBack, to the template or snapshot that a reference names, if there is one.
+func (s *Sandboxes) RollBack(ctx context.Context, id, reference string, o sandbox.StartOptions, defaultTimeout time.Duration) (sandbox.Sandbox, error) {
+	var to sandbox.Origin
+	if reference != "" {
+		_, held, err := s.Resolver.ofTemplate(ctx, s.teamOf(id), reference)
+		if err != nil {
+			return sandbox.Sandbox{}, err
+		}
+		defer held.Hold.Close()
+		to = sandbox.Origin{Snapshot: held.Snapshot, Saved: sandbox.Saved{At: held.CreatedAt}, Shape: &held.Shape}
+	}
+	return s.Manager.RollBack(ctx, id, to, o, defaultTimeout)
+}
