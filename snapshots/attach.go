@@ -27,122 +27,111 @@ type Attachment struct {
 type Attached struct {
 	// View is the name of the memory's inode in the folder of views.
 	View string `json:"view"`
-	// Patch has the parts of memory that the memory file shows wrongly. The patch's file has their content, one after another.
+	// Patch has the parts of memory that differ from the memory file, and must be written over its mapping.
+	// The patch's file has their content, one after another.
 	Patch []Range `json:"patch,omitempty"`
 }
 
-// Attach makes a VM's files appear in its slot. It copies nothing.
-func (s *Store) Attach(a Attachment) (attached Attached, err error) {
-	sl, err := s.slot(a.Slot)
+func (t *slotTable) attach(a Attachment) (Attached, error) {
+	sl, err := t.find(a.Slot)
 	if err != nil {
-		return attached, err
+		return Attached{}, err
 	}
 	sl.console.label(a.Sandbox)
-	v, err := s.useView(a)
+	v, err := t.views.acquire(a)
 	if err != nil {
-		return attached, err
+		return Attached{}, err
 	}
-	disk, err := s.openDisk(v, a.Disk)
-	if err == nil {
-		defer disk.close()
-		err = s.attach(sl, v, disk, a)
-	}
+	mapped, err := t.fill(sl, v, a)
 	if err != nil {
-		s.releaseView(v)
-		return attached, err
+		t.views.release(v)
+		return Attached{}, err
 	}
-	mapped := sl.maps.Load()
-	if attached.View = mapped.file.name; mapped != v {
+	attached := Attached{View: mapped.file.name}
+	if mapped != v {
 		attached.Patch = ranges(v.patch.Load().parts)
 	}
 	return attached, nil
 }
 
-// openDisk opens the disk of the snapshot named other, or else that of the view.
-func (s *Store) openDisk(v *view, other string) (*stack, error) {
-	if other == "" {
-		return v.disk.clone(), nil
-	}
-	snap, err := s.lockSnapshot(other)
+// fill gives an unused slot its stacks and files. It returns the view that the memory file shows.
+// On success the slot takes over the caller's reference to v.
+func (t *slotTable) fill(sl *slot, v *view, a Attachment) (*view, error) {
+	disk, err := t.openDisk(v, a)
 	if err != nil {
 		return nil, err
 	}
-	defer snap.mu.Unlock()
-	return s.layers.openStack(snap.disk)
-}
-
-func (s *Store) useView(a Attachment) (*view, error) {
-	if a.Snapshot != "" {
-		return s.useViewOf(a)
-	}
-	v, err := s.openView(manifest{Platform: a.Platform}, nil, nil)
-	if err == nil {
-		v.file = s.newMemoryFile(v, a.WriteOpens)
-	}
-	return v, err
-}
-
-func (s *Store) attach(sl *slot, v *view, disk *stack, a Attachment) error {
+	defer disk.close()
 	platform := a.Platform
 	sl.mu.Lock()
 	defer sl.mu.Unlock()
 	switch {
 	case sl.closed || sl.view != nil:
-		return localrpc.Invalid("slot %s has been used", sl.name)
+		return nil, localrpc.Invalid("slot %s has been used", sl.name)
 	case platform.MemoryMiB != v.platform.MemoryMiB || platform.MemoryMiB <= 0:
-		return localrpc.Invalid("the snapshot has %d MiB of memory, not %d", v.platform.MemoryMiB, platform.MemoryMiB)
+		return nil, localrpc.Invalid("the snapshot has %d MiB of memory, not %d", v.platform.MemoryMiB, platform.MemoryMiB)
 	case platform.DiskMiB < v.platform.DiskMiB || int64(platform.DiskMiB)<<20 > DriveSize:
-		return localrpc.Invalid("a disk of %d MiB does not fit this snapshot", platform.DiskMiB)
+		return nil, localrpc.Invalid("a disk of %d MiB does not fit this snapshot", platform.DiskMiB)
 	}
-	s.mu.Lock()
+	t.imageUses.add(platform, 1)
+	t.mu.Lock()
 	sl.platform = platform
-	s.imageUses.add(platform, 1)
-	s.mu.Unlock()
-	sl.view, sl.hot, sl.baseID, sl.patchable = v, v.hot, cmp.Or(v.baseID, v.memory.top()), a.Patchable
-	mapped := v
+	t.mu.Unlock()
+
+	sl.view = v
+	sl.workingSet = v.workingSet
+	sl.baseID = cmp.Or(v.baseID, v.memory.top())
+	sl.patchable = a.Patchable
+	sl.mapped = v
 	if p := v.patch.Load(); p != nil && a.Patchable {
-		mapped = p.base
-		s.vms.link(sl.dir, patchFile, s.vms.newFile(&file{size: p.size, reads: &s.reads.memory, read: ignoreCancel(func(p []byte, off int64) error {
-			return readAt(v.readPatch, p, off)
-		})}))
+		sl.mapped = p.base
 	}
-	sl.maps.Store(mapped)
-	sl.memory, sl.disk = v.memory.clone(), disk.clone()
+	sl.mapped.addConsole(sl.console)
+	sl.memory = v.memory.clone()
+	sl.disk = disk.clone()
 	sl.top = newDraft(sl.disk)
 	sl.assignLocked()
-
-	s.vms.link(sl.dir, memoryInFile, mapped.file.node)
-	for name, f := range map[string]*file{
-		diskFile: {
-			size: func() int64 { return DriveSize }, read: ignoreCancel(sl.readDisk), write: sl.writeDisk, reads: &s.reads.disk,
-		},
-		stateFile: {
-			size:  func() int64 { return int64(len(v.state)) },
-			read:  ignoreCancel(func(p []byte, off int64) error { copy(p, v.state[off:]); return nil }),
-			reads: &s.reads.state, cached: true,
-		},
-		memoryOutFile: {size: v.size, write: sl.writeMemory, truncate: sl.truncateMemory},
-		stateOutFile:  {size: sl.stateSize, write: sl.writeState, truncate: sl.truncateState},
-	} {
-		s.vms.link(sl.dir, name, s.vms.newFile(f))
-	}
-	s.images.link(sl, rootImageFile, platform.Image)
-	s.images.link(sl, modulesImageFile, platform.Modules)
-	return nil
+	t.linkFilesLocked(sl)
+	return sl.mapped, nil
 }
 
-// Warm fills the cache with the pages that the slot's guest needs first.
-// The kernel must know the inode, so the caller looks it up beforehand.
-func (s *Store) Warm(name string) error {
-	sl, err := s.lockAttached(name)
+// openDisk opens the disk that an attachment asks for, which by default is that of its view.
+func (t *slotTable) openDisk(v *view, a Attachment) (*stack, error) {
+	if a.Disk != "" {
+		return t.catalog.openDisk(a.Disk)
+	}
+	return v.disk.clone(), nil
+}
+
+// linkFilesLocked shows a VM's files in the folders of its slot. The caller holds sl.mu.
+func (t *slotTable) linkFilesLocked(sl *slot) {
+	v := sl.view
+	link := func(name string, f *file) { t.vms.link(sl.dir, name, t.vms.newFile(f)) }
+	if sl.mapped != v {
+		readPatch := func(p []byte, off int64) error { return readAt(v.readPatch, p, off) }
+		link(patchFile, &file{size: v.patch.Load().size, read: ignoreCancel(readPatch), reads: &t.reads.memory})
+	}
+	t.vms.link(sl.dir, memoryInFile, sl.mapped.file.node)
+	link(diskFile, &file{size: driveSize, read: ignoreCancel(sl.readDisk), write: sl.writeDisk, reads: &t.reads.disk})
+	link(stateFile, &file{size: v.stateSize, read: ignoreCancel(v.readState), reads: &t.reads.state, cached: true})
+	link(memoryOutFile, &file{size: v.size, write: sl.writeMemory, truncate: sl.truncateMemory})
+	link(stateOutFile, &file{size: sl.stateSize, write: sl.writeState, truncate: sl.truncateState})
+	t.images.link(sl, rootImageFile, sl.platform.Image)
+	t.images.link(sl, modulesImageFile, sl.platform.Modules)
+}
+
+func driveSize() int64 { return DriveSize }
+
+func (t *slotTable) warm(name string) error {
+	sl, err := t.lockAttached(name)
 	if err != nil {
 		return err
 	}
 	v := sl.view
-	s.holdView(v)
+	t.views.hold(v)
 	sl.mu.Unlock()
-	defer s.releaseView(v)
-	return s.warm(v.mapped(sl.patchable))
+	defer t.views.release(v)
+	return t.views.warm(v, sl.patchable)
 }
 
 // Range is a part of a device, in bytes.
@@ -155,9 +144,8 @@ func ranges(parts []extent) (list []Range) {
 	return list
 }
 
-// Occupied returns the parts of a slot's memory and disk that its layers have. The rest is zeros.
-func (s *Store) Occupied(name string) (map[string][]Range, error) {
-	sl, err := s.lockAttached(name)
+func (t *slotTable) occupied(name string) (map[string][]Range, error) {
+	sl, err := t.lockAttached(name)
 	if err != nil {
 		return nil, err
 	}

@@ -14,16 +14,17 @@ const (
 	maxPatchChunks = 1024
 )
 
-// patch is what a view has over its base.
+// patch is the difference between a view's memory and that of its base.
 type patch struct {
 	base *view
 	// parts are sorted. Pos is a part's place in the patch's file, which has them one after another.
 	parts []extent
-	// chunks is what the view needs cached of the base: its working set, and the pages that the kernel copies before they are overwritten.
+	// chunks is what to warm in the base: the view's working set, and the patched pages, which the kernel reads before it copies them.
 	chunks []uint32
 }
 
-// partsAbove returns the blocks that a stack takes from above its lowest layers, and their chunks, unless they are too many.
+// partsAbove returns the blocks that a stack takes from all but its lowest layers, and the chunks that those are in.
+// small is false if they are too many for a patch.
 func partsAbove(s *stack, lowest int) (parts []extent, chunks []uint32, small bool) {
 	above := s.layers[lowest:]
 	var blocks uint32
@@ -36,7 +37,8 @@ func partsAbove(s *stack, lowest int) (parts []extent, chunks []uint32, small bo
 		} else {
 			parts = append(parts, extent{Start: r.Start, Count: r.Count, Pos: blocks})
 		}
-		if blocks += r.Count; blocks > maxPatchBlocks {
+		blocks += r.Count
+		if blocks > maxPatchBlocks {
 			return nil, nil, false
 		}
 		for c := r.Start / chunkBlocks; c*chunkBlocks < r.end(); c++ {
@@ -47,48 +49,38 @@ func partsAbove(s *stack, lowest int) (parts []extent, chunks []uint32, small bo
 	return parts, chunks, len(chunks) <= maxPatchChunks
 }
 
-// findPatch gives a view its patch, if it can have one. The caller holds the lock of its snapshot.
-func (s *Store) findPatch(v *view) *patch {
+// findPatch returns a view's patch, or nil if it cannot have one. The first call computes it. The caller holds the lock of v's snapshot.
+func (c *viewCache) findPatch(v *view) *patch {
 	top := slices.IndexFunc(v.memory.layers, func(l *layer) bool { return l.id == v.baseID })
-	if v.patchSought || top < 0 {
+	if v.patchComputed || top < 0 {
 		return v.patch.Load()
 	}
-	v.patchSought = true
+	v.patchComputed = true
 	parts, chunks, small := partsAbove(v.memory, top+1)
 	if !small {
 		return nil
 	}
-	base := s.holdBase(v.baseID)
+	base := c.holdBase(v.baseID)
 	if base == nil {
-		// The layers are open already, so this cannot fail.
-		base = newView(manifest{Platform: v.platform, Hot: workingSet{Core: v.hot.Core}}, s.layers.empty().plus(v.memory.layers[:top+1]...), s.layers.empty())
-		s.publish(base, false)
+		m := manifest{Platform: v.platform, WorkingSet: workingSet{Core: v.workingSet.Core}}
+		base = newView(m, c.layers.empty().withLoaded(v.memory.layers[:top+1]...), c.layers.empty())
+		c.publish(base, false)
 	}
-	v.patch.Store(&patch{base, parts, union(chunks, v.hot.chunks())})
-	return v.patch.Load()
+	p := &patch{base, parts, union(chunks, v.workingSet.chunks())}
+	v.patch.Store(p)
+	return p
 }
 
-// holdBase returns the open view whose memory ends in a layer, or nil.
-func (s *Store) holdBase(top string) *view {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	v := s.bases[top]
+// holdBase adds a user to the open view whose top memory layer is top, and returns it. It returns nil if there is none.
+func (c *viewCache) holdBase(top string) *view {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	v := c.bases[top]
 	if v != nil {
 		v.users.Add(1)
-		s.noteUseLocked(v)
+		c.updateIdleLocked(v)
 	}
 	return v
-}
-
-// publish gives a view its inode, in the folder of views. Unless it is a pause, others can have it as their base from then on.
-func (s *Store) publish(v *view, writeOpens bool) {
-	v.file = s.newMemoryFile(v, writeOpens)
-	s.vms.link(s.views, v.file.name, v.file.node)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if top := v.memory.top(); top != "" && v.baseID == "" && v.owner == nil {
-		s.bases[top] = v
-	}
 }
 
 func (p *patch) size() int64 {

@@ -64,7 +64,7 @@ func (f *fixture) pause(slot string, pages map[int][]byte) string {
 }
 
 func TestPausedRelativesShareOneInodeAndEachHasItsOwnMemory(t *testing.T) {
-	for seed := range uint64(3) {
+	for seed := range seeds(3) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			f, r := newFixture(t), rand.New(rand.NewPCG(seed, 2))
 			first, source := someBytes(r, testSize), f.restore("")
@@ -108,8 +108,8 @@ func TestPausedRelativesShareOneInodeAndEachHasItsOwnMemory(t *testing.T) {
 				f.CloseSlot(unpatched)
 				f.must(f.Delete(s.snapshot))
 			}
-			if left := f.layerFiles(); len(left)+len(f.views.children)+len(f.bases)+f.idle.Len()+len(f.layers.deep) > 0 {
-				t.Errorf("nothing is left to need the layers %v and the inodes %v", left, f.views.children)
+			if left := f.layerFiles(); len(left)+len(f.views.files.dir.children)+len(f.views.bases)+f.views.idle.Len()+len(f.layers.deep) > 0 {
+				t.Errorf("nothing is left to need the layers %v and the inodes %v", left, f.views.files.dir.children)
 			}
 		})
 	}

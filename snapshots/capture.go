@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"syscall"
 
 	"agentenv/internal/ids"
@@ -13,7 +14,18 @@ import (
 // maxState bounds a VMM's device state, which is some tens of KiB.
 const maxState = 16 << 20
 
-const gatherSize = 256 << 10
+// captureBuffer is how much of a memory capture is collected for one write to its layer.
+const captureBuffer = 256 << 10
+
+// capturer turns what a paused VMM writes to its slot into a snapshot.
+type capturer struct {
+	compactor *compactor
+	slots     *slotTable
+	catalog   *catalog
+	layers    *layerSet
+	space     *space
+	committed atomic.Int64
+}
 
 // capture gathers what a paused VMM writes to memory.out and state.out.
 type capture struct {
@@ -27,37 +39,36 @@ type capture struct {
 // Begin starts a capture.
 type Begin struct {
 	Slot string `json:"slot"`
-	// Pausing lets it use the reserve. So may the guest's writes from now on, which a pause has to wait for.
+	// Pausing lets the capture use the reserve. The guest's disk writes may then use it too, since a pause has to wait for them.
 	Pausing bool `json:"pausing,omitempty"`
 	// DiskOnly leaves the memory's output files alone.
 	DiskOnly bool `json:"diskOnly,omitempty"`
 }
 
-// BeginCapture readies a slot's output files. It reports whether the VMM must write all of
-// memory, because an earlier diff may have been lost.
-func (s *Store) BeginCapture(b Begin) (full bool, err error) {
-	sl, err := s.lockAttached(b.Slot)
+func (c *capturer) begin(b Begin) (full bool, err error) {
+	sl, err := c.slots.lockAttached(b.Slot)
 	if err != nil {
 		return false, err
 	}
 	defer sl.mu.Unlock()
 	sl.abortCaptureLocked()
-	// Before the guest is stopped and its dirty bits are taken, if there is plainly no room.
-	if err := s.space.admit(0, b.Pausing); err != nil {
+	// If the disk is full already, fail now, before the guest is stopped and its dirty bits are cleared.
+	if err := c.space.admit(0, b.Pausing); err != nil {
 		return false, err
 	}
-	if sl.pausing = b.Pausing; b.DiskOnly {
+	sl.pausing = b.Pausing
+	if b.DiskOnly {
 		return false, nil
 	}
 	sl.capture = &capture{memory: newDraft(sl.memory), written: map[uint32]int{}}
-	sl.capture.memory.gathered = make([]byte, 0, gatherSize)
-	full, sl.doubt = sl.doubt, true
+	sl.capture.memory.buffered = make([]byte, 0, captureBuffer)
+	full = sl.needsFullCapture
+	sl.needsFullCapture = true
 	return full, nil
 }
 
-// AbortCapture drops a capture in progress, and returns the error of any write to it that failed.
-func (s *Store) AbortCapture(name string) error {
-	sl, err := s.lockAttached(name)
+func (c *capturer) abort(name string) error {
+	sl, err := c.slots.lockAttached(name)
 	if err != nil {
 		return err
 	}
@@ -70,7 +81,8 @@ func (s *Store) AbortCapture(name string) error {
 }
 
 func (sl *slot) abortCaptureLocked() {
-	if sl.pausing = false; sl.capture != nil {
+	sl.pausing = false
+	if sl.capture != nil {
 		sl.capture.memory.discard()
 		sl.capture = nil
 	}
@@ -90,76 +102,99 @@ type Captured struct {
 	DiskBytes   int64 `json:"diskBytes"`
 }
 
-// CommitCapture turns what the paused VM wrote, and the top of its disk, into a snapshot.
-// The snapshot can be restored at once, and survives a crash after Sync.
-func (s *Store) CommitCapture(c Commit) (Captured, error) {
-	if !ids.Valid(c.Snapshot) {
-		return Captured{}, localrpc.Invalid("malformed snapshot ID %q", c.Snapshot)
+func (c *capturer) commit(req Commit) (Captured, error) {
+	if !ids.Valid(req.Snapshot) {
+		return Captured{}, localrpc.Invalid("malformed snapshot ID %q", req.Snapshot)
 	}
-	sl, err := s.lockAttached(c.Slot)
+	sl, err := c.slots.lockAttached(req.Slot)
 	if err != nil {
 		return Captured{}, err
 	}
 	defer sl.mu.Unlock()
 	defer sl.abortCaptureLocked()
-	switch {
-	case c.DiskOnly:
-	case sl.capture == nil:
-		return Captured{}, localrpc.Invalid("slot %s has no capture in progress", c.Slot)
-	case sl.capture.err != nil:
-		return Captured{}, sl.capture.err
-	case len(sl.capture.state) == 0:
-		return Captured{}, errors.New("the VMM wrote no device state")
-	default:
-		if err := sl.capture.memory.flush(); err != nil {
-			return Captured{}, fmt.Errorf("store the capture: %w", err)
+	if !req.DiskOnly {
+		if err := sl.flushCaptureLocked(); err != nil {
+			return Captured{}, err
 		}
 	}
-	s.mu.Lock()
-	taken := s.snapshots[c.Snapshot] != nil
-	s.mu.Unlock()
-	if taken {
-		return Captured{}, localrpc.Invalid("snapshot %s exists", c.Snapshot)
+	if c.catalog.find(req.Snapshot) != nil {
+		return Captured{}, localrpc.Invalid("snapshot %s exists", req.Snapshot)
 	}
-
-	added, snap := Captured{DiskBytes: sl.top.storedBytes()}, &snapshot{id: c.Snapshot, platform: sl.platform, unsynced: new(manifest)}
-	disk := sl.top.seal()
-	sl.disk.close()
-	sl.disk, sl.top, snap.disk = disk, newDraft(disk), disk.layers
-	if snap.platform.DiskOnly = c.DiskOnly; !c.DiskOnly {
-		added.MemoryBytes = sl.capture.memory.storedBytes()
-		sl.sealMemoryLocked()
-		snap.memory, snap.unsynced.State, snap.unsynced.Hot = sl.memory.layers, sl.capture.state, sl.hot
-	}
-	snap.unsynced.Platform = snap.platform
-	if sl.paused != nil { // that pause failed, and the VM went on
-		close(sl.paused.settled)
-	}
-	if sl.paused = nil; sl.pausing && !c.DiskOnly {
-		sl.paused, snap.settled, snap.unsynced.Base = snap, make(chan struct{}), sl.baseID
-	}
-	s.layers.hold(slices.Concat(snap.memory, snap.disk)...)
+	snap, added := sl.sealLocked(req)
+	c.layers.hold(slices.Concat(snap.memory, snap.disk)...)
 	sl.assignLocked()
-	s.add(snap)
-	s.captures.Add(1)
+	c.catalog.add(snap)
+	c.committed.Add(1)
 	if tooDeep(snap.memory) || tooDeep(snap.disk) {
-		s.compactor.wake()
+		c.compactor.wake()
 	}
 	return added, nil
+}
+
+// flushCaptureLocked checks that the VMM has written a whole capture, and writes out what is still buffered.
+func (sl *slot) flushCaptureLocked() error {
+	switch {
+	case sl.capture == nil:
+		return localrpc.Invalid("slot %s has no capture in progress", sl.name)
+	case sl.capture.err != nil:
+		return sl.capture.err
+	case len(sl.capture.state) == 0:
+		return errors.New("the VMM wrote no device state")
+	}
+	if err := sl.capture.memory.flush(); err != nil {
+		return fmt.Errorf("store the capture: %w", err)
+	}
+	return nil
+}
+
+// sealLocked turns the slot's drafts into layers, and returns the snapshot that they make. It does no I/O, so it cannot fail.
+func (sl *slot) sealLocked(req Commit) (*snapshot, Captured) {
+	platform := sl.platform
+	platform.DiskOnly = req.DiskOnly
+	snap := &snapshot{id: req.Snapshot, platform: platform, unsynced: &manifest{Platform: platform}}
+	added := Captured{DiskBytes: sl.top.storedBytes()}
+	sl.sealDiskLocked()
+	snap.disk = sl.disk.layers
+	if sl.lastPause != nil { // the VM is still running, so that pause failed
+		close(sl.lastPause.pauseDone)
+		sl.lastPause = nil
+	}
+	if req.DiskOnly {
+		return snap, added
+	}
+	added.MemoryBytes = sl.capture.memory.storedBytes()
+	sl.sealMemoryLocked()
+	snap.memory = sl.memory.layers
+	snap.unsynced.State = sl.capture.state
+	snap.unsynced.WorkingSet = sl.workingSet
+	if sl.pausing {
+		snap.pauseDone = make(chan struct{})
+		snap.unsynced.Base = sl.baseID
+		sl.lastPause = snap
+	}
+	return snap, added
+}
+
+func (sl *slot) sealDiskLocked() {
+	disk := sl.top.seal()
+	sl.disk.close()
+	sl.disk = disk
+	sl.top = newDraft(disk)
 }
 
 func (sl *slot) sealMemoryLocked() {
 	memory := sl.capture.memory.seal()
 	sl.memory.close()
-	sl.memory, sl.doubt = memory, false
-	// What a boot touched says nothing of what a restore needs.
+	sl.memory = memory
+	sl.needsFullCapture = false
+	// Skip a VM that booted: the pages that a boot touches are not those that a restore needs.
 	if sl.view.state != nil {
-		sl.hot = sl.hot.next(sl.maps.Load().misses(), sl.capture.written)
+		sl.workingSet = sl.workingSet.next(sl.mapped.misses(), sl.capture.written)
 	}
 }
 
-// capturing runs fn on the capture in progress and remembers its failure.
-func (sl *slot) capturing(fn func(*capture) error) error {
+// withCapture runs fn on the capture in progress, and keeps its first error for the commit.
+func (sl *slot) withCapture(fn func(*capture) error) error {
 	sl.mu.Lock()
 	defer sl.mu.Unlock()
 	c := sl.capture
@@ -174,15 +209,16 @@ func (sl *slot) capturing(fn func(*capture) error) error {
 }
 
 func (sl *slot) writeMemory(p []byte, off int64) error {
-	return sl.capturing(func(c *capture) error {
+	return sl.withCapture(func(c *capture) error {
 		if off > sl.view.size()-int64(len(p)) {
 			return syscall.EFBIG
 		}
 		if err := atLayerWrite.Reach(); err != nil {
 			return err
 		}
-		// Most writes are of a page or two, and asking for each would cost as much as storing it.
-		if c.admitted -= len(p); c.admitted < 0 {
+		// Check for room once for each maxTransfer bytes. Most writes are of a page or two, and a check costs as much as storing those.
+		c.admitted -= len(p)
+		if c.admitted < 0 {
 			c.admitted = maxTransfer
 			if err := sl.space.admit(c.admitted+len(p), sl.pausing); err != nil {
 				return err
@@ -197,7 +233,7 @@ func (sl *slot) writeMemory(p []byte, off int64) error {
 
 // truncateMemory accepts Firecracker's setting of the size that the file already has.
 func (sl *slot) truncateMemory(size int64) error {
-	return sl.capturing(func(*capture) error {
+	return sl.withCapture(func(*capture) error {
 		if size != sl.view.size() {
 			return syscall.EPERM
 		}
@@ -224,11 +260,11 @@ func (c *capture) resizeState(size int64) error {
 }
 
 func (sl *slot) truncateState(size int64) error {
-	return sl.capturing(func(c *capture) error { return c.resizeState(size) })
+	return sl.withCapture(func(c *capture) error { return c.resizeState(size) })
 }
 
 func (sl *slot) writeState(p []byte, off int64) error {
-	return sl.capturing(func(c *capture) error {
+	return sl.withCapture(func(c *capture) error {
 		if off > maxState {
 			return syscall.EFBIG
 		}

@@ -32,7 +32,9 @@ func (c *Checker) Snapshot(ctx context.Context, id string) (platform Platform, d
 		if damage != nil && slices.Equal(layers, before) {
 			break
 		}
-		platform, before, damage = m.Platform, layers, nil
+		platform = m.Platform
+		before = layers
+		damage = nil
 		for _, id := range layers {
 			if err := c.layer(id); err != nil {
 				damage = append(damage, err)
@@ -51,7 +53,8 @@ func (c *Checker) layer(id string) error {
 		return err
 	}
 	l := &layer{id: id}
-	if l.file, err = os.Open(filepath.Join(c.dir, "layers", id)); errors.Is(err, fs.ErrNotExist) {
+	l.file, err = os.Open(filepath.Join(c.dir, "layers", id))
+	if errors.Is(err, fs.ErrNotExist) {
 		err = l.damaged("its file is missing")
 	} else if err == nil {
 		err = l.load(true)

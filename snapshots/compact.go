@@ -21,10 +21,19 @@ func tooDeep(layers []*layer) bool { return len(layers) > maxDepth }
 
 // compactor merges layers in the background, so that a sandbox paused all week keeps few files and little dead data.
 type compactor struct {
+	views   *viewCache
+	catalog *catalog
+	layers  *layerSet
+	space   *space
+
 	signal chan struct{}
-	stop   func()
-	// merging is locked by the lowest layer of a run.
+	stop   func() // ends the background work and waits for it
+	// merging has a lock for each run that is being merged, named for the run's lowest layer.
 	merging keyed.Locks
+}
+
+func newCompactor(views *viewCache, catalog *catalog, layers *layerSet, space *space) *compactor {
+	return &compactor{views: views, catalog: catalog, layers: layers, space: space, signal: make(chan struct{}, 1), stop: func() {}}
 }
 
 func (c *compactor) wake() {
@@ -34,17 +43,16 @@ func (c *compactor) wake() {
 	}
 }
 
-// StartCompactor begins the merging of deep stacks. It is apart from Open so that the caller can change its user first.
-func (s *Store) StartCompactor() {
+func (c *compactor) start() {
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan struct{})
-	s.compactor.stop = func() { cancel(); <-done }
+	c.stop = func() { cancel(); <-done }
 	go func() {
 		defer close(done)
 		for {
-			s.compact(ctx)
+			c.compact(ctx)
 			select {
-			case <-s.compactor.signal:
+			case <-c.signal:
 			case <-ctx.Done():
 				return
 			}
@@ -53,13 +61,13 @@ func (s *Store) StartCompactor() {
 }
 
 // compact goes once over the deep stacks. One that fails stays as it was, and is tried again at the next pass.
-func (s *Store) compact(ctx context.Context) {
+func (c *compactor) compact(ctx context.Context) {
 	var g errgroup.Group
 	g.SetLimit(max(1, runtime.NumCPU()/4))
-	for _, o := range s.layers.deepOwners() {
+	for _, o := range c.layers.deepOwners() {
 		for stack := range len(o.stacks) {
 			g.Go(func() error {
-				if err := s.compactStack(ctx, o, stack); err != nil && ctx.Err() == nil {
+				if err := c.compactStack(ctx, o, stack); err != nil && ctx.Err() == nil {
 					slog.Warn("cannot compact a stack of layers", "error", err)
 				}
 				return nil
@@ -69,26 +77,28 @@ func (s *Store) compact(ctx context.Context) {
 	_ = g.Wait()
 }
 
-func (s *Store) compactStack(ctx context.Context, o *owner, stack int) error {
-	layers := s.layers.holdIfDeep(o, stack)
+func (c *compactor) compactStack(ctx context.Context, o *owner, stack int) error {
+	layers := c.layers.holdIfDeep(o, stack)
 	if layers == nil {
 		return nil
 	}
-	// Relatives take turns, since one merge most often serves them all.
-	unlock, err := s.compactor.merging.Lock(ctx, upperRun(layers)[0].id)
-	if s.layers.release(layers...); err != nil {
+	// Stacks that share the run wait for each other, since one merge usually makes all of them shallow.
+	unlock, err := c.merging.Lock(ctx, upperRun(layers)[0].id)
+	c.layers.release(layers...)
+	if err != nil {
 		return err
 	}
 	defer unlock()
-	if layers = s.layers.holdIfDeep(o, stack); layers == nil {
+	layers = c.layers.holdIfDeep(o, stack)
+	if layers == nil {
 		return nil
 	}
-	defer s.layers.release(layers...)
-	return s.mergeUpper(ctx, layers)
+	defer c.layers.release(layers...)
+	return c.mergeUpper(ctx, layers)
 }
 
 // upperRun picks the layers to merge: the upper part of the stack, and below it each layer
-// that is no larger than those taken so far. Big shared layers such as a template's thus stay shared.
+// that is no larger than those taken so remote. Big shared layers such as a template's thus stay shared.
 func upperRun(layers []*layer) []*layer {
 	var taken int64
 	start := len(layers)
@@ -106,30 +116,30 @@ func upperRun(layers []*layer) []*layer {
 }
 
 // mergeUpper replaces a run of layers with one that means the same over any base, wherever that run occurs.
-func (s *Store) mergeUpper(ctx context.Context, layers []*layer) error {
+func (c *compactor) mergeUpper(ctx context.Context, layers []*layer) error {
 	old := upperRun(layers)
-	merged, err := s.merge(ctx, old)
+	merged, err := c.merge(ctx, old)
 	if err != nil {
 		return err
 	}
 	defer merged.close()
-	if err := s.layers.persist(merged.layers...); err != nil {
+	if err := c.layers.persist(merged.layers...); err != nil {
 		return err
 	}
 	if err := atMerged.Reach(); err != nil {
 		return err
 	}
-	// Slots first, so that the snapshots which they take meanwhile are among the rest.
-	for _, o := range s.layers.ownersOf(old[len(old)-1].id) {
+	// Slots go first. A snapshot that one of them takes meanwhile is then found by the second loop.
+	for _, o := range c.layers.ownersOf(old[len(old)-1].id) {
 		if o.slot != nil {
 			if err := o.slot.replaceRun(old, merged.layers); err != nil {
 				return err
 			}
 		}
 	}
-	for _, o := range s.layers.ownersOf(old[len(old)-1].id) {
+	for _, o := range c.layers.ownersOf(old[len(old)-1].id) {
 		if o.snap != nil {
-			if err := s.replaceRun(o.snap, old, merged.layers); err != nil {
+			if err := c.replaceInSnapshot(o.snap, old, merged.layers); err != nil {
 				return fmt.Errorf("rewrite snapshot %s: %w", o.snap.id, err)
 			}
 		}
@@ -137,19 +147,19 @@ func (s *Store) mergeUpper(ctx context.Context, layers []*layer) error {
 	return nil
 }
 
-func (s *Store) merge(ctx context.Context, layers []*layer) (*stack, error) {
-	source, err := s.layers.openStack(layers)
+func (c *compactor) merge(ctx context.Context, layers []*layer) (*stack, error) {
+	source, err := c.layers.openStack(layers)
 	if err != nil {
 		return nil, err
 	}
 	defer source.close()
-	d := newDraft(s.layers.empty())
+	d := newDraft(c.layers.empty())
 	d.keepAll = true
 	defer d.discard()
 	buf := make([]byte, maxTransfer)
 	for _, r := range source.runs {
 		for block := r.Start; block < r.end(); {
-			if err := cmp.Or(ctx.Err(), s.space.admit(maxTransfer, false), atMergeWrite.Reach()); err != nil {
+			if err := cmp.Or(ctx.Err(), c.space.admit(maxTransfer, false), atMergeWrite.Reach()); err != nil {
 				return nil, err
 			}
 			n := min(r.end()-block, maxTransfer/BlockSize)
@@ -201,7 +211,8 @@ func (sl *slot) replaceRun(old, merged []*layer) error {
 	return nil
 }
 
-func (s *Store) replaceRun(snap *snapshot, old, merged []*layer) error {
+// replaceInSnapshot exchanges the run old for merged in a snapshot's stacks, and in its manifest if that is on disk.
+func (c *compactor) replaceInSnapshot(snap *snapshot, old, merged []*layer) error {
 	snap.mu.Lock()
 	defer snap.mu.Unlock()
 	memory, inMemory := replaced(snap.memory, old, merged)
@@ -209,27 +220,20 @@ func (s *Store) replaceRun(snap *snapshot, old, merged []*layer) error {
 	if snap.deleted || !inMemory && !inDisk {
 		return nil
 	}
-	s.layers.hold(merged...)
+	c.layers.hold(merged...)
 	if snap.unsynced == nil {
-		m, err := s.manifestLocked(snap)
-		if err == nil {
-			m.Memory, m.Disk = layerIDs(memory), layerIDs(disk)
-			err = writeManifest(s.manifestPath(snap.id), m)
-		}
-		if err == nil {
-			err = atRewritten.Reach()
-		}
-		if err != nil { // the new manifest may have reached the disk even so
-			snap.maybe = append(snap.maybe, merged...)
+		if err := c.catalog.rewriteLocked(snap, memory, disk); err != nil {
+			snap.maybeInManifest = append(snap.maybeInManifest, merged...)
 			return err
 		}
-		defer s.layers.release(snap.maybe...)
-		snap.maybe = nil
+		defer c.layers.release(snap.maybeInManifest...)
+		snap.maybeInManifest = nil
 	}
-	snap.memory, snap.disk = memory, disk
-	s.layers.assign(&snap.owner, memory, disk)
+	snap.memory = memory
+	snap.disk = disk
+	c.layers.assign(&snap.owner, memory, disk)
 	// An open view would hand the deep stack to the next VM.
-	s.dropViewLocked(snap)
-	s.layers.release(old...)
+	c.views.dropLocked(snap)
+	c.layers.release(old...)
 	return nil
 }

@@ -32,9 +32,9 @@ type console struct {
 	own, shared *rate.Limiter
 
 	mu      sync.Mutex
-	sandbox string // empty for a VM that is not one
+	sandbox string // empty if the VM is not a sandbox's, and its output is then not logged
 	partial []byte
-	began   time.Time // of partial
+	began   time.Time // when partial got its first byte
 	lines   []Line
 	dropped int
 }
@@ -60,8 +60,8 @@ func (c *console) write(p []byte) {
 	}
 }
 
-// explain puts the cause of a failure into the sandbox's log, since its guest learns only that there was an I/O error. It returns err.
-func (c *console) explain(what string, err error) error {
+// logFailure writes err, unless it is nil, to the sandbox's log, since the guest sees only an I/O error. It returns err.
+func (c *console) logFailure(what string, err error) error {
 	if err != nil {
 		c.write(fmt.Appendf(nil, "\nagentenv: %s failed: %v\n", what, err))
 	}
@@ -91,7 +91,8 @@ func (c *console) add(p []byte) (sandbox string, passed []string) {
 			break
 		}
 		text := printable(c.partial)
-		if c.partial = c.partial[:0]; text == "" {
+		c.partial = c.partial[:0]
+		if text == "" {
 			continue
 		}
 		c.lines = append(c.lines[max(0, len(c.lines)+1-keptLines):], Line{c.began, text})
@@ -100,25 +101,21 @@ func (c *console) add(p []byte) (sandbox string, passed []string) {
 			continue
 		}
 		if c.dropped > 0 {
-			text, c.dropped = fmt.Sprintf("(%d lines left out) %s", c.dropped, text), 0
+			text = fmt.Sprintf("(%d lines left out) %s", c.dropped, text)
+			c.dropped = 0
 		}
 		passed = append(passed, text)
 	}
 	return c.sandbox, passed
 }
 
-// Console returns the last output of a slot's VMM.
-func (s *Store) Console(name string) ([]Line, error) {
-	sl, err := s.slot(name)
-	if err != nil {
-		return nil, err
-	}
-	c := sl.console
+// tail returns the kept lines, and the unfinished one if there is one.
+func (c *console) tail() []Line {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	lines := slices.Clone(c.lines)
 	if text := printable(c.partial); text != "" {
 		lines = append(lines, Line{c.began, text})
 	}
-	return lines, nil
+	return lines
 }

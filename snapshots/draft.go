@@ -23,8 +23,9 @@ type draft struct {
 	below *stack // not owned
 	// keepAll stores blocks that equal what lies below too, which a merged layer needs.
 	keepAll bool
-	// gathered, if not nil, has the last appended blocks, which are not in the file yet. It is for a draft that is dropped whole after any failure.
-	gathered []byte
+	// buffered, if not nil, has the last appended blocks, which are not in the file yet. A failed flush loses them,
+	// so only a draft that is discarded after any failure may have a buffer.
+	buffered []byte
 
 	layer    *layer                        // nil until a block is stored
 	tables   map[uint32]*[tableSize]uint32 // block to position+1 or zeroPos; 0 where absent
@@ -41,7 +42,8 @@ func (d *draft) find(block uint32) (pos uint32, ok bool) {
 	if table == nil || table[block%tableSize] == 0 {
 		return 0, false
 	}
-	if pos = table[block%tableSize]; pos != zeroPos {
+	pos = table[block%tableSize]
+	if pos != zeroPos {
 		pos--
 	}
 	return pos, true
@@ -59,28 +61,28 @@ func (d *draft) place(block, pos uint32) {
 	table[block%tableSize] = pos
 }
 
-// flush writes what has been gathered.
+// flush writes the buffered blocks.
 func (d *draft) flush() error {
-	if len(d.gathered) == 0 {
+	if len(d.buffered) == 0 {
 		return nil
 	}
-	_, err := d.layer.file.WriteAt(d.gathered, blockOffset(uint32(len(d.layer.sums)-len(d.gathered)/BlockSize)))
-	d.gathered = d.gathered[:0]
+	_, err := d.layer.file.WriteAt(d.buffered, blockOffset(uint32(len(d.layer.sums)-len(d.buffered)/BlockSize)))
+	d.buffered = d.buffered[:0]
 	return err
 }
 
-// write puts blocks at a position. A memory capture arrives as hundreds of small ones, each of which would cost a system call.
+// write puts blocks at a position. Appends are buffered, since a memory capture arrives as hundreds of small writes.
 func (d *draft) write(data []byte, pos uint32) (int, error) {
 	appending := int(pos) == len(d.layer.sums)
-	if !appending || len(d.gathered)+len(data) > cap(d.gathered) {
+	if !appending || len(d.buffered)+len(data) > cap(d.buffered) {
 		if err := d.flush(); err != nil {
 			return 0, err
 		}
 	}
-	if !appending || len(data) > cap(d.gathered) {
+	if !appending || len(data) > cap(d.buffered) {
 		return d.layer.file.WriteAt(data, blockOffset(pos))
 	}
-	d.gathered = append(d.gathered, data...)
+	d.buffered = append(d.buffered, data...)
 	return len(data), nil
 }
 
@@ -98,7 +100,8 @@ func (d *draft) readBlocks(p []byte, block uint32) error {
 			}
 		}
 		var err error
-		if part := p[:n*BlockSize]; own {
+		part := p[:n*BlockSize]
+		if own {
 			err = d.layer.read(part, pos, bucket.Wait)
 		} else {
 			err = d.below.readBlocks(part, block)
@@ -151,9 +154,10 @@ func (d *draft) writeBlocks(p []byte, first uint32) error {
 	}
 	for i := range uint32(len(p) / BlockSize) {
 		block, data := first+i, p[i*BlockSize:][:BlockSize]
-		sum, zero := checksum(data), bytes.Equal(data, zeroBlock[:])
+		sum := checksum(data)
+		zero := bytes.Equal(data, zeroBlock[:])
 		pos, own := d.find(block)
-		if !own && !d.keepAll && d.below.holds(block, data, sum, zero) {
+		if !own && !d.keepAll && d.below.hasContent(block, data, sum, zero) {
 			continue
 		}
 		if err := d.start(); err != nil {
@@ -172,7 +176,8 @@ func (d *draft) writeBlocks(p []byte, first uint32) error {
 			if err := storeBatch(); err != nil {
 				return err
 			}
-			batch.block, batch.pos = block, pos
+			batch.block = block
+			batch.pos = pos
 		}
 		batch.sums = append(batch.sums, sum)
 	}
@@ -199,7 +204,8 @@ func (d *draft) store(data []byte, block, pos uint32, sums []uint32) error {
 		}
 		d.place(block+uint32(i), pos+uint32(i))
 	}
-	if d.unsynced += n; d.unsynced >= writeBehind && d.flushing.CompareAndSwap(false, true) {
+	d.unsynced += n
+	if d.unsynced >= writeBehind && d.flushing.CompareAndSwap(false, true) {
 		d.unsynced = 0
 		// Control keeps the descriptor valid even if the layer is dropped meanwhile.
 		if conn, err := l.file.SyscallConn(); err == nil {
@@ -227,7 +233,7 @@ func (d *draft) seal() *stack {
 	}
 	defer d.discard()
 	d.layer.extents = d.extents()
-	return d.below.plus(d.layer)
+	return d.below.withLoaded(d.layer)
 }
 
 func (d *draft) extents() []extent {

@@ -18,7 +18,7 @@ import (
 
 const (
 	maxTransfer = 1 << 20
-	// The kernel may keep names for good: removing one notifies it.
+	// cacheForever lets the kernel cache names indefinitely, since unlink notifies it.
 	cacheForever = 365 * 24 * time.Hour
 )
 
@@ -108,8 +108,8 @@ func (m *mount) link(dir *node, name string, n *node) {
 	dir.children[name] = n
 }
 
-// unlink removes a file, or a folder and its files. Each is named to the kernel, which otherwise
-// keeps one that is still open, with its cached pages, until memory runs short, and so makes us keep it too.
+// unlink removes a file, or a folder and its files. It notifies the kernel of each name. Otherwise the kernel
+// would keep a file that is still open, with its cached pages and our node, until memory runs short.
 func (m *mount) unlink(dir *node, name string) {
 	m.mu.Lock()
 	n := dir.children[name]
@@ -136,8 +136,8 @@ func (m *mount) has(n *node, off int64) bool {
 	return status.Ok() && got == 1
 }
 
-// serving counts the time until its result is called as time that a VM has waited for the store.
-func (m *mount) serving() (end func()) {
+// timeRequest starts to time a request. Calling end adds its duration to busy.
+func (m *mount) timeRequest() (end func()) {
 	began := time.Now()
 	return func() { m.busy.Add(int64(time.Since(began))) }
 }
@@ -151,7 +151,8 @@ func (m *mount) node(id uint64) *node {
 func (n *node) fillAttr(a *fuse.Attr) {
 	*a = fuse.Attr{Ino: n.id, Mode: syscall.S_IFDIR | 0o555, Nlink: 1, Blksize: BlockSize}
 	if f := n.file; f != nil {
-		a.Mode, a.Size = syscall.S_IFREG|0o444, uint64(f.size())
+		a.Mode = syscall.S_IFREG | 0o444
+		a.Size = uint64(f.size())
 		if f.write != nil {
 			a.Mode |= 0o222
 		}
@@ -202,7 +203,8 @@ func (m *mount) Forget(id, lookups uint64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if n := m.known[id]; n != nil && n != m.root {
-		if n.lookups -= lookups; n.lookups == 0 {
+		n.lookups -= lookups
+		if n.lookups == 0 {
 			delete(m.known, id)
 		}
 	}
@@ -241,7 +243,7 @@ func (m *mount) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse
 }
 
 func (m *mount) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
-	defer m.serving()()
+	defer m.timeRequest()()
 	f := m.node(in.NodeId).file
 	if f.read == nil {
 		return nil, fuse.EPERM
@@ -260,7 +262,7 @@ func (m *mount) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.
 }
 
 func (m *mount) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
-	defer m.serving()()
+	defer m.timeRequest()()
 	f := m.node(in.NodeId).file
 	if f.write == nil {
 		return 0, fuse.EPERM

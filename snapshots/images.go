@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// imagePatience is how long a read waits for the image service to come back.
-	imagePatience   = 2 * time.Minute
-	imageRetryDelay = 100 * time.Millisecond
+	// maxWaitForImages is how long a read waits for the image service to come back.
+	maxWaitForImages = 2 * time.Minute
+	imageRetryDelay  = 100 * time.Millisecond
 )
 
 // imageFiles shows each image in use as one inode, so that VMs share its cached blocks.
@@ -34,8 +34,8 @@ type imageFile struct {
 	close context.CancelFunc
 	// users has the console of each VM that has the image, once for each drive. It is guarded by imageFiles.mu.
 	users []*console
-	// told is when they last heard of a failure.
-	told time.Time
+	// lastLogged is when a failure was last written to their consoles.
+	lastLogged time.Time
 }
 
 // link shows an image in a slot. The empty ID is a drive of zeros.
@@ -47,11 +47,11 @@ func (f *imageFiles) link(sl *slot, name, image string) {
 		ctx, cancel := context.WithCancel(context.Background())
 		open = &imageFile{close: cancel}
 		open.node = f.mount.newFile(&file{
-			size: func() int64 { return DriveSize }, cached: true, reads: &f.reads,
+			size: driveSize, cached: true, reads: &f.reads,
 			read: func(interrupted <-chan struct{}, p []byte, off int64) error {
 				err := f.read(ctx, interrupted, image, p, off)
 				if err != nil && !errors.Is(err, syscall.EINTR) {
-					f.tell(open, err)
+					f.logFailure(open, err)
 				}
 				return err
 			},
@@ -67,23 +67,25 @@ func (f *imageFiles) release(sl *slot, image string) {
 	defer f.mu.Unlock()
 	open := f.open[image]
 	i := slices.Index(open.users, sl.console)
-	if open.users = slices.Delete(open.users, i, i+1); len(open.users) == 0 {
+	open.users = slices.Delete(open.users, i, i+1)
+	if len(open.users) == 0 {
 		open.close()
 		delete(f.open, image)
 	}
 }
 
-// tell puts the cause of a failed read into the sandboxes' logs. A guest learns only that there was an I/O error,
-// and the kernel's cache hides which of them asked.
-func (f *imageFiles) tell(open *imageFile, cause error) {
+// logFailure writes the cause of a failed read to the log of every sandbox that has the image, at most once a second.
+// A guest sees only an I/O error, and the kernel's cache hides which guest made the read.
+func (f *imageFiles) logFailure(open *imageFile, cause error) {
 	f.mu.Lock()
 	var users []*console
-	if time.Since(open.told) > time.Second {
-		users, open.told = slices.Clone(open.users), time.Now()
+	if time.Since(open.lastLogged) > time.Second {
+		users = slices.Clone(open.users)
+		open.lastLogged = time.Now()
 	}
 	f.mu.Unlock()
 	for _, c := range users {
-		_ = c.explain("a read of the image", cause)
+		_ = c.logFailure("a read of the image", cause)
 	}
 }
 
@@ -101,12 +103,12 @@ func (f *imageFiles) read(ctx context.Context, interrupted <-chan struct{}, imag
 		case <-ctx.Done():
 		}
 	}()
-	// Only the service's absence counts. It has a limit of its own on waiting for a registry.
+	// Retry only while the image service is down. When a registry is down, the service does its own waiting.
 	for waited := time.Duration(0); ; waited += imageRetryDelay {
 		switch err := f.reader.ReadImage(ctx, image, p, off); {
 		case err != nil && ctx.Err() != nil:
 			return syscall.EINTR
-		case !errors.Is(err, localrpc.ErrUnavailable) || waited >= imagePatience:
+		case !errors.Is(err, localrpc.ErrUnavailable) || waited >= maxWaitForImages:
 			return err
 		}
 		time.Sleep(imageRetryDelay)

@@ -3,6 +3,7 @@ package snapshots
 import (
 	"maps"
 	"slices"
+	"sync"
 	"time"
 )
 
@@ -17,14 +18,9 @@ type Inventory struct {
 
 // Inventory lists the snapshots and slots. Its cost grows with the store, so it is for a start and for checks.
 func (s *Store) Inventory() Inventory {
-	inv := Inventory{Snapshots: map[string]Platform{}, Slots: map[string]Platform{}}
-	s.mu.Lock()
-	snapshots := slices.Collect(maps.Values(s.snapshots))
-	for name, sl := range s.slots {
-		inv.Slots[name] = sl.platform
-	}
-	inv.Damaged = s.damaged > 0
-	s.mu.Unlock()
+	_, damaged := s.catalog.count()
+	slots, snapshots := s.slots.listWithSnapshots()
+	inv := Inventory{Snapshots: map[string]Platform{}, Slots: slots, Damaged: damaged > 0}
 	for _, snap := range snapshots {
 		inv.Snapshots[snap.id] = snap.platform
 	}
@@ -34,26 +30,45 @@ func (s *Store) Inventory() Inventory {
 // ImageUse lists the images below the snapshots and slots.
 type ImageUse struct {
 	Images []string `json:"images"`
-	// Damaged means that there may be others.
+	// Damaged means that some snapshot could not be read, so the list may be incomplete.
 	Damaged bool `json:"damaged"`
 }
 
 // imageCounts has the number of uses of each image.
 type imageCounts map[string]int
 
-func (c imageCounts) add(m Platform, n int) {
-	for _, image := range []string{m.Image, m.Modules} {
-		if c[image] += n; c[image] == 0 || image == "" {
+func (c imageCounts) add(p Platform, n int) {
+	for _, image := range []string{p.Image, p.Modules} {
+		c[image] += n
+		if c[image] == 0 || image == "" {
 			delete(c, image)
 		}
 	}
 }
 
-// ImagesInUse cannot miss an image that is passing from a snapshot to a slot, or back.
+// imageUses counts the snapshots and slots that use each image. They share one count, so that
+// a listing cannot miss an image that is passing from a snapshot to a slot, or back.
+type imageUses struct {
+	mu     sync.Mutex
+	counts imageCounts
+}
+
+func (u *imageUses) add(p Platform, n int) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.counts.add(p, n)
+}
+
+func (u *imageUses) list() []string {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return slices.Collect(maps.Keys(u.counts))
+}
+
+// ImagesInUse lists the images that a snapshot or a slot needs.
 func (s *Store) ImagesInUse() ImageUse {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return ImageUse{slices.Collect(maps.Keys(s.imageUses)), s.damaged > 0}
+	_, damaged := s.catalog.count()
+	return ImageUse{Images: s.imageUses.list(), Damaged: damaged > 0}
 }
 
 func (inv Inventory) imagesInUse() ImageUse {
@@ -64,35 +79,6 @@ func (inv Inventory) imagesInUse() ImageUse {
 		}
 	}
 	return ImageUse{slices.Collect(maps.Keys(counts)), inv.Damaged}
-}
-
-// DescribeSlot returns what is attached to a slot, which is zero if nothing is.
-func (s *Store) DescribeSlot(name string) Platform {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if sl := s.slots[name]; sl != nil {
-		return sl.platform
-	}
-	return Platform{}
-}
-
-// SlotLayers returns the layers that each VM reads.
-func (s *Store) SlotLayers() map[string][]string {
-	found := map[string][]string{}
-	for _, sl := range s.allSlots() {
-		sl.mu.RLock()
-		if sl.view != nil {
-			found[sl.name] = layerIDs(slices.Concat(sl.view.memory.layers, sl.memory.layers, sl.disk.layers))
-		}
-		sl.mu.RUnlock()
-	}
-	return found
-}
-
-func (s *Store) allSlots() []*slot {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Values(s.slots))
 }
 
 // Stats are counts since the store started, and its present contents.
@@ -111,16 +97,17 @@ type Stats struct {
 
 // Stats returns the store's counters.
 func (s *Store) Stats() Stats {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.layers.mu.Lock()
-	defer s.layers.mu.Unlock()
+	snapshots, _ := s.catalog.count()
 	return Stats{
 		FUSEReads: map[string]int64{
 			"memory": s.reads.memory.Load(), "disk": s.reads.disk.Load(),
 			"state": s.reads.state.Load(), "image": s.images.reads.Load(),
 		},
-		Captures: s.captures.Load(), Snapshots: len(s.snapshots), Layers: len(s.layers.byID), Slots: len(s.slots),
-		Busy: time.Duration(s.vms.busy.Load() + s.images.mount.busy.Load()), ReserveBytes: s.space.reserve.Load(),
+		Captures:     s.capturer.committed.Load(),
+		Snapshots:    snapshots,
+		Layers:       s.layers.count(),
+		Slots:        s.slots.count(),
+		Busy:         time.Duration(s.vms.busy.Load() + s.images.mount.busy.Load()),
+		ReserveBytes: s.space.reserve.Load(),
 	}
 }

@@ -38,7 +38,7 @@ type layerHeader struct {
 	Extents  uint32
 	Blocks   uint32
 	IndexSum [sha256.Size]byte // over the layer's ID and its index, so that a swapped file is noticed
-	// Sealed is the file's time of modification. Another means that something has written to it or copied it since.
+	// Sealed is the modification time that the file was given. A different one means that it has been written to or copied since.
 	Sealed int64
 }
 
@@ -69,11 +69,11 @@ type layer struct {
 	mu      sync.Mutex
 	opens   int  // stacks that read it
 	durable bool // until then the index exists only in memory, so the layer stays loaded
-	// checked is the time of modification with which its file was last written or accepted.
+	// checked is the modification time that the file had when it was last written or verified.
 	checked time.Time
 	// These are set while the layer is loaded. A holder of an open reads them without the lock.
 	file    *os.File
-	far     bucket.File // set if file is only a stub
+	remote  bucket.File // set if file is only a stub
 	extents []extent    // sorted, disjoint
 	sums    []uint32    // by position
 
@@ -144,22 +144,27 @@ func (l *layer) unloadLocked() {
 	if l.file != nil {
 		_ = l.file.Close() // either synced already or about to be removed
 	}
-	l.file, l.extents, l.sums = nil, nil, nil
+	l.file = nil
+	l.extents = nil
+	l.sums = nil
 }
 
-// load reads the index. Blocks are checked as they are read, but all at once if thorough or the file has been touched,
-// so that a resume is refused instead of its guest failing later.
+// load reads the index. Blocks are normally verified as they are read. If thorough is set or the file has been modified,
+// all are verified now, so that a resume is refused instead of its guest failing later.
 func (l *layer) load(thorough bool) error {
 	info, err := l.file.Stat()
 	if err != nil {
 		return err
 	}
 	fileSize := info.Size()
-	far, isStub := bucket.ReadStub(l.file)
-	if l.far = (bucket.File{}); isStub && l.reader == nil {
-		return nil // for a Checker, a whole stub is all that the host has to have
-	} else if isStub {
-		l.far, fileSize = far, far.Size
+	remote, isStub := bucket.ReadStub(l.file)
+	l.remote = bucket.File{}
+	if isStub && l.reader == nil {
+		return nil // a Checker has no reader, and accepts an intact stub
+	}
+	if isStub {
+		l.remote = remote
+		fileSize = remote.Size
 	}
 	var h layerHeader
 	header := make([]byte, binary.Size(h))
@@ -188,7 +193,8 @@ func (l *layer) load(thorough bool) error {
 		index = index[4:]
 		return v
 	}
-	l.extents, l.sums = make([]extent, h.Extents), make([]uint32, h.Blocks)
+	l.extents = make([]extent, h.Extents)
+	l.sums = make([]uint32, h.Blocks)
 	for i := range l.extents {
 		l.extents[i] = extent{Start: next(), Count: next(), Pos: next()}
 	}
@@ -205,8 +211,8 @@ func (l *layer) load(thorough bool) error {
 	return nil
 }
 
-// checkIfTouched finds in a layer that has stayed loaded the damage that loading it would.
-func (l *layer) checkIfTouched() error {
+// verifyIfModified verifies a layer whose file has changed while it was loaded, as loading it again would.
+func (l *layer) verifyIfModified() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.file == nil || !l.durable {
@@ -249,7 +255,7 @@ func (l *layer) persist() error {
 	if done {
 		return nil
 	}
-	// Linux takes the pages of a failed fsync for clean, so a second one would succeed and lie unless they are written again.
+	// After a failed fsync Linux marks the pages clean, so a second fsync would succeed without writing them. Dirty them again first.
 	if l.syncFailed {
 		if err := l.eachPart(func(data []byte, pos uint32) error { _, err := l.file.WriteAt(data, blockOffset(pos)); return err }); err != nil {
 			return fmt.Errorf("write layer %s again: %w", l.id, err)
@@ -265,7 +271,8 @@ func (l *layer) persist() error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.durable, l.checked = true, sealed
+	l.durable = true
+	l.checked = sealed
 	if l.opens == 0 {
 		l.unloadLocked()
 	}

@@ -17,13 +17,24 @@ import (
 type layerSet struct {
 	dir    string
 	reader ImageReader
-	// naming is held to put a stub in place, and shared to remove a file, since a layer can come back from the bucket as it goes.
-	naming sync.RWMutex
+	// namesMu is locked to write a stub, and read-locked to remove a file. Without it, a layer
+	// that is adopted from the bucket while its old file is being removed could lose its new stub.
+	namesMu sync.RWMutex
 
-	mu    sync.Mutex
-	byID  map[string]*layer
-	deep  map[*owner]struct{} // those with a stack to merge
-	stuck []string
+	mu        sync.Mutex
+	byID      map[string]*layer
+	deep      map[*owner]struct{} // the owners that have a stack to merge
+	undeleted []string            // the paths of unused layers whose removal failed
+}
+
+func newLayerSet(dir string, reader ImageReader) *layerSet {
+	return &layerSet{dir: dir, reader: reader, byID: map[string]*layer{}, deep: map[*owner]struct{}{}}
+}
+
+func (s *layerSet) count() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.byID)
 }
 
 // create returns a new, empty layer, held once.
@@ -72,7 +83,8 @@ func (s *layerSet) release(layers ...*layer) {
 	var unused []*layer
 	s.mu.Lock()
 	for _, l := range layers {
-		if l.refs--; l.refs == 0 {
+		l.refs--
+		if l.refs == 0 {
 			delete(s.byID, l.id)
 			unused = append(unused, l)
 		}
@@ -88,17 +100,17 @@ func (s *layerSet) release(layers ...*layer) {
 
 // remove deletes a file, and any that could not be deleted before.
 func (s *layerSet) remove(path string) {
-	s.naming.RLock()
-	defer s.naming.RUnlock()
+	s.namesMu.RLock()
+	defer s.namesMu.RUnlock()
 	s.mu.Lock()
-	paths := slices.DeleteFunc(append(s.stuck, path), func(path string) bool { return s.byID[filepath.Base(path)] != nil })
-	s.stuck = nil
+	paths := slices.DeleteFunc(append(s.undeleted, path), func(path string) bool { return s.byID[filepath.Base(path)] != nil })
+	s.undeleted = nil
 	s.mu.Unlock()
 	for _, path := range paths {
 		if err := durable.Remove(atLayerRemove, path); err != nil {
 			slog.Warn("cannot remove an unused layer", "error", err)
 			s.mu.Lock()
-			s.stuck = append(s.stuck, path)
+			s.undeleted = append(s.undeleted, path)
 			s.mu.Unlock()
 		}
 	}

@@ -36,11 +36,11 @@ type Platform struct {
 
 // manifest is a snapshot as stored.
 type manifest struct {
-	Platform Platform   `json:"machine"`
-	Memory   []string   `json:"memory"` // layer IDs, lowest first
-	Disk     []string   `json:"disk"`
-	State    []byte     `json:"state"` // the VMM's devices and CPUs
-	Hot      workingSet `json:"hot"`
+	Platform   Platform   `json:"machine"`
+	Memory     []string   `json:"memory"` // layer IDs, lowest first
+	Disk       []string   `json:"disk"`
+	State      []byte     `json:"state"` // the VMM's devices and CPUs
+	WorkingSet workingSet `json:"hot"`
 	// Base, in a pause, is the top layer of the memory that the sandbox first started from. A merge may have replaced it since.
 	Base string `json:"base,omitempty"`
 }

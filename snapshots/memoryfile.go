@@ -12,12 +12,8 @@ import (
 	"agentenv/internal/ids"
 )
 
-const (
-	// probes is how many pages of a working set are looked for, to learn whether the host has reclaimed it.
-	probes = 4
-	// maxInherited is the most blocks that are worth replacing in an inode. Beyond it, warming a new one is quicker.
-	maxInherited = 8192
-)
+// probes is how many pages of a working set are looked for, to learn whether the host has reclaimed it.
+const probes = 4
 
 // memoryFile is the inode that shows a view's memory. Its cached pages are what makes a restore quick,
 // so it is linked in the folder of views between VMs, and passes from one pause of a sandbox to the next.
@@ -31,18 +27,42 @@ type memoryFile struct {
 	pushed []uint32
 }
 
-func (s *Store) newMemoryFile(v *view, writeOpens bool) *memoryFile {
+// memoryFiles makes memory files, and pushes their pages into the kernel's page cache.
+type memoryFiles struct {
+	mount *mount
+	dir   *node // the folder of views, which keeps each inode, and so its pages, cached between VMs
+	reads *atomic.Int64
+}
+
+func newMemoryFiles(m *mount, reads *atomic.Int64) *memoryFiles {
+	dir := m.newDir()
+	m.link(m.root, viewsDir, dir)
+	return &memoryFiles{mount: m, dir: dir, reads: reads}
+}
+
+func (m *memoryFiles) create(v *view, writeOpens bool) *memoryFile {
 	f := &memoryFile{name: ids.New()}
 	f.view.Store(v)
-	f.node = s.vms.newFile(&file{size: v.size, cached: true, writeOpens: writeOpens, reads: &s.reads.memory, read: ignoreCancel(func(p []byte, off int64) error {
-		for {
-			v := f.view.Load()
-			if err := v.read(p, off); err == nil || f.view.Load() == v {
-				return s.explainTo(v, err)
-			}
-		}
-	})})
+	f.node = m.mount.newFile(&file{size: v.size, read: ignoreCancel(f.read), cached: true, writeOpens: writeOpens, reads: m.reads})
 	return f
+}
+
+func (m *memoryFiles) link(f *memoryFile)   { m.mount.link(m.dir, f.name, f.node) }
+func (m *memoryFiles) unlink(f *memoryFile) { m.mount.unlink(m.dir, f.name) }
+
+// read tries again if it failed because another view inherited the file meanwhile.
+func (f *memoryFile) read(p []byte, off int64) error {
+	for {
+		v := f.view.Load()
+		err := v.read(p, off)
+		if err == nil {
+			return nil
+		}
+		if f.view.Load() == v {
+			v.logReadFailure(err)
+			return err
+		}
+	}
 }
 
 // cached reports whether the kernel still seems to have what was pushed.
@@ -61,14 +81,14 @@ func (f *memoryFile) cached(m *mount) bool {
 }
 
 // warm pushes those of a view's chunks that the page cache lacks.
-func (s *Store) warm(v *view, wanted []uint32) error {
-	f, m := v.file, s.vms
+func (m *memoryFiles) warm(v *view, wanted []uint32) error {
+	f := v.file
 	f.pushing.Lock()
 	defer f.pushing.Unlock()
 	if err := atWarm.Reach(); err != nil {
 		return err
 	}
-	if !f.cached(m) {
+	if !f.cached(m.mount) {
 		f.pushed = nil
 	}
 	var parts []extent
@@ -78,7 +98,7 @@ func (s *Store) warm(v *view, wanted []uint32) error {
 		}
 	}
 	// The kernel takes nothing once it has dropped the inode. The guest then faults its pages in.
-	if took, err := f.push(m, v, parts); !took {
+	if accepted, err := m.push(v, parts); !accepted {
 		return err
 	}
 	if parts != nil {
@@ -98,13 +118,14 @@ func appendRange(parts []extent, start, count uint32) []extent {
 const (
 	// pushStep is few enough blocks to stay in the CPU's cache from the read through the checksum to the copy.
 	pushStep = 64
-	// Local layers are pushed by one worker for each CPU, and those in the bucket by more, since they wait.
-	maxPushers, farPushers = 8, 16
+	// Local layers are pushed by one worker for each CPU. Layers in the bucket get more workers, which mostly wait for the network.
+	maxPushers, remotePushers = 8, 16
 )
 
 var transfers = sync.Pool{New: func() any { return new([pushStep * BlockSize]byte) }}
 
-func (f *memoryFile) push(m *mount, v *view, parts []extent) (took bool, err error) {
+// push copies parts of a view's memory into the page cache of its file, and reports whether the kernel accepted all of them.
+func (m *memoryFiles) push(v *view, parts []extent) (accepted bool, err error) {
 	var steps []extent
 	for _, part := range parts {
 		for block := part.Start; block < part.end(); block += pushStep {
@@ -112,8 +133,8 @@ func (f *memoryFile) push(m *mount, v *view, parts []extent) (took bool, err err
 		}
 	}
 	workers := min(runtime.GOMAXPROCS(0), maxPushers)
-	if slices.ContainsFunc(v.memory.layers, func(l *layer) bool { return l.far.Size > 0 }) {
-		workers = farPushers
+	if slices.ContainsFunc(v.memory.layers, func(l *layer) bool { return l.remote.Size > 0 }) {
+		workers = remotePushers
 	}
 	var g errgroup.Group
 	var failed atomic.Bool
@@ -123,7 +144,8 @@ func (f *memoryFile) push(m *mount, v *view, parts []extent) (took bool, err err
 			defer transfers.Put(buf)
 			for _, step := range share {
 				data := buf[:step.Count*BlockSize]
-				if err := v.memory.readWith(data, step.Start, bucket.Try); err != nil || !m.push(f.node, int64(step.Start)*BlockSize, data) {
+				err := v.memory.readWith(data, step.Start, bucket.Try)
+				if err != nil || !m.mount.push(v.file.node, int64(step.Start)*BlockSize, data) {
 					failed.Store(true)
 					return err
 				}
@@ -133,74 +155,4 @@ func (f *memoryFile) push(m *mount, v *view, parts []extent) (took bool, err err
 	}
 	err = g.Wait()
 	return !failed.Load(), err
-}
-
-// changedBlocks returns the ranges that two stacks do not take from the same place, and their total.
-func changedBlocks(a, b *stack, end uint32) (parts []extent, total uint32) {
-	// at returns where a block comes from, and up to which block the following ones come from next to that.
-	at := func(runs *[]run, block uint32) (*layer, uint32, uint32) {
-		for len(*runs) > 0 && (*runs)[0].end() <= block {
-			*runs = (*runs)[1:]
-		}
-		switch {
-		case len(*runs) == 0:
-			return nil, 0, end
-		case (*runs)[0].Start > block:
-			return nil, 0, (*runs)[0].Start
-		}
-		r := (*runs)[0]
-		return r.layer, r.from(block).Pos, r.end()
-	}
-	for block, left, right := uint32(0), a.runs, b.runs; block < end; {
-		layerA, posA, endA := at(&left, block)
-		layerB, posB, endB := at(&right, block)
-		next := min(endA, endB)
-		if layerA != layerB || posA != posB {
-			parts, total = appendRange(parts, block, next-block), total+next-block
-		}
-		block = next
-	}
-	return parts, total
-}
-
-// passOn keeps for a pause the cached pages that its VM, which has ended, ran on. The caller holds snap.mu.
-func (s *Store) passOn(snap *snapshot, from *view, patchable bool) {
-	if snap.view != nil || snap.deleted || !patchable && from.owner == nil {
-		return
-	}
-	v, err := s.openViewOf(snap)
-	if err != nil {
-		return // the resume reports it
-	}
-	if patchable && s.findPatch(v) != nil {
-		s.publish(v, false)
-	} else if !s.inherit(v, from) {
-		s.releaseView(v)
-		return
-	}
-	s.setViewLocked(snap, v)
-}
-
-// inherit gives a view the inode of the pause before it, brought up to date, if nothing else maps that.
-func (s *Store) inherit(v, from *view) bool {
-	old := from.owner
-	if old == nil || !old.mu.TryLock() {
-		return false
-	}
-	defer old.mu.Unlock()
-	// Its two users are that snapshot and our caller, and another would need old.mu to join.
-	if old.view != from || from.users.Load() != 2 {
-		return false
-	}
-	parts, total := changedBlocks(from.memory, v.memory, uint32(v.size()/BlockSize))
-	if total > maxInherited {
-		return false
-	}
-	s.setViewLocked(old, nil)
-	s.releaseView(from)
-	// First, so that a page which a late read brings in is either new or overwritten.
-	v.file = from.file
-	v.file.view.Store(v)
-	took, _ := v.file.push(s.vms, v, parts)
-	return took
 }

@@ -5,7 +5,7 @@ import (
 	"slices"
 )
 
-// owner is a snapshot or a slot, as the layers know it. Going from a layer to its owners spares a search of the whole store.
+// owner is a snapshot or a slot, as a user of layers. Each layer lists its owners, so that a merge need not search the whole store.
 type owner struct {
 	// One of these is set.
 	snap *snapshot
@@ -16,7 +16,7 @@ type owner struct {
 
 func (o *owner) layers() []*layer { return slices.Concat(o.stacks[:]...) }
 
-// assign notes an owner's stacks. It holds nothing, so the owner calls it before it releases those that it had.
+// assign records an owner's stacks. It takes no references, so call it before releasing the layers of the previous stacks.
 func (s *layerSet) assign(o *owner, memory, disk []*layer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -30,7 +30,8 @@ func (s *layerSet) assign(o *owner, memory, disk []*layer) {
 		}
 		l.owners[o] = struct{}{}
 	}
-	if delete(s.deep, o); tooDeep(memory) || tooDeep(disk) {
+	delete(s.deep, o)
+	if tooDeep(memory) || tooDeep(disk) {
 		s.deep[o] = struct{}{}
 	}
 }

@@ -40,7 +40,7 @@ const (
 	callInventory = "/v1/inventory"
 	callStats     = "/v1/stats"
 
-	// The client does without these while a store of the first release is still running.
+	// A store of the first release, which may still be running after an upgrade, lacks these. The client then falls back to older calls.
 	callImages        = "/v1/images"
 	callAttachPatched = "/v1/slots/attach-patched"
 	callDescribeSlot  = "/v1/slots/describe"
@@ -66,7 +66,11 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Query(mux, callBegin, s.BeginCapture)
 	localrpc.Command(mux, callAbort, s.AbortCapture)
 	localrpc.Query(mux, callCommit, s.CommitCapture)
-	localrpc.Query(mux, callSync, s.timedSync)
+	localrpc.Query(mux, callSync, func(id string) (time.Duration, error) {
+		began := time.Now()
+		err := s.Sync(id)
+		return time.Since(began), err
+	})
 	localrpc.Query(mux, callPrepare, s.Prepare)
 	localrpc.Command(mux, callWarmAhead, s.WarmPrepared)
 	localrpc.Query(mux, callDescribe, s.Describe)
@@ -80,12 +84,6 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Query(mux, callDescribeSlot, func(name string) (Platform, error) { return s.DescribeSlot(name), nil })
 	localrpc.Query(mux, callStats, func(localrpc.None) (Stats, error) { return s.Stats(), nil })
 	return mux
-}
-
-func (s *Store) timedSync(id string) (time.Duration, error) {
-	began := time.Now()
-	err := s.Sync(id)
-	return time.Since(began), err
 }
 
 // Client calls a Store in another process. Its methods mean what the Store's do.
@@ -127,7 +125,8 @@ func (c *Client) CloseSlot(ctx context.Context, name string) error {
 // Attach calls Store.Attach.
 func (c *Client) Attach(ctx context.Context, a Attachment) (attached Attached, err error) {
 	if a.Patchable {
-		if attached, err = localrpc.Call[Attached](ctx, c.rpc, callAttachPatched, a); !errors.Is(err, localrpc.ErrUnknownCall) {
+		attached, err = localrpc.Call[Attached](ctx, c.rpc, callAttachPatched, a)
+		if !errors.Is(err, localrpc.ErrUnknownCall) {
 			return attached, err
 		}
 	}
@@ -137,7 +136,7 @@ func (c *Client) Attach(ctx context.Context, a Attachment) (attached Attached, e
 
 // Warm calls Store.Warm.
 func (c *Client) Warm(ctx context.Context, slot string, attached Attached) error {
-	// The lookup is made from here: a store that waited on its own mount could not be killed.
+	// Make the kernel look the inode up. The store cannot do that itself: a process that waits on its own mount cannot be killed.
 	_, err := os.Stat(filepath.Join(c.ViewsDir(), attached.View))
 	if errors.Is(err, os.ErrNotExist) {
 		_, err = os.Stat(filepath.Join(c.mountDir, vmsMount, slot, memoryInFile))
@@ -151,10 +150,10 @@ func (c *Client) Warm(ctx context.Context, slot string, attached Attached) error
 // Prepare calls Store.Prepare, then warms the cache.
 func (c *Client) Prepare(ctx context.Context, a Attachment) error {
 	name, err := localrpc.Call[string](ctx, c.rpc, callPrepare, a)
-	if err == nil {
-		_, err = os.Stat(filepath.Join(c.ViewsDir(), name))
-	}
 	if err != nil {
+		return err
+	}
+	if _, err := os.Stat(filepath.Join(c.ViewsDir(), name)); err != nil {
 		return err
 	}
 	return c.rpc.Do(ctx, callWarmAhead, a.Snapshot)

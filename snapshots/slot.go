@@ -3,12 +3,8 @@ package snapshots
 import (
 	"errors"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
-
-	"agentenv/internal/ids"
-	"agentenv/internal/localrpc"
 )
 
 // The store's two mounts, and the files that a slot's folder has in each.
@@ -36,130 +32,35 @@ type slot struct {
 	console       *console
 	space         *space
 	owner         owner
-	// maps is the view that its memory file shows, for a reader that must not wait for mu.
-	maps atomic.Pointer[view]
-	// platform is written with both Store.mu and mu held.
+	// platform is written with both mu and slotTable.mu held, so either is enough to read it.
 	platform Platform
 
 	mu     sync.RWMutex
 	closed bool
 	view   *view // nil until attached, and after closing
+	// mapped is the view that the memory file shows: view itself, or its base if the VM is patched.
+	mapped *view
 	// memory and disk are the stacks of the last capture, which the next one is relative to.
 	memory, disk *stack
-	top          *draft
-	hot          workingSet
-	// baseID is for the manifests of its pauses.
+	top          *draft // what has been written to the disk since then
+	workingSet   workingSet
+	// baseID becomes manifest.Base in the VM's pauses.
 	baseID    string
 	patchable bool
-	capture   *capture
-	// paused is its last capture, if that was for a pause.
-	paused *snapshot
-	// pausing entitles its writes to the reserve.
+	capture   *capture // nil unless one is in progress
+	// lastPause is the last capture, if that was for a pause.
+	lastPause *snapshot
+	// pausing lets the slot's writes use the reserve.
 	pausing bool
-	// fullSince is when its disk's writes began to find no room.
+	// fullSince is when writes to the disk began to fail for lack of room. It is zero while they succeed.
 	fullSince time.Time
-	// doubt is the recorded intent of a capture. Taking a diff clears the VMM's dirty bits, so
-	// until one is committed only a full capture is safe. It need not be on disk: no VM outlives the store.
-	doubt bool
+	// needsFullCapture is set from the start of a capture until its commit. Taking a diff clears the VMM's dirty bits,
+	// so after a diff has been lost only a full capture is correct. It need not be on disk: no VM outlives the store.
+	needsFullCapture bool
 }
 
-// OpenSlot makes the empty folders of a slot, so that a unit can bind them before it has a VM.
-func (s *Store) OpenSlot(name string) error {
-	if !ids.Valid(name) {
-		return localrpc.Invalid("malformed slot name %q", name)
-	}
-	sl := &slot{name: name, dir: s.vms.newDir(), imageDir: s.images.mount.newDir(), console: newConsole(s.consoleRate), space: s.space}
-	sl.owner.slot = sl
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.slots[name] != nil {
-		return localrpc.Invalid("slot %s is already open", name)
-	}
-	s.slots[name] = sl
-	s.vms.link(sl.dir, consoleFile, s.vms.newFile(sl.console.file()))
-	s.vms.link(s.vms.root, name, sl.dir)
-	s.images.mount.link(s.images.mount.root, name, sl.imageDir)
-	return nil
-}
-
-func (s *Store) slot(name string) (*slot, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if sl := s.slots[name]; sl != nil {
-		return sl, nil
-	}
-	return nil, localrpc.NotFound("slot %s is not in the store", name)
-}
-
-// lockAttached returns a slot that has a VM's files, with its lock held.
-func (s *Store) lockAttached(name string) (*slot, error) {
-	sl, err := s.slot(name)
-	if err != nil {
-		return nil, err
-	}
-	sl.mu.Lock()
-	if sl.view == nil {
-		sl.mu.Unlock()
-		return nil, localrpc.Invalid("slot %s has nothing attached", name)
-	}
-	return sl, nil
-}
-
-// CloseSlot removes a slot and what its VM wrote since the last capture.
-func (s *Store) CloseSlot(name string) {
-	s.mu.Lock()
-	sl := s.slots[name]
-	delete(s.slots, name)
-	s.mu.Unlock()
-	if sl == nil {
-		return
-	}
-	if v, paused := s.closeSlot(sl); v != nil {
-		if paused != nil {
-			paused.mu.Lock()
-			s.passOn(paused, v, sl.patchable)
-			paused.mu.Unlock()
-			close(paused.settled)
-		}
-		s.releaseView(v)
-		s.trimViews()
-	}
-	s.vms.unlink(s.vms.root, name)
-	s.images.mount.unlink(s.images.mount.root, name)
-}
-
-// closeSlot hands the slot's view, and its last pause, to the caller.
-func (s *Store) closeSlot(sl *slot) (*view, *snapshot) {
-	sl.mu.Lock()
-	defer sl.mu.Unlock()
-	v := sl.view
-	if sl.closed, sl.view = true, nil; v == nil {
-		return nil, nil
-	}
-	sl.abortCaptureLocked()
-	sl.top.discard()
-	s.layers.assign(&sl.owner, nil, nil)
-	s.mu.Lock()
-	s.imageUses.add(sl.platform, -1)
-	s.mu.Unlock()
-	sl.memory.close()
-	sl.disk.close()
-	s.images.release(sl, sl.platform.Image)
-	s.images.release(sl, sl.platform.Modules)
-	return v, sl.paused
-}
-
-// assignLocked follows each change of the slot's stacks.
+// assignLocked records the slot as an owner of its layers. It must be called after each change of the stacks.
 func (sl *slot) assignLocked() { sl.memory.set.assign(&sl.owner, sl.memory.layers, sl.disk.layers) }
-
-// Label sets the ID under which a slot's console is logged.
-func (s *Store) Label(a Attachment) error {
-	sl, err := s.slot(a.Slot)
-	if err == nil {
-		sl.console.label(a.Sandbox)
-	}
-	return err
-}
 
 func (sl *slot) readDisk(p []byte, off int64) error {
 	sl.mu.RLock()
@@ -167,7 +68,7 @@ func (sl *slot) readDisk(p []byte, off int64) error {
 	if sl.closed {
 		return syscall.ESTALE
 	}
-	return sl.console.explain("a read of the disk", readAt(sl.top.readBlocks, p, off))
+	return sl.console.logFailure("a read of the disk", readAt(sl.top.readBlocks, p, off))
 }
 
 // writeDisk waits a while for room, since a guest's filesystem does not survive a write that fails.
@@ -175,7 +76,7 @@ func (sl *slot) writeDisk(p []byte, off int64) error {
 	for {
 		wait, err := sl.tryWriteDisk(p, off)
 		if !wait {
-			return sl.console.explain("a write to the disk", err)
+			return sl.console.logFailure("a write to the disk", err)
 		}
 		time.Sleep(roomPoll)
 	}
@@ -191,7 +92,8 @@ func (sl *slot) tryWriteDisk(p []byte, off int64) (wait bool, err error) {
 		return false, syscall.ENOSPC
 	}
 	if !sl.top.overwrites(off, len(p)) {
-		if err = sl.space.admit(len(p), sl.pausing || sl.top.storedBytes() < allowance); err == nil {
+		mayUseReserve := sl.pausing || sl.top.storedBytes() < allowance
+		if err = sl.space.admit(len(p), mayUseReserve); err == nil {
 			sl.fullSince = time.Time{}
 		}
 	}
@@ -204,5 +106,15 @@ func (sl *slot) tryWriteDisk(p []byte, off int64) (wait bool, err error) {
 	if sl.fullSince.IsZero() {
 		sl.fullSince = time.Now()
 	}
-	return time.Since(sl.fullSince) < sl.space.patience, err
+	return time.Since(sl.fullSince) < sl.space.maxWait, err
+}
+
+// unsealedBytes is the space that the disk's writes since the last capture take.
+func (sl *slot) unsealedBytes() int64 {
+	sl.mu.RLock()
+	defer sl.mu.RUnlock()
+	if sl.view == nil {
+		return 0
+	}
+	return sl.top.storedBytes()
 }

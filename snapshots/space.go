@@ -12,30 +12,31 @@ import (
 const (
 	// margin is left even by a pause, for the index, manifest and record that complete it.
 	margin = 16 << 20
-	// allowance is what a guest may write between captures even out of the reserve, so that another's flood does not break its filesystem.
+	// allowance is what a guest may write between captures even out of the reserve, so that one guest filling the disk does not break the filesystems of others.
 	allowance = 16 << 20
-	// roomPatience is how long a guest's write waits for room. The image cache and the collector give way within seconds.
-	roomPatience = 30 * time.Second
-	roomPoll     = 200 * time.Millisecond
-	// While plenty is free, one look admits creditSize for creditLife. A look takes a lock of the filesystem, and visits every CPU's counters.
+	// maxWaitForRoom is how long a guest's write waits for room. The image cache and the collector give way within seconds.
+	maxWaitForRoom = 30 * time.Second
+	roomPoll       = 200 * time.Millisecond
+	// While more than plenty is free, one statfs admits creditSize bytes for creditLife. The call is costly: it locks the filesystem and reads every CPU's counters.
 	plenty, creditSize, creditLife = 4 << 30, 256 << 20, 100 * time.Millisecond
 )
 
 // space admits writes against the free space of the store's filesystem.
 type space struct {
-	dir      string
-	patience time.Duration
-	reserve  atomic.Int64
-	credit   atomic.Pointer[credit]
+	dir     string
+	maxWait time.Duration
+	reserve atomic.Int64
+	credit  atomic.Pointer[credit]
 }
 
+// credit is what may be written without checking the free space again.
 type credit struct {
 	left  atomic.Int64
 	given time.Time
 }
 
-// admit refuses a write that would eat into the reserve, unless it is entitled to that.
-func (s *space) admit(size int, entitled bool) error {
+// admit returns ENOSPC for a write that would use the margin, or the reserve without being allowed to.
+func (s *space) admit(size int, mayUseReserve bool) error {
 	if c := s.credit.Load(); c != nil && c.left.Add(-int64(size)) > 0 && time.Since(c.given) < creditLife {
 		return nil
 	}
@@ -49,7 +50,7 @@ func (s *space) admit(size int, entitled bool) error {
 		c.left.Store(creditSize)
 		s.credit.Store(c)
 	}
-	if !entitled {
+	if !mayUseReserve {
 		kept += s.reserve.Load()
 	}
 	if free-int64(size) < kept {
@@ -59,15 +60,13 @@ func (s *space) admit(size int, entitled bool) error {
 	return nil
 }
 
-// SetReserve says how much free space only pauses may use.
-func (s *Store) SetReserve(bytes int64) error {
-	s.space.reserve.Store(bytes)
-	s.space.credit.Store(nil)
-	return nil
+func (s *space) setReserve(bytes int64) {
+	s.reserve.Store(bytes)
+	s.credit.Store(nil)
 }
 
-// Reserve returns what that has to be for guests that have changed this much memory in all, and of which the largest has this much.
-// The second part is there because any of them may change all of its memory at any moment.
+// Reserve returns the free space that pausing all guests needs. changed is the memory that they have changed in all.
+// largest, the memory of the largest guest, is added because any guest may change all of its memory at any moment.
 func Reserve(guests int, changed, largest int64) int64 {
 	return changed + largest + int64(guests)*allowance
 }

@@ -54,8 +54,8 @@ func (s *stack) with(above ...*layer) (*stack, error) {
 	return out, nil
 }
 
-// plus is with for layers that are loaded already, which cannot fail to open.
-func (s *stack) plus(loaded ...*layer) *stack {
+// withLoaded is like with, for layers that are loaded already and so cannot fail to open.
+func (s *stack) withLoaded(loaded ...*layer) *stack {
 	out, err := s.with(loaded...)
 	if err != nil {
 		panic("snapshots: a loaded layer failed to open: " + err.Error())
@@ -63,7 +63,7 @@ func (s *stack) plus(loaded ...*layer) *stack {
 	return out
 }
 
-func (s *stack) clone() *stack { return s.plus() }
+func (s *stack) clone() *stack { return s.withLoaded() }
 
 func (s *stack) close() {
 	for _, l := range s.layers {
@@ -127,13 +127,14 @@ func (s *stack) readWith(p []byte, block uint32, patience bucket.Patience) error
 	return nil
 }
 
-// holds reports whether block already has the content data, whose checksum is sum.
-func (s *stack) holds(block uint32, data []byte, sum uint32, zero bool) bool {
+// hasContent reports whether block already has the content data. sum is the checksum of data, and zero says that it is all zeros.
+func (s *stack) hasContent(block uint32, data []byte, sum uint32, zero bool) bool {
 	runs := s.runsFrom(block)
 	if len(runs) == 0 || runs[0].Start > block || runs[0].Pos == zeroPos {
 		return zero
 	}
-	l, pos := runs[0].layer, runs[0].from(block).Pos
+	l := runs[0].layer
+	pos := runs[0].from(block).Pos
 	if l.sums[pos] != sum {
 		return false
 	}

@@ -1,24 +1,27 @@
 // Package snapshots stores VMs' memory and disks as stacks of immutable layers,
 // and shows them to VMMs as ordinary files through FUSE.
 //
-// Locks are taken in this order: snapshot.mu, slot.mu, Store.mu, then those of layers and mounts.
+// A Store is made of these parts. Each uses only parts that come after it:
+//
+//	capturer   turns what a paused VMM writes into a snapshot
+//	compactor  merges deep stacks in the background
+//	slotTable  has the files of each VM
+//	viewCache  has the snapshots that are open for restoring
+//	catalog    has the snapshots and their manifests
+//	layerSet   has the layer files, and counts their references
+//
+// Locks are taken in this order: snapshot.mu, slot.mu, slotTable.mu, catalog.mu, and then those of the
+// view cache, the layers and the mounts. A second snapshot.mu is only ever taken with TryLock.
 package snapshots
 
 import (
-	"container/list"
 	"context"
 	"errors"
-	"log/slog"
 	"path/filepath"
 	"slices"
-	"sync"
 	"sync/atomic"
 
-	"golang.org/x/time/rate"
-
 	"agentenv/internal/bucket"
-	"agentenv/internal/durable"
-	"agentenv/internal/localrpc"
 )
 
 // DriveSize is the size that every drive shows. It is fixed so that one blank snapshot fits any image and disk.
@@ -32,74 +35,39 @@ type ImageReader interface {
 
 // Store owns a folder of snapshots and the mounts that serve them.
 type Store struct {
-	dir    string
-	layers *layerSet
-	images *imageFiles
-	vms    *mount
-	views  *node // the folder that keeps each view's inode, and so its pages, cached between VMs
+	capturer  *capturer
+	compactor *compactor
+	slots     *slotTable
+	views     *viewCache
+	catalog   *catalog
+	layers    *layerSet
 
-	reads    struct{ memory, disk, state atomic.Int64 }
-	captures atomic.Int64
-
-	space        *space
-	compactor    compactor
-	consoleRate  *rate.Limiter
-	adopting     sync.Mutex
-	maxIdleViews int
-
-	mu        sync.Mutex
-	snapshots map[string]*snapshot
-	slots     map[string]*slot
-	open      map[*view]*snapshot // those that have a view
-	idle      list.List           // those views that no VM uses, the one that was used last at the back
-	bases     map[string]*view    // by the top layer of their memory
-	imageUses imageCounts
-	damaged   int // snapshots that could not be read
+	space     *space
+	imageUses *imageUses
+	vms       *mount
+	images    *imageFiles
+	reads     *readCounts
 }
 
-// snapshot is a manifest's place in the store. It holds its layers.
-type snapshot struct {
-	id       string
-	platform Platform
-	damage   error // set if the manifest could not be read
-	// settled is set for a pause that this process has taken, and closed once its VM has ended or has gone on.
-	settled chan struct{}
-	owner   owner
-
-	mu           sync.Mutex
-	memory, disk []*layer
-	// maybe has merged layers that its manifest may name after a rewrite that failed.
-	maybe    []*layer
-	unsynced *manifest // nil once the manifest is on disk
-	view     *view     // nil unless it has been used lately
-	deleted  bool
-}
+// readCounts counts the FUSE reads that the kernel's cache could not serve, by kind of file.
+type readCounts struct{ memory, disk, state atomic.Int64 }
 
 // Open loads the snapshots in dir and mounts the store below mountDir.
 func Open(dir, mountDir string, images ImageReader) (*Store, error) {
+	layersDir := filepath.Join(dir, "layers")
 	s := &Store{
-		dir:       dir,
-		layers:    &layerSet{dir: filepath.Join(dir, "layers"), byID: map[string]*layer{}, deep: map[*owner]struct{}{}, reader: images},
-		space:     &space{dir: filepath.Join(dir, "layers"), patience: roomPatience},
-		snapshots: map[string]*snapshot{},
-		slots:     map[string]*slot{},
-		open:      map[*view]*snapshot{},
-		bases:     map[string]*view{},
-		imageUses: imageCounts{},
-
-		compactor:    compactor{signal: make(chan struct{}, 1), stop: func() {}},
-		consoleRate:  rate.NewLimiter(allLinesPerSecond, allLineBurst),
-		maxIdleViews: affordableIdleViews(),
-	}
-	if err := s.load(); err != nil {
-		return nil, err
+		layers:    newLayerSet(layersDir, images),
+		space:     &space{dir: layersDir, maxWait: maxWaitForRoom},
+		imageUses: &imageUses{counts: imageCounts{}},
+		reads:     new(readCounts),
 	}
 	var err error
+	if s.catalog, err = openCatalog(filepath.Join(dir, "manifests"), s.layers, s.imageUses); err != nil {
+		return nil, err
+	}
 	if s.vms, err = newMount(filepath.Join(mountDir, vmsMount)); err != nil {
 		return nil, err
 	}
-	s.views = s.vms.newDir()
-	s.vms.link(s.vms.root, viewsDir, s.views)
 	// Images have a connection of their own, or stalled image reads would hold up page faults.
 	imageMount, err := newMount(filepath.Join(mountDir, imagesMount))
 	if err != nil {
@@ -107,6 +75,10 @@ func Open(dir, mountDir string, images ImageReader) (*Store, error) {
 		return nil, err
 	}
 	s.images = &imageFiles{mount: imageMount, reader: images, open: map[string]*imageFile{}}
+	s.views = newViewCache(s.catalog, s.layers, newMemoryFiles(s.vms, &s.reads.memory))
+	s.slots = newSlotTable(s.views, s.catalog, s.layers, s.space, s.imageUses, s.vms, s.images, s.reads)
+	s.compactor = newCompactor(s.views, s.catalog, s.layers, s.space)
+	s.capturer = &capturer{compactor: s.compactor, slots: s.slots, catalog: s.catalog, layers: s.layers, space: s.space}
 	return s, nil
 }
 
@@ -117,113 +89,90 @@ func Unmount(mountDir string) {
 	}
 }
 
-// Close unmounts the store if it may, which ends any VM that still runs.
+// StartCompactor begins the merging of deep stacks. It is separate from Open so that the caller can change its user first.
+func (s *Store) StartCompactor() { s.compactor.start() }
+
+// Close unmounts the store if it has the privilege to, which ends any VM that still runs.
 func (s *Store) Close() {
 	s.compactor.stop()
 	s.vms.abort()
 	s.images.mount.abort()
 }
 
-func (s *Store) manifestPath(id string) string { return filepath.Join(s.dir, "manifests", id) }
-
-func (s *Store) load() error {
-	layerFiles, err := durable.OpenDir(s.layers.dir)
-	if err != nil {
-		return err
-	}
-	manifests, err := durable.OpenDir(s.manifestPath(""))
-	if err != nil {
-		return err
-	}
-	for _, id := range manifests {
-		m, err := readManifest(s.manifestPath(id))
-		if errors.Is(err, durable.ErrNewerFormat) {
-			return err
-		}
-		if err != nil {
-			slog.Error("a snapshot cannot be read; leftover layers are kept in case they are its own", "error", err)
-			s.add(&snapshot{id: id, damage: err})
-			continue
-		}
-		s.add(&snapshot{id: id, platform: m.Platform, memory: s.layers.holdStored(m.Memory), disk: s.layers.holdStored(m.Disk)})
-	}
-	if s.damaged > 0 {
-		return nil
-	}
-	return s.layers.sweep(layerFiles)
-}
-
-// add makes a snapshot known, which holds its layers already.
-func (s *Store) add(snap *snapshot) {
-	snap.owner.snap = snap
-	s.layers.assign(&snap.owner, snap.memory, snap.disk)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.snapshots[snap.id] = snap
-	if s.imageUses.add(snap.platform, 1); snap.damage != nil {
-		s.damaged++
-	}
-}
-
-// lockSnapshot returns an intact snapshot with its lock held.
-func (s *Store) lockSnapshot(id string) (*snapshot, error) {
-	s.mu.Lock()
-	snap := s.snapshots[id]
-	s.mu.Unlock()
-	if snap != nil {
-		if snap.damage != nil {
-			return nil, snap.damage
-		}
-		snap.mu.Lock()
-		if !snap.deleted {
-			return snap, nil
-		}
-		snap.mu.Unlock()
-	}
-	return nil, localrpc.NotFound("snapshot %s is not in the store", id)
-}
-
-// manifestLocked returns the snapshot's manifest with its current layers.
-func (s *Store) manifestLocked(snap *snapshot) (m manifest, err error) {
-	if snap.unsynced != nil {
-		m = *snap.unsynced
-	} else if m, err = readManifest(s.manifestPath(snap.id)); err != nil {
-		return m, err
-	}
-	m.Memory, m.Disk = layerIDs(snap.memory), layerIDs(snap.disk)
-	return m, nil
-}
-
-// Sync returns once a snapshot and all its layers are on disk. The manifest is the commit point:
-// layers that no manifest names are swept at the next start.
-func (s *Store) Sync(id string) error {
-	snap, err := s.lockSnapshot(id)
-	if err != nil {
-		return err
-	}
-	defer snap.mu.Unlock()
-	if snap.unsynced == nil {
-		return nil
-	}
-	if err := s.layers.persist(slices.Concat(snap.memory, snap.disk)...); err != nil {
-		return err
-	}
-	m, err := s.manifestLocked(snap)
-	if err != nil {
-		return err
-	}
-	if err := writeManifest(s.manifestPath(id), m); err != nil {
-		return err
-	}
-	snap.unsynced = nil
+// SetReserve says how much free space only pauses may use.
+func (s *Store) SetReserve(bytes int64) error {
+	s.space.setReserve(bytes)
 	return nil
 }
 
-// Delete removes a snapshot, and the layers that nothing else needs. VMs restored from it run on.
+// OpenSlot makes the empty folders of a slot, so that a unit can bind them before it has a VM.
+func (s *Store) OpenSlot(name string) error { return s.slots.open(name) }
+
+// CloseSlot removes a slot and what its VM wrote since the last capture.
+func (s *Store) CloseSlot(name string) { s.slots.close(name) }
+
+// Attach makes a VM's files appear in its slot. It copies nothing.
+func (s *Store) Attach(a Attachment) (Attached, error) { return s.slots.attach(a) }
+
+// Warm fills the page cache with the pages that the slot's guest needs first.
+// The kernel must know the inode, so the caller looks it up beforehand.
+func (s *Store) Warm(slot string) error { return s.slots.warm(slot) }
+
+// Occupied returns the parts of a slot's memory and disk that its layers have. The rest is zeros.
+func (s *Store) Occupied(slot string) (map[string][]Range, error) { return s.slots.occupied(slot) }
+
+// Label sets the ID under which a slot's console is logged.
+func (s *Store) Label(a Attachment) error {
+	sl, err := s.slots.find(a.Slot)
+	if err != nil {
+		return err
+	}
+	sl.console.label(a.Sandbox)
+	return nil
+}
+
+// Console returns the last output of a slot's VMM.
+func (s *Store) Console(slot string) ([]Line, error) {
+	sl, err := s.slots.find(slot)
+	if err != nil {
+		return nil, err
+	}
+	return sl.console.tail(), nil
+}
+
+// DescribeSlot returns what is attached to a slot, which is zero if nothing is.
+func (s *Store) DescribeSlot(name string) Platform { return s.slots.platform(name) }
+
+// SlotLayers returns the layers that each VM reads.
+func (s *Store) SlotLayers() map[string][]string { return s.slots.layerIDs() }
+
+// BeginCapture readies a slot's output files. It reports whether the VMM must write all of
+// memory, because an earlier diff may have been lost.
+func (s *Store) BeginCapture(b Begin) (full bool, err error) { return s.capturer.begin(b) }
+
+// AbortCapture drops a capture in progress, and returns the error of any write to it that failed.
+func (s *Store) AbortCapture(slot string) error { return s.capturer.abort(slot) }
+
+// CommitCapture turns what the paused VM wrote, and the top of its disk, into a snapshot.
+// The snapshot can be restored at once, and survives a crash after Sync.
+func (s *Store) CommitCapture(c Commit) (Captured, error) { return s.capturer.commit(c) }
+
+// Sync returns once a snapshot and all its layers are on disk.
+func (s *Store) Sync(id string) error { return s.catalog.sync(id) }
+
+// Describe returns what a snapshot was taken of.
+func (s *Store) Describe(id string) (Platform, error) { return s.catalog.describe(id) }
+
+// Prepare opens a snapshot that a VM is likely to start from, and returns the name of its inode in the folder of views.
+// Of the attachment it takes Snapshot, WriteOpens and Patchable.
+func (s *Store) Prepare(a Attachment) (string, error) { return s.views.prepare(a) }
+
+// WarmPrepared is like Warm, for a prepared snapshot that has no VM yet.
+func (s *Store) WarmPrepared(id string) error { return s.views.warmPrepared(id) }
+
+// Delete removes a snapshot, and the layers that nothing else needs. VMs restored from it keep running.
 func (s *Store) Delete(id string) error {
-	s.mu.Lock()
-	snap := s.snapshots[id]
-	s.mu.Unlock()
+	snap := s.catalog.find(id)
 	if snap == nil {
 		return nil
 	}
@@ -232,28 +181,31 @@ func (s *Store) Delete(id string) error {
 	if snap.deleted {
 		return nil
 	}
-	if err := durable.Remove(atManifestRemove, s.manifestPath(id)); err != nil {
+	if err := s.catalog.removeLocked(snap); err != nil {
 		return err
 	}
-	snap.deleted = true
-	s.mu.Lock()
-	delete(s.snapshots, id)
-	if s.imageUses.add(snap.platform, -1); snap.damage != nil {
-		s.damaged--
-	}
-	s.mu.Unlock()
-	s.dropViewLocked(snap)
+	s.views.dropLocked(snap)
 	s.layers.assign(&snap.owner, nil, nil)
-	s.layers.release(slices.Concat(snap.memory, snap.disk, snap.maybe)...)
+	s.layers.release(slices.Concat(snap.memory, snap.disk, snap.maybeInManifest)...)
 	return nil
 }
 
-// Describe returns what a snapshot was taken of.
-func (s *Store) Describe(id string) (Platform, error) {
-	snap, err := s.lockSnapshot(id)
-	if err != nil {
-		return Platform{}, err
+// Export makes a snapshot durable and describes it. A merge may replace some of its layers at any time.
+func (s *Store) Export(id string) (Exported, error) { return s.catalog.export(id) }
+
+// Adopt adds a snapshot from the bucket, with a stub for each layer that is not here. It fetches nothing.
+func (s *Store) Adopt(shared Shared) error { return s.catalog.adopt(shared) }
+
+// Evict replaces layers that the bucket has with stubs, except those that a VM is using.
+func (s *Store) Evict(files map[string]bucket.File) (err error) {
+	// Two passes, since a base becomes idle only once the views that are patches over it have been closed.
+	for range 2 {
+		for id := range files {
+			s.views.dropIdleUsersOf(id)
+		}
 	}
-	defer snap.mu.Unlock()
-	return snap.platform, nil
+	for id, file := range files {
+		err = errors.Join(err, s.layers.evict(id, file))
+	}
+	return err
 }

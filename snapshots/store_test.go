@@ -44,6 +44,11 @@ func newFixture(t *testing.T) *fixture {
 	if os.Geteuid() != 0 {
 		t.Skip("mounting FUSE needs root; make test runs this as root")
 	}
+	fuse, err := os.OpenFile("/dev/fuse", os.O_RDWR, 0)
+	if err != nil {
+		t.Skipf("this host has no usable FUSE: %v", err)
+	}
+	_ = fuse.Close()
 	f := &fixture{T: t, dataDir: t.TempDir(), mountDir: t.TempDir()}
 	f.open()
 	t.Cleanup(func() { f.Close() })
@@ -57,12 +62,20 @@ func (f *fixture) must(err error) {
 	}
 }
 
+// seeds is how many seeds a property test runs: all of them, or one with -short.
+func seeds(all uint64) uint64 {
+	if testing.Short() {
+		return 1
+	}
+	return all
+}
+
 func errOf[T any](_ T, err error) error { return err }
 
 func (f *fixture) open() {
 	store, err := Open(f.dataDir, f.mountDir, letters{})
 	if err == nil {
-		store.maxIdleViews = 2
+		store.views.maxIdle = 2
 		store.StartCompactor()
 	}
 	f.must(err)
@@ -171,7 +184,7 @@ func pick[V any](r *rand.Rand, m map[string]V, order []string) (string, bool) {
 
 // TestAgainstAModel mixes every operation, crashes included, and compares all that is read with plain byte slices.
 func TestAgainstAModel(t *testing.T) {
-	for seed := range uint64(6) {
+	for seed := range seeds(6) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			f, r := newFixture(t), rand.New(rand.NewPCG(seed, 0))
 			slots, snapshots, synced := map[string]content{}, map[string]content{}, map[string]bool{}
@@ -296,9 +309,9 @@ func TestDeepStacksAreMergedAndMeanTheSame(t *testing.T) {
 			f.must(f.Delete(last))
 		}
 		last = id
-		f.compact(t.Context())
+		f.compactor.compact(t.Context())
 	}
-	if memory := f.snapshots[last].memory; len(memory) > maxDepth || memory[0] != f.snapshots[base].memory[0] {
+	if memory := f.catalog.byID[last].memory; len(memory) > maxDepth || memory[0] != f.catalog.byID[base].memory[0] {
 		t.Errorf("the stack has %d layers, or no longer shares its large base", len(memory))
 	}
 	f.expect(slot, diskFile, want[:50*BlockSize], 0)
@@ -457,7 +470,7 @@ func TestTheWorkingSetStaysBoundedAndKeepsItsCore(t *testing.T) {
 
 func TestOnlyPausesAndSmallWritersMayUseTheReserve(t *testing.T) {
 	f := newFixture(t)
-	f.space.patience = roomPoll
+	f.space.maxWait = roomPoll
 	flooder, neighbour := ids.New(), f.restore("")
 	f.must(errors.Join(f.OpenSlot(flooder), errOf(f.Attach(Attachment{Slot: flooder, Platform: Platform{MemoryMiB: 1, DiskMiB: 64}})), f.SetReserve(1<<60)))
 	var err error
@@ -516,5 +529,25 @@ func TestAPausePassesItsCachedPagesOn(t *testing.T) {
 	}
 	if len(inodes) > maxDepth {
 		t.Errorf("%d pauses used %d inodes", 3*maxDepth, len(inodes))
+	}
+}
+
+func TestAFailedReadOfMemoryIsLoggedForTheVMsThatMapIt(t *testing.T) {
+	f := newFixture(t)
+	id := f.syncedChild("", 1)
+	reader, sibling, stranger := f.restore(id), f.restore(id), f.restore("")
+	data, err := os.ReadFile(f.layerFiles()[0])
+	f.must(err)
+	data[BlockSize] ^= 1
+	f.must(os.WriteFile(f.layerFiles()[0], data, 0))
+	if _, err := f.read(f.path(reader, memoryInFile), 0, BlockSize); !errors.Is(err, syscall.EIO) {
+		t.Fatalf("reading the damaged block gave %v", err)
+	}
+	for slot, want := range map[string]bool{reader: true, sibling: true, stranger: false} {
+		lines, err := f.Console(slot)
+		f.must(err)
+		if got := strings.Contains(fmt.Sprint(lines), "a read of memory failed"); got != want {
+			t.Errorf("the console has %v, want the failure: %v", lines, want)
+		}
 	}
 }

@@ -2,7 +2,7 @@ package snapshots
 
 import (
 	"container/list"
-	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,39 +14,47 @@ type view struct {
 	platform     Platform
 	memory, disk *stack
 	state        []byte
-	hot          workingSet
+	workingSet   workingSet
 	file         *memoryFile
 	baseID       string
-	// patchSought is guarded by the snapshot's lock.
-	patchSought bool
-	patch       atomic.Pointer[patch]
-	// owner is set for the view of a pause, which only one sandbox is expected to use.
-	owner *snapshot
+	// patchComputed is guarded by the snapshot's lock.
+	patchComputed bool
+	patch         atomic.Pointer[patch]
+	// pause is the view's snapshot if that is a pause, which only one sandbox is expected to use.
+	pause *snapshot
 	users atomic.Int32 // slots, the views that have it as their base, and the snapshot while it keeps the view
-	// idleAt is its place in Store.idle, and is guarded by Store.mu.
-	idleAt *list.Element
+	// idleEntry is its place in viewCache.idle, and is guarded by viewCache.mu.
+	idleEntry *list.Element
 
 	// reading keeps the layers open for a read that outlasts the last VM.
 	reading sync.RWMutex
 
-	missMu sync.Mutex
-	missed []uint32
+	mu       sync.Mutex
+	missed   []uint32              // the chunks that were read on demand, in order
+	consoles map[*console]struct{} // of the VMs that map the view
+}
+
+func (v *view) stateSize() int64 { return int64(len(v.state)) }
+
+func (v *view) readState(p []byte, off int64) error {
+	copy(p, v.state[off:])
+	return nil
 }
 
 func (v *view) size() int64 { return int64(v.platform.MemoryMiB) << 20 }
 
-// idle reports whether only its snapshot has the view.
+// idle reports whether the view's only user is the snapshot that keeps it.
 func (v *view) idle() bool { return v.users.Load() == 1 }
 
 // read serves a page fault that the cache could not.
 func (v *view) read(p []byte, off int64) error {
-	v.missMu.Lock()
+	v.mu.Lock()
 	for c := uint32(off / chunkSize); int64(c)*chunkSize < off+int64(len(p)) && len(v.missed) < maxCore; c++ {
 		if !slices.Contains(v.missed, c) {
 			v.missed = append(v.missed, c)
 		}
 	}
-	v.missMu.Unlock()
+	v.mu.Unlock()
 	v.reading.RLock()
 	defer v.reading.RUnlock()
 	if v.users.Load() == 0 {
@@ -56,89 +64,40 @@ func (v *view) read(p []byte, off int64) error {
 }
 
 func (v *view) misses() []uint32 {
-	v.missMu.Lock()
-	defer v.missMu.Unlock()
+	v.mu.Lock()
+	defer v.mu.Unlock()
 	return slices.Clone(v.missed)
 }
 
-// openView opens the layers of a snapshot, or none for a VM that will boot. It has no file yet.
-func (s *Store) openView(m manifest, memory, disk []*layer) (*view, error) {
-	if err := atLayerOpen.Reach(); err != nil {
-		return nil, err
-	}
-	memoryStack, err := s.layers.openStack(memory)
-	if err != nil {
-		return nil, fmt.Errorf("open memory: %w", err)
-	}
-	diskStack, err := s.layers.openStack(disk)
-	if err != nil {
-		memoryStack.close()
-		return nil, fmt.Errorf("open disk: %w", err)
-	}
-	return newView(m, memoryStack, diskStack), nil
-}
-
 func newView(m manifest, memory, disk *stack) *view {
-	v := &view{platform: m.Platform, state: m.State, hot: m.Hot, baseID: m.Base, memory: memory, disk: disk}
+	v := &view{
+		platform: m.Platform, state: m.State, workingSet: m.WorkingSet, baseID: m.Base, memory: memory, disk: disk,
+		consoles: map[*console]struct{}{},
+	}
 	v.users.Store(1)
 	return v
 }
 
-// openViewOf is openView for a snapshot whose lock is held.
-func (s *Store) openViewOf(snap *snapshot) (*view, error) {
-	m, err := s.manifestLocked(snap)
-	if err != nil {
-		return nil, err
+// logReadFailure writes to the console of each VM that maps the view, since FUSE does not say which of them the failed read will kill.
+func (v *view) logReadFailure(err error) {
+	v.mu.Lock()
+	consoles := slices.Collect(maps.Keys(v.consoles))
+	v.mu.Unlock()
+	for _, c := range consoles {
+		_ = c.logFailure("a read of memory", err)
 	}
-	v, err := s.openView(m, snap.memory, snap.disk)
-	if err == nil && snap.settled != nil {
-		v.owner = snap
-	}
-	return v, err
 }
 
-// explainTo tells the VMs that map a view why a read of it has failed, which will be the end of one of them.
-func (s *Store) explainTo(v *view, err error) error {
-	if err == nil {
-		return nil
-	}
-	for _, sl := range s.allSlots() {
-		if sl.maps.Load() == v {
-			_ = sl.console.explain("a read of memory", err)
-		}
-	}
-	return err
+func (v *view) addConsole(c *console) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.consoles[c] = struct{}{}
 }
 
-// holdView adds a user to a view that has one.
-func (s *Store) holdView(v *view) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	v.users.Add(1)
-	s.noteUseLocked(v)
-}
-
-func (s *Store) releaseView(v *view) {
-	s.mu.Lock()
-	last := v.users.Add(-1) == 0
-	if top := v.memory.top(); last && s.bases[top] == v {
-		delete(s.bases, top)
-	}
-	s.noteUseLocked(v)
-	s.mu.Unlock()
-	if !last {
-		return
-	}
-	if f := v.file; f != nil && f.view.Load() == v { // else it has been passed on
-		s.vms.unlink(s.views, f.name)
-	}
-	v.reading.Lock()
-	v.memory.close()
-	v.disk.close()
-	v.reading.Unlock()
-	if p := v.patch.Load(); p != nil {
-		s.releaseView(p.base)
-	}
+func (v *view) removeConsole(c *console) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	delete(v.consoles, c)
 }
 
 // mapped returns the view whose inode a VMM is given for this one, and the chunks of it to warm.
@@ -146,5 +105,5 @@ func (v *view) mapped(patched bool) (*view, []uint32) {
 	if p := v.patch.Load(); patched && p != nil {
 		return p.base, p.chunks
 	}
-	return v, v.hot.chunks()
+	return v, v.workingSet.chunks()
 }

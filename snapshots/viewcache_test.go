@@ -54,14 +54,14 @@ func TestOnlyTheSnapshotsUsedLastStayOpen(t *testing.T) {
 		}
 	}
 	kept := []string{template, busy, all[19]}
-	for id, snap := range f.snapshots {
+	for id, snap := range f.catalog.byID {
 		want := slices.Contains(kept, id)
 		if viewed, loaded := snap.view != nil, snap.memory[len(snap.memory)-1].file != nil; viewed != want || loaded != want {
 			t.Errorf("snapshot %d has a view: %v, and an open layer: %v", slices.Index(all, id), viewed, loaded)
 		}
 	}
-	if len(f.Store.open) != len(kept) || len(f.views.children) != len(kept) {
-		t.Errorf("%d views with %d inodes", len(f.Store.open), len(f.views.children))
+	if len(f.views.open) != len(kept) || len(f.views.files.dir.children) != len(kept) {
+		t.Errorf("%d views with %d inodes", len(f.views.open), len(f.views.files.dir.children))
 	}
 	f.expect(running, memoryInFile, page(2), 0)
 	f.expect(f.restore(all[0]), memoryInFile, page(10), 0)
