@@ -23,8 +23,8 @@ type blob struct {
 	Ends []int64 `json:"ends,omitempty"`
 
 	path string
-	// far reads a layer that has only a stub here.
-	far func(context.Context, bucket.Read, []byte) error
+	// readBucket reads an imported layer that has only a stub here.
+	readBucket func(context.Context, bucket.Read, []byte) error
 }
 
 func openBlob(folder *bounded.Folder, stem string) (*blob, error) {
@@ -45,7 +45,7 @@ type blobWriter struct {
 	folder *bounded.Folder
 	draft  *bounded.Draft
 	part   []byte
-	// pack compresses the parts, which pays for metadata.
+	// pack compresses each part, which is worthwhile for metadata.
 	pack   bool
 	stored int64
 }
@@ -58,7 +58,8 @@ func newBlobWriter(folder *bounded.Folder) (*blobWriter, error) {
 func (w *blobWriter) Write(p []byte) (int, error) {
 	for rest := p; len(rest) > 0; {
 		n := min(len(rest), hashedSize-len(w.part))
-		w.part, rest = append(w.part, rest[:n]...), rest[n:]
+		w.part = append(w.part, rest[:n]...)
+		rest = rest[n:]
 		if len(w.part) == hashedSize {
 			if err := w.flush(); err != nil {
 				return 0, err
@@ -104,14 +105,14 @@ func (b *blob) readAt(ctx context.Context, p []byte, off int64) error {
 		return err
 	}
 	defer f.Close()
-	far, isStub := bucket.ReadStub(f)
+	remote, isStub := bucket.ReadStub(f)
 	buffer := buffers.Get().(*[hashedSize]byte)
 	defer buffers.Put(buffer)
 	for len(p) > 0 {
 		index := off / hashedSize
 		part := buffer[:min(hashedSize, b.Size-index*hashedSize)]
-		if isStub && b.far != nil {
-			if err := b.far(ctx, bucket.Read{File: far, Offset: index * hashedSize}, part); err != nil {
+		if isStub && b.readBucket != nil {
+			if err := b.readBucket(ctx, bucket.Read{File: remote, Offset: index * hashedSize}, part); err != nil {
 				return err
 			}
 		} else if err := b.readPart(f, part, index); err != nil {

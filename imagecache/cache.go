@@ -1,199 +1,185 @@
 // Package imagecache turns OCI images into read-only block devices. A device is the merged tree's
 // EROFS metadata followed by file contents that map to (layer, offset), so images share their layers.
 // A registry's layers are fetched in spans as they are read, through a cache with a hard limit.
+//
+// A Cache is made of these parts. Each uses only parts that come after it:
+//
+//	puller, importer  add an image from a registry, or from an upload
+//	bucketImages      exports images to the bucket, and adopts them from it
+//	layerIndexer      lists the files and spans of a registry's layer
+//	merger            merges layers into an image
+//	pins              keeps whole images in the cache
+//	holds             keeps the indexes of the images in use
+//	devices           has the images that are open for reading
+//	spanFetcher       fetches spans from registries
+//	chunkReader       reads files of the bucket
+//	settings          has the limits, and the clients of the registries and the bucket
+//
+// Locks are taken in the same order, and those of the bounded folders last.
 package imagecache
 
 import (
 	"context"
-	"errors"
-	"io/fs"
-	"log/slog"
-	"math"
+	"io"
 	"path/filepath"
-	"reflect"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/singleflight"
-
-	"agentenv/imagecache/bounded"
-	"agentenv/imagecache/registry"
 	"agentenv/internal/bucket"
 	"agentenv/internal/durable"
-	"agentenv/internal/ids"
-	"agentenv/internal/keyed"
-	"agentenv/internal/localrpc"
 )
 
-// The folders of images, layers, spans and tags. The files of one image or layer share a stem.
-const (
-	localDir, cacheDir                      = "local", "cache"
-	imagesDir, layersDir, spansDir, tagsDir = "images", "layers", "spans", "tags"
-
-	indexSuffix   = ".index"   // an imageIndex, or a layer's listing
-	extentsSuffix = ".extents" // where an image's files lie in its layers
-	dataSuffix    = ".data"    // a blob
-	sumsSuffix    = ".sums"    // its hashes
-	tableSuffix   = ".table"   // the spans of a registry's layer
-	windowsSuffix = ".windows" // what unpacking needs to begin at each of them
-
-	// trimInterval is how soon the cache gives way to something else that fills the disk.
-	trimInterval = 5 * time.Second
-	unlimited    = math.MaxInt64 / 2
-)
-
-// Config is the operator's settings.
-type Config struct {
-	MaxBytes     int64           `json:"maxBytes"`
-	MinFreeBytes int64           `json:"minFreeBytes"`
-	Registries   registry.Config `json:"registries"`
-	Bucket       bucket.Config   `json:"bucket,omitzero"`
-}
-
-// TemplateBytes is the part of the limit that automatic templates may have.
-func (c Config) TemplateBytes() int64 { return c.MaxBytes / 4 }
+// trimInterval is how soon the cache gives way to something else that fills the disk.
+const trimInterval = 5 * time.Second
 
 // Cache is a folder of layers and images.
 type Cache struct {
-	dir string
-	// cached has what a registry can give again, and local what was imported from files.
-	cached, local *bounded.Folder
-	registries    atomic.Pointer[registry.Client]
-	keychain      keychain
-	// gates bound work by a key, so that one registry that stalls holds up no other.
-	gates keyed.Locks
+	puller       *puller
+	importer     *importer
+	bucketImages *bucketImages
+	pins         *pins
+	holds        *holds
+	devices      *devices
+	fetcher      *spanFetcher
+	chunks       *chunkReader
+	settings     *settings
 
-	// life ends the fetches, which go on when the read that began them has left.
-	life context.Context
-	stop context.CancelFunc
-	work sync.WaitGroup
+	dir        string
+	folders    folders
+	keychain   *keychain
+	background *background
+}
 
-	hits, misses, fetched atomic.Int64
-
-	configMu  sync.Mutex
-	config    Config
-	templates int64 // bytes that the API service's templates take of the limit
-	reserve   int64 // bytes of the filesystem that are kept for pauses
-
-	holds   holds
-	flights flights
-	chunks  chunks
-
-	opening   singleflight.Group
-	devicesMu sync.Mutex
-	devices   map[string]*device
+// background owns the goroutines that outlive the call that started them, such as a fetch whose first reader has left.
+type background struct {
+	sync.WaitGroup
+	ctx    context.Context
+	cancel context.CancelFunc
 }
 
 // Open returns the cache in dir, with the settings that it last had.
-func Open(dir string) (c *Cache, err error) {
-	c = &Cache{
-		dir: dir, devices: map[string]*device{}, keychain: keychain{questions: make(chan *question)},
-		holds:   holds{instance: ids.New(), images: map[string]*holding{}, leases: map[string]string{}, pins: map[string]*pinned{}},
-		flights: flights{byName: map[string]*flight{}, sweeps: map[string]*sweep{}},
-	}
-	kinds := map[string]bounded.Class{imagesDir: bounded.Index, layersDir: bounded.Index}
-	if c.local, err = bounded.Open(filepath.Join(dir, localDir), kinds, bounded.Limits{Max: unlimited}); err != nil {
+func Open(dir string) (*Cache, error) {
+	folders, err := openFolders(dir)
+	if err != nil {
 		return nil, err
 	}
-	kinds[tagsDir], kinds[spansDir] = bounded.Index, bounded.Once
-	if c.cached, err = bounded.Open(filepath.Join(dir, cacheDir), kinds, bounded.Limits{Max: unlimited}); err != nil {
-		return nil, err
-	}
-	c.local.Yield = c.cached
 	for _, sub := range []string{loginsDir, ""} {
 		if _, err := durable.OpenDir(filepath.Join(dir, sub)); err != nil {
 			return nil, err
 		}
 	}
-	if err := c.loadPins(); err != nil {
+	c := &Cache{dir: dir, folders: folders, keychain: newKeychain(), background: new(background)}
+	logins := newLogins(dir)
+	c.settings = &settings{path: filepath.Join(dir, "settings"), folders: folders, keychain: c.keychain.ask}
+	c.chunks = &chunkReader{cached: folders.cached, settings: c.settings, background: c.background}
+	c.fetcher = newSpanFetcher(folders.cached, c.settings, c.background)
+	c.devices = newDevices(folders, logins, c.fetcher, c.chunks)
+	c.holds = newHolds(folders, logins, c.devices)
+	c.pins = newPins(dir, folders, c.holds, c.devices, c.settings)
+	merger := newMerger(c.holds, c.devices)
+	c.bucketImages = &bucketImages{folders: folders, logins: logins, holds: c.holds, devices: c.devices, settings: c.settings}
+	c.importer = &importer{local: folders.local, merger: merger}
+	c.puller = &puller{
+		cached: folders.cached, logins: logins, merger: merger, holds: c.holds, devices: c.devices, settings: c.settings,
+		indexer: &layerIndexer{cached: folders.cached, settings: c.settings},
+	}
+	// The pins come first, since applying the limit evicts whatever is not held.
+	if err := c.pins.load(); err != nil {
 		return nil, err
 	}
-	config := Config{MaxBytes: unlimited, Registries: registry.Config{Outage: time.Minute}}
-	if err := readDocument(c.configPath(), &config); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		slog.Warn("the image service has no settings until the API service starts", "error", err)
-	}
-	if err := c.apply(config); err != nil {
+	if err := c.settings.load(); err != nil {
 		return nil, err
 	}
-	c.life, c.stop = context.WithCancel(context.Background())
-	c.work.Go(c.keepTrimming)
+	c.background.ctx, c.background.cancel = context.WithCancel(context.Background())
+	c.background.Go(c.keepTrimming)
 	return c, nil
 }
 
 // Close ends the fetches. No other call may be under way.
 func (c *Cache) Close() {
-	c.stop()
-	c.work.Wait()
-	c.registries.Load().Close()
+	c.background.cancel()
+	c.background.Wait()
+	c.settings.registries().Close()
 }
 
 func (c *Cache) keepTrimming() {
 	for {
 		select {
 		case <-time.After(trimInterval):
-			c.cached.Trim()
-		case <-c.life.Done():
+			c.folders.cached.Trim()
+		case <-c.background.ctx.Done():
 			return
 		}
 	}
 }
 
-func (c *Cache) configPath() string { return filepath.Join(c.dir, "settings") }
+// Configure applies settings, and saves them for a start at which the API service is not there to give them.
+func (c *Cache) Configure(config Config) error { return c.settings.configure(config) }
 
-// Configure applies settings, and keeps them for a start at which the API service is not there to give them.
-func (c *Cache) Configure(config Config) error {
-	c.configMu.Lock()
-	defer c.configMu.Unlock()
-	if reflect.DeepEqual(config, c.config) {
-		return nil
-	}
-	if err := c.apply(config); err != nil {
-		return localrpc.Invalid("%v", err)
-	}
-	if err := writeDocument(c.configPath(), config); err != nil {
-		slog.Warn("cannot keep the image service's settings", "error", err)
-	}
-	return nil
-}
-
-func (c *Cache) apply(config Config) error {
-	client, err := registry.NewClient(config.Registries, c.keychain.ask, &c.fetched)
-	if err != nil {
-		return err
-	}
-	b, err := bucket.Open(config.Bucket)
-	if err != nil {
-		return err
-	}
-	c.chunks.source.Store(&chunkSource{b, config.Bucket.Outage})
-	if old := c.registries.Swap(client); old != nil {
-		old.Close()
-	}
-	c.config = config
-	c.setLimits()
-	return nil
-}
-
-func (c *Cache) setLimits() {
-	c.cached.SetLimits(bounded.Limits{Max: c.config.MaxBytes, Elsewhere: c.templates, MinFree: c.reserve + c.config.MinFreeBytes})
-	// Below the cache's floor, so that an import pushes the cache out before it fails.
-	c.local.SetLimits(bounded.Limits{Max: unlimited, MinFree: c.reserve + c.config.MinFreeBytes/2})
-}
-
-// SetReserve raises the floor by the space that the store keeps for pauses.
+// SetReserve adds the space that the store keeps for pauses to what the cache leaves free.
 func (c *Cache) SetReserve(bytes int64) error {
-	c.configMu.Lock()
-	defer c.configMu.Unlock()
-	c.reserve = bytes
-	c.setLimits()
+	c.settings.setReserve(bytes)
 	return nil
 }
 
-func (c *Cache) maxBytes() int64 {
-	c.configMu.Lock()
-	defer c.configMu.Unlock()
-	return c.config.MaxBytes
+// Pull adds an image from a registry under a lease. It streams only the layers that have no index yet.
+func (c *Cache) Pull(ctx context.Context, r Remote, lease string) (Image, error) {
+	return c.puller.pull(ctx, r, lease)
+}
+
+// Import adds the image that Local.Stream gives under a lease. No registry has its layers, so they are kept whole.
+func (c *Cache) Import(ctx context.Context, stream io.Reader, lease string) (Image, error) {
+	return c.importer.importImage(ctx, stream, lease)
+}
+
+// ReadImage fills p from an image's block device. Padding, and all past the end, reads as zeros.
+func (c *Cache) ReadImage(ctx context.Context, id string, p []byte, off int64) error {
+	d, err := c.devices.get(id)
+	if err != nil {
+		return err
+	}
+	return d.readAt(ctx, p, off)
+}
+
+// ReadFile fills p from a file of the bucket.
+func (c *Cache) ReadFile(ctx context.Context, r bucket.Read, p []byte) error {
+	return c.chunks.read(ctx, r, p)
+}
+
+// Leases lists the leases that have not been ended.
+func (c *Cache) Leases() Leases { return c.holds.listLeases() }
+
+// Collect deletes the imports that nothing uses, and lets the other unused images be evicted.
+// Before its first call nothing is known to be unused.
+func (c *Cache) Collect(now Collection) error {
+	if err := c.holds.checkInstance(now.Ended); err != nil {
+		return err
+	}
+	c.settings.setTemplateBytes(now.TemplateBytes)
+	return c.holds.collect(now.Keep, now.Ended.Names)
+}
+
+// Pin fetches all of an image, which the caller holds, and keeps it until Unpin. It then needs no registry.
+func (c *Cache) Pin(ctx context.Context, pin Pin) (Pin, error) { return c.pins.add(ctx, pin) }
+
+// Unpin ends the pins whose name, origin or image ID is name.
+func (c *Cache) Unpin(name string) error { return c.pins.remove(name) }
+
+// Export lists the files that another host needs of an image.
+func (c *Cache) Export(id string) ([]string, error) { return c.bucketImages.export(id) }
+
+// Adopt adds an image from the bucket under a lease. It fetches the indexes that are not here, and no layer.
+func (c *Cache) Adopt(ctx context.Context, s Shared, lease string) (Image, error) {
+	return c.bucketImages.adopt(ctx, s, lease)
+}
+
+// Evict replaces imported layers that the bucket has with stubs.
+func (c *Cache) Evict(files map[string]bucket.File) error { return c.bucketImages.evict(files) }
+
+// Clear evicts every span that is not pinned, and optionally the indexes of the images that nothing uses.
+func (c *Cache) Clear(indexes bool) error {
+	c.fetcher.trimRecent(0)
+	return c.folders.cached.Clear(indexes)
 }
 
 // Usage is what the cache holds, and its counts since the image service started.
@@ -217,17 +203,11 @@ type Usage struct {
 
 // Usage returns the present figures.
 func (c *Cache) Usage() Usage {
-	u := Usage{Pins: c.listPins(), LocalBytes: c.local.Usage().Bytes, Hits: c.hits.Load(), Misses: c.misses.Load(), FetchedBytes: c.fetched.Load(), BucketBytes: c.chunks.fetched.Load()}
-	c.configMu.Lock()
-	defer c.configMu.Unlock()
-	cached := c.cached.Usage()
-	u.MaxBytes, u.Bytes, u.TemplateBytes = c.config.MaxBytes, cached.Bytes+c.templates, c.templates
-	u.IndexBytes, u.Evictions = cached.Indexes, cached.Evictions
+	u := c.settings.usage()
+	u.LocalBytes = c.folders.local.Usage().Bytes
+	u.Hits = c.fetcher.hits.Load()
+	u.Misses = c.fetcher.misses.Load()
+	u.BucketBytes = c.chunks.fetched.Load()
+	u.Pins = c.pins.list()
 	return u
-}
-
-// Clear evicts every span that is not pinned, and optionally the indexes of the images that nothing uses.
-func (c *Cache) Clear(indexes bool) error {
-	c.flights.forgetLanded(0)
-	return c.cached.Clear(indexes)
 }

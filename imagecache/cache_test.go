@@ -296,7 +296,7 @@ func TestImagesShareLayersAndCollectSparesThem(t *testing.T) {
 	if err := errors.Join(err1, err2, err3, keepOnly(c, kept.ID)); err != nil || again.ID != kept.ID {
 		t.Fatalf("the same image has the IDs %s and %s: %v", kept.ID, again.ID, err)
 	}
-	if layers, _ := filepath.Glob(c.local.Path(layerStem("*" + dataSuffix))); len(layers) != 2 {
+	if layers, _ := filepath.Glob(c.folders.local.Path(layerStem("*" + dataSuffix))); len(layers) != 2 {
 		t.Errorf("the layers are %v", layers)
 	}
 	device := make([]byte, 2*blockSize)
@@ -311,7 +311,7 @@ func TestImagesShareLayersAndCollectSparesThem(t *testing.T) {
 func TestADamagedImportIsNeverServed(t *testing.T) {
 	c := newCache(t)
 	tree := mount(t, c, layerOf(file("a", "precious")))
-	layers, _ := filepath.Glob(c.local.Path(layerStem("*" + dataSuffix)))
+	layers, _ := filepath.Glob(c.folders.local.Path(layerStem("*" + dataSuffix)))
 	data, err := os.ReadFile(layers[0])
 	if err := errors.Join(err, os.WriteFile(layers[0], bytes.Replace(data, []byte("precious"), []byte("spurious"), 1), 0)); err != nil {
 		t.Fatal(err)
@@ -335,11 +335,11 @@ func TestALeaseOutlastsACollectThatHasNotSeenIt(t *testing.T) {
 
 func TestTheLimitsOfALayer(t *testing.T) {
 	for want, c := range map[string]struct {
-		total tally
+		total entryTotals
 		entry entry
 	}{
-		"more than 2097152 entries": {tally{entries: maxEntries}, entry{}},
-		"more than 256 MiB":         {tally{text: maxText - 70}, entry{Xattrs: map[string][]byte{"user.a": {0}}}},
+		"more than 2097152 entries": {entryTotals{entries: maxEntries}, entry{}},
+		"more than 256 MiB":         {entryTotals{text: maxText - 70}, entry{Xattrs: map[string][]byte{"user.a": {0}}}},
 	} {
 		merged := newTree()
 		merged.total = c.total

@@ -13,23 +13,27 @@ import (
 
 // Checker reads a cache's folder, which may be in use, and changes nothing in it.
 type Checker struct {
-	cache *Cache
-	blobs map[string]error
+	dir     string
+	folders folders
+	devices *devices
+	blobs   map[string]error
 }
 
 // NewChecker returns a checker of the cache in dir.
 func NewChecker(dir string) *Checker {
-	c := &Cache{dir: dir, local: bounded.Peek(filepath.Join(dir, localDir)), cached: bounded.Peek(filepath.Join(dir, cacheDir))}
-	return &Checker{c, map[string]error{}}
+	folders := folders{local: bounded.Peek(filepath.Join(dir, localDir)), cached: bounded.Peek(filepath.Join(dir, cacheDir))}
+	// A checker fetches nothing: it has no span fetcher, and its settings have no bucket.
+	chunks := &chunkReader{cached: folders.cached, settings: new(settings)}
+	return &Checker{dir: dir, folders: folders, devices: newDevices(folders, newLogins(dir), nil, chunks), blobs: map[string]error{}}
 }
 
 // Image reads all that the host has to have of an image. A registry's spans are not part of that.
 func (k *Checker) Image(ctx context.Context, id string) error {
-	folder := k.cache.local
+	folder := k.folders.local
 	if _, err := os.Stat(folder.Path(imageStem(id) + indexSuffix)); err != nil {
-		folder = k.cache.cached
+		folder = k.folders.cached
 	}
-	d, err := k.cache.openDevice(folder, id)
+	d, err := k.devices.open(folder, id)
 	if err != nil {
 		return err
 	}
@@ -39,7 +43,7 @@ func (k *Checker) Image(ctx context.Context, id string) error {
 		case *blob:
 			errs = append(errs, k.blob(ctx, l))
 		case *remoteLayer:
-			errs = append(errs, k.cache.checkLayer(l.key))
+			errs = append(errs, checkLayer(k.folders.cached, l.key))
 		}
 	}
 	return errors.Join(errs...)
@@ -54,7 +58,7 @@ func (k *Checker) blob(ctx context.Context, b *blob) error {
 	for off := int64(0); off < b.Size && err == nil && ctx.Err() == nil; off += int64(len(buf)) {
 		err = b.readAt(ctx, buf[:min(int64(len(buf)), b.Size-off)], off)
 	}
-	if errors.Is(err, errNoBucket) { // a whole stub is all that the host has to have
+	if errors.Is(err, errNoBucket) { // the file is an intact stub, which is all that the host needs
 		err = nil
 	}
 	k.blobs[b.path] = err
@@ -63,7 +67,7 @@ func (k *Checker) blob(ctx context.Context, b *blob) error {
 
 // Pins returns the pinned images.
 func (k *Checker) Pins() (pins []Pin, err error) {
-	stored, err := k.cache.readPins()
+	stored, err := readPins(k.dir)
 	for _, p := range stored {
 		pins = append(pins, p.Pin)
 	}
@@ -72,18 +76,19 @@ func (k *Checker) Pins() (pins []Pin, err error) {
 
 // Spans counts the cached spans, and returns the paths of the damaged ones. Those can be deleted at any time, and are then fetched again.
 func (k *Checker) Spans(ctx context.Context) (count int, damaged []string) {
-	entries, _ := os.ReadDir(k.cache.cached.Path(spansDir)) // there may be no cache yet
+	entries, _ := os.ReadDir(k.folders.cached.Path(spansDir)) // there may be no cache yet
 	buf := make([]byte, spans.MaxSize)
 	for _, entry := range entries {
 		name := spansDir + "/" + entry.Name()
 		info, err := entry.Info()
 		if err == nil && ctx.Err() == nil {
+			// The file does not record the span's size, so subtract the magic and one CRC for each checked part.
 			rest := int(info.Size()) - len(spanMagic)
 			size := min(len(buf), max(1, rest-4*((rest+checkedSize+3)/(checkedSize+4))))
-			err = k.cache.readSpan(name, size, buf[:size], 0)
+			err = readSpan(k.folders.cached, name, size, buf[:size], 0)
 		}
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			damaged = append(damaged, k.cache.cached.Path(name))
+			damaged = append(damaged, k.folders.cached.Path(name))
 		}
 	}
 	return len(entries), damaged

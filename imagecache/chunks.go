@@ -9,64 +9,58 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	"agentenv/imagecache/bounded"
 	"agentenv/internal/bucket"
 	"agentenv/internal/localrpc"
 )
 
-// chunksAhead is how many follow a miss that looks like part of a sequential read.
-const chunksAhead = 4
+const (
+	// A miss that follows chunksBehind cached chunks is taken for a sequential read, and chunksAhead more are then fetched.
+	chunksBehind, chunksAhead = 2, 4
+	bucketRetryDelay          = 250 * time.Millisecond
+)
 
 var (
 	errNoBucket  = localrpc.Outage("this data is in a bucket, and the settings have no [s3]")
 	errNotCached = errors.New("a chunk is not in the cache")
 )
 
-// chunks is the state of reading the bucket's files. Their chunks are cached like spans, within the same limit.
-type chunks struct {
-	source  atomic.Pointer[chunkSource]
-	flights singleflight.Group
-	fetched atomic.Int64
+// chunkReader reads the bucket's files. Their chunks are cached like spans, within the same limit.
+type chunkReader struct {
+	cached     *bounded.Folder
+	settings   *settings
+	background *background
 
-	// landed keeps reads working when the disk has no room.
-	mu     sync.Mutex
-	landed [maxLanded]landedChunk
+	fetching singleflight.Group
+	fetched  atomic.Int64 // compressed bytes
+
+	mu sync.Mutex
+	// recent is a ring of the last chunks fetched, which keeps reads working when the disk has no room for them.
+	recent [maxRecent]recentChunk
 	next   int
 }
 
-type chunkSource struct {
-	*bucket.Bucket
-	outage time.Duration
-}
-
-type landedChunk struct {
+type recentChunk struct {
 	bucket.File
 	content []byte
 }
 
-// bucket returns nil if there is none.
-func (c *Cache) bucket() *bucket.Bucket {
-	if source := c.chunks.source.Load(); source != nil {
-		return source.Bucket
-	}
-	return nil
-}
-
 func chunkFile(chunk bucket.File) string { return spansDir + "/" + hashOf("/bucket", chunk.Hash.Key()) }
 
-// ReadFile fills p from a file of the bucket.
-func (c *Cache) ReadFile(ctx context.Context, r bucket.Read, p []byte) error {
+func (c *chunkReader) read(ctx context.Context, r bucket.Read, p []byte) error {
 	missed := false
 	err := r.File.ReadAt(p, r.Offset, func(chunk bucket.File, p []byte, off int64) error {
-		if c.readCachedChunk(chunk, p, off) == nil {
+		if c.readCached(chunk, p, off) == nil {
 			c.cached.Touch(chunkFile(chunk), off, int64(len(p)), false)
 			return nil
 		}
 		missed = true
-		content, err := c.awaitChunk(ctx, chunk, r.Patience)
-		if err == nil {
-			copy(p, content[off:])
+		content, err := c.await(ctx, chunk, r.Patience)
+		if err != nil {
+			return err
 		}
-		return err
+		copy(p, content[off:])
+		return nil
 	})
 	if missed && err == nil && r.Patience == bucket.Wait {
 		c.fetchAhead(r.File, r.Offset)
@@ -74,70 +68,80 @@ func (c *Cache) ReadFile(ctx context.Context, r bucket.Read, p []byte) error {
 	return err
 }
 
-func (c *Cache) readCachedChunk(chunk bucket.File, p []byte, off int64) error {
+func (c *chunkReader) readCached(chunk bucket.File, p []byte, off int64) error {
 	name := chunkFile(chunk)
 	if !c.cached.Has(name) {
 		return errNotCached
 	}
-	err := c.readSpan(name, int(chunk.Size), p, int(off))
+	err := readSpan(c.cached, name, int(chunk.Size), p, int(off))
 	if err != nil {
 		_ = c.cached.Remove(name) // it is fetched again
 	}
 	return err
 }
 
-// fetchAhead goes on past a miss at off, if the two chunks before that have been read.
-func (c *Cache) fetchAhead(f bucket.File, off int64) {
-	for step := int64(-2); step <= chunksAhead; step++ {
+// fetchAhead starts to fetch the chunks after a miss at off, if the read looks sequential.
+func (c *chunkReader) fetchAhead(f bucket.File, off int64) {
+	for step := int64(-chunksBehind); step <= chunksAhead; step++ {
 		at := off + step*bucket.ChunkSize
 		if at < 0 || at >= f.Size {
 			return
 		}
-		chunk, err := f.Chunk(at, c.readCachedChunk)
-		if cached := c.cached.Has(chunkFile(chunk)); err != nil || step < 0 && !cached {
+		chunk, err := f.Chunk(at, c.readCached)
+		if err != nil {
 			return
-		} else if !cached {
-			c.work.Go(func() { _, _ = c.awaitChunk(c.life, chunk, bucket.Try) })
 		}
+		if c.cached.Has(chunkFile(chunk)) {
+			continue
+		}
+		if step < 0 {
+			return
+		}
+		c.background.Go(func() { _, _ = c.await(c.background.ctx, chunk, bucket.Try) })
 	}
 }
 
-func (c *Cache) awaitChunk(ctx context.Context, chunk bucket.File, patience bucket.Patience) ([]byte, error) {
-	c.chunks.mu.Lock()
-	recent := c.chunks.landed
-	c.chunks.mu.Unlock()
-	for _, landed := range recent {
-		if landed.File == chunk {
-			return landed.content, nil
+// await returns the content of a chunk that is not on disk. Concurrent readers share one fetch.
+func (c *chunkReader) await(ctx context.Context, chunk bucket.File, patience bucket.Patience) ([]byte, error) {
+	c.mu.Lock()
+	recent := c.recent
+	c.mu.Unlock()
+	for _, r := range recent {
+		if r.File == chunk {
+			return r.content, nil
 		}
 	}
-	for began := time.Now(); ; time.Sleep(250 * time.Millisecond) {
-		source := c.chunks.source.Load()
-		if c.bucket() == nil {
+	began := time.Now()
+	for {
+		b := c.settings.bucket()
+		if b == nil {
 			return nil, errNoBucket
-		} else if patience == bucket.CachedOnly {
+		}
+		if patience == bucket.CachedOnly {
 			return nil, errNotCached
 		}
 		select {
-		case r := <-c.chunks.flights.DoChan(chunkFile(chunk), func() (any, error) { return c.fetchChunk(source.Bucket, chunk) }):
-			if patience != bucket.Wait || !errors.Is(r.Err, localrpc.ErrOutage) || time.Since(began) > source.outage {
+		case r := <-c.fetching.DoChan(chunkFile(chunk), func() (any, error) { return c.fetch(b, chunk) }):
+			if patience != bucket.Wait || !errors.Is(r.Err, localrpc.ErrOutage) || time.Since(began) > c.settings.bucketOutage() {
 				return r.Val.([]byte), r.Err
 			}
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
+		time.Sleep(bucketRetryDelay)
 	}
 }
 
-func (c *Cache) fetchChunk(b *bucket.Bucket, chunk bucket.File) ([]byte, error) {
-	content, sent, err := b.Fetch(c.life, chunk)
+func (c *chunkReader) fetch(b *bucket.Bucket, chunk bucket.File) ([]byte, error) {
+	content, sent, err := b.Fetch(c.background.ctx, chunk)
 	if err != nil {
 		return nil, err
 	}
-	c.chunks.fetched.Add(int64(sent))
-	_ = c.putSpan(chunkFile(chunk), content) // its readers get it from memory
-	c.chunks.mu.Lock()
-	defer c.chunks.mu.Unlock()
-	c.chunks.landed[c.chunks.next%maxLanded], c.chunks.next = landedChunk{chunk, content}, c.chunks.next+1
+	c.fetched.Add(int64(sent))
+	_ = putSpan(c.cached, chunkFile(chunk), content) // if this fails, readers still get it from memory
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.recent[c.next%maxRecent] = recentChunk{chunk, content}
+	c.next++
 	return content, nil
 }

@@ -6,17 +6,10 @@ import (
 	"sort"
 	"sync"
 	"time"
-
-	"agentenv/imagecache/bounded"
 )
 
-const (
-	// maxOpenWeight bounds the indexes kept in memory, counted in extents, to a few hundred MiB.
-	maxOpenWeight = 4 << 20
-	deviceWeight  = 1024
-	// maxGap is the most that is read between two files to get both at once. A tar header is well below it.
-	maxGap = 16 << 10
-)
+// maxGap is the most that is read between two files to get both at once. A tar header is well below it.
+const maxGap = 16 << 10
 
 var buffers = sync.Pool{New: func() any { return new([hashedSize]byte) }}
 
@@ -31,80 +24,7 @@ type device struct {
 	extents  []extent
 	metadata *blob
 	layers   []content
-	used     time.Time // guarded by Cache.devicesMu
-}
-
-func (c *Cache) device(id string) (*device, error) {
-	c.devicesMu.Lock()
-	d := c.devices[id]
-	if d != nil {
-		d.used = time.Now()
-	}
-	c.devicesMu.Unlock()
-	if d != nil {
-		return d, nil
-	}
-	opened, err, _ := c.opening.Do(id, func() (any, error) {
-		d, err := c.openDevice(c.folderOf(id), id)
-		if err == nil {
-			c.keepDevice(id, d)
-		}
-		return d, err
-	})
-	return opened.(*device), err
-}
-
-func (c *Cache) keepDevice(id string, d *device) {
-	c.devicesMu.Lock()
-	defer c.devicesMu.Unlock()
-	for c.devices[id], d.used = d, time.Now(); len(c.devices) > 1; {
-		weight, oldest := 0, id
-		for other, open := range c.devices {
-			if weight += deviceWeight + len(open.extents); open.used.Before(c.devices[oldest].used) {
-				oldest = other
-			}
-		}
-		if weight <= maxOpenWeight || oldest == id {
-			return
-		}
-		delete(c.devices, oldest)
-	}
-}
-
-func (c *Cache) dropDevice(id string) {
-	c.devicesMu.Lock()
-	defer c.devicesMu.Unlock()
-	delete(c.devices, id)
-}
-
-func (c *Cache) openDevice(folder *bounded.Folder, id string) (*device, error) {
-	d := new(device)
-	index, err := readIndex(folder, id)
-	if err != nil {
-		return nil, err
-	}
-	if d.metadata, err = openBlob(folder, imageStem(id)); err != nil {
-		return nil, err
-	}
-	if err := readDocument(folder.Path(imageStem(id)+extentsSuffix), &d.extents); err != nil {
-		return nil, err
-	}
-	if index.Image.Origin != "" {
-		d.layers, err = c.openRemoteLayers(index)
-	}
-	for _, key := range index.Layers[len(d.layers):] {
-		if err == nil {
-			var layer *blob
-			if layer, err = openBlob(folder, layerStem(key)); err == nil {
-				layer.far = c.ReadFile
-			}
-			d.layers = append(d.layers, layer)
-		}
-	}
-	if err != nil {
-		return nil, err
-	}
-	return d, d.check()
+	used     time.Time // guarded by devices.mu
 }
 
 func (d *device) check() error {
@@ -119,15 +39,6 @@ func (d *device) check() error {
 	return nil
 }
 
-// ReadImage fills p from an image's block device. Padding, and all past the end, reads as zeros.
-func (c *Cache) ReadImage(ctx context.Context, id string, p []byte, off int64) error {
-	d, err := c.device(id)
-	if err != nil {
-		return err
-	}
-	return d.readAt(ctx, p, off)
-}
-
 func (d *device) readAt(ctx context.Context, p []byte, off int64) error {
 	clear(p)
 	if off < d.metadata.Size {
@@ -137,7 +48,9 @@ func (d *device) readAt(ctx context.Context, p []byte, off int64) error {
 	}
 	for parts := d.clip(off, off+int64(len(p))); len(parts) > 0; {
 		// Small files lie close together in their layer, where each would cost a read and a check of its own.
-		n, first, last := 1, parts[0], parts[0]
+		n := 1
+		first := parts[0]
+		last := parts[0]
 		for ; n < len(parts) && parts[n].Layer == first.Layer; n++ {
 			if gap := parts[n].Offset - last.Offset - last.Size; gap < 0 || gap > maxGap {
 				break

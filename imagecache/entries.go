@@ -21,7 +21,7 @@ const (
 	maxName = 255
 
 	maxLayerBytes = 256 << 30
-	// Beyond freeBytes, a layer may unpack to maxRatio times its size.
+	// A layer may unpack to freeBytes plus maxRatio times its packed size.
 	freeBytes, maxRatio = 1 << 30, 200
 )
 
@@ -35,16 +35,17 @@ func checkUnpacked(size, packed int64) error {
 	return nil
 }
 
-// tally keeps the entries of a layer, or of an image, within the limits.
-type tally struct{ entries, text int }
+// entryTotals keeps the entries of a layer, or of an image, within the limits.
+type entryTotals struct{ entries, text int }
 
-func (t *tally) add(e *entry) error {
+func (t *entryTotals) add(e *entry) error {
 	t.text += len(e.Path) + len(e.Link)
 	for name, value := range e.Xattrs {
 		const overhead = 64
 		t.text += len(name) + len(value) + overhead
 	}
-	switch t.entries++; {
+	t.entries++
+	switch {
 	case t.entries > maxEntries:
 		return localrpc.Invalid("it has more than %d entries", maxEntries)
 	case t.text > maxText:
@@ -80,7 +81,7 @@ type listing struct {
 // readEntries lists a tar. consumed counts the bytes taken from r, which locates each file's content.
 func readEntries(ctx context.Context, r io.Reader, consumed *int64) ([]entry, error) {
 	var entries []entry
-	var total tally
+	var total entryTotals
 	for archive := tar.NewReader(r); ctx.Err() == nil; {
 		h, err := archive.Next()
 		switch {
@@ -133,7 +134,9 @@ func newEntry(h *tar.Header, offset int64) (entry, error) {
 	}
 	switch h.Typeflag {
 	case tar.TypeReg, tar.TypeCont:
-		e.Type, e.Offset, e.Size = tar.TypeReg, offset, h.Size
+		e.Type = tar.TypeReg
+		e.Offset = offset
+		e.Size = h.Size
 	case tar.TypeSymlink:
 		e.Mode = 0o777 // as Linux has it, whatever the tar says
 	case tar.TypeDir, tar.TypeLink, tar.TypeChar, tar.TypeBlock, tar.TypeFifo:

@@ -88,17 +88,20 @@ func layOut(t *tree) (metadata []byte, extents []extent, err error) {
 			p.size = int64(len(p.content(byInode)))
 		}
 		need := int64(inodeSize + len(p.xattrs))
-		if p.inline = p.Type != tar.TypeReg && p.size > 0 && need+p.size <= blockSize; p.inline {
+		p.inline = p.Type != tar.TypeReg && p.size > 0 && need+p.size <= blockSize
+		if p.inline {
 			need += p.size
 		}
 		if end%blockSize+need > blockSize { // inline data may not cross a block
 			end = alignUp(end, blockSize)
 		}
-		p.at, end = end, alignUp(end+need, inodeAlign)
+		p.at = end
+		end = alignUp(end+need, inodeAlign)
 	}
 	end = alignUp(end, blockSize)
 	allocate := func(p *placed) {
-		p.dataBlk, end = end/blockSize, end+alignUp(p.size, blockSize)
+		p.dataBlk = end / blockSize
+		end = end + alignUp(p.size, blockSize)
 	}
 	var files []*placed
 	for _, p := range order {
@@ -138,7 +141,8 @@ func layOut(t *tree) (metadata []byte, extents []extent, err error) {
 func flatten(t *tree) ([]*placed, map[*inode]*placed) {
 	root := &placed{inode: t.root, links: 1}
 	root.parent = root
-	order, byInode := []*placed{root}, map[*inode]*placed{t.root: root}
+	order := []*placed{root}
+	byInode := map[*inode]*placed{t.root: root}
 	for i := 0; i < len(order); i++ {
 		dir := order[i]
 		if dir.children == nil {

@@ -21,7 +21,7 @@ import (
 
 const maxTOCBytes = 512 << 20
 
-// errUnusableTOC sends an eStargz layer the way of any other, which is slower but checks all that matters.
+// errUnusableTOC makes the indexer scan an eStargz layer like any other, which is slower but needs no table of contents.
 var errUnusableTOC = errors.New("its table of contents cannot be used")
 
 var tocTypes = map[string]byte{
@@ -29,9 +29,9 @@ var tocTypes = map[string]byte{
 	"char": tar.TypeChar, "block": tar.TypeBlock, "fifo": tar.TypeFifo,
 }
 
-// indexFromTOC indexes a layer from its last bytes alone. The manifest has the digest of those, and they have that of every chunk.
-func (c *Cache) indexFromTOC(ctx context.Context, l layerSource) error {
-	client := c.registries.Load()
+// indexFromTOC indexes an eStargz layer from its table of contents alone. The manifest has the table's digest, and the table has that of every chunk.
+func (x *layerIndexer) indexFromTOC(ctx context.Context, l layerSource) error {
+	client := x.settings.registries()
 	if err := client.Confirm(ctx, l.repo, l.digest); err != nil {
 		return err
 	}
@@ -57,12 +57,12 @@ func (c *Cache) indexFromTOC(ctx context.Context, l layerSource) error {
 	if err != nil {
 		return fmt.Errorf("%w: %w", errUnusableTOC, err)
 	}
-	noWindows, err := c.cached.Create()
+	noWindows, err := x.cached.Create()
 	if err != nil {
 		return err
 	}
 	defer noWindows.Discard()
-	return c.storeLayer(l.tocKey, noWindows, layerTable{l.digest, table}, listing{Entries: entries})
+	return x.storeLayer(l.tocKey, noWindows, layerTable{l.digest, table}, listing{Entries: entries})
 }
 
 func unpackTOC(packed io.Reader, digest string, at int64) ([]entry, spans.Table, error) {
@@ -70,7 +70,8 @@ func unpackTOC(packed io.Reader, digest string, at int64) ([]entry, spans.Table,
 	if err != nil {
 		return nil, spans.Table{}, err
 	}
-	archive, sum := tar.NewReader(unzipped), sha256.New()
+	archive := tar.NewReader(unzipped)
+	sum := sha256.New()
 	if h, err := archive.Next(); err != nil || h.Name != estargz.TOCTarName || h.Size > maxTOCBytes {
 		return nil, spans.Table{}, errors.Join(errors.New("it is missing or too large"), err)
 	}
@@ -86,7 +87,7 @@ func unpackTOC(packed io.Reader, digest string, at int64) ([]entry, spans.Table,
 
 // parseTOC reads one entry at a time, so that the limits apply before the memory is spent.
 func parseTOC(r io.Reader, end int64) ([]entry, spans.Table, error) {
-	var toc contents
+	var toc tocBuilder
 	d := json.NewDecoder(r)
 	_, err := d.Token()
 	for err == nil && d.More() {
@@ -115,15 +116,15 @@ func parseTOC(r io.Reader, end int64) ([]entry, spans.Table, error) {
 	return toc.entries, table, errors.Join(err, malformed)
 }
 
-// contents gathers a table of contents. A file's chunks follow each other, and so get offsets that do.
-type contents struct {
+// tocBuilder collects the entries and chunks of a table of contents. A file's chunks are listed in a row, so they get consecutive offsets.
+type tocBuilder struct {
 	entries []entry
-	total   tally
+	total   entryTotals
 	chunks  spans.Chunker
 	missing int64 // bytes of the last file
 }
 
-func (c *contents) add(t *estargz.TOCEntry) error {
+func (c *tocBuilder) add(t *estargz.TOCEntry) error {
 	if t.Type == "chunk" {
 		_, err := c.addChunk(t)
 		return errors.Join(err, c.total.add(new(entry)))
@@ -139,10 +140,12 @@ func (c *contents) add(t *estargz.TOCEntry) error {
 		h.ModTime = modified
 	}
 	e, err := newEntry(h, 0)
-	if e.Xattrs, c.missing = t.Xattrs, e.Size; err == nil && e.Size != 0 {
+	e.Xattrs = t.Xattrs
+	c.missing = e.Size
+	if err == nil && e.Size != 0 {
 		e.Offset, err = c.addChunk(t)
 	}
-	// JSON turns the bytes of a name that is not UTF-8 into this.
+	// Encoding the table as JSON has replaced any bytes that are not UTF-8 with U+FFFD, so the real name is lost.
 	if strings.ContainsRune(t.Name+t.LinkName, '\ufffd') {
 		err = errors.New("a name is not UTF-8")
 	}
@@ -152,7 +155,7 @@ func (c *contents) add(t *estargz.TOCEntry) error {
 	return errors.Join(err, c.total.add(&e))
 }
 
-func (c *contents) addChunk(t *estargz.TOCEntry) (offset int64, err error) {
+func (c *tocBuilder) addChunk(t *estargz.TOCEntry) (offset int64, err error) {
 	size := t.ChunkSize
 	if size == 0 {
 		size = c.missing

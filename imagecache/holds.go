@@ -9,89 +9,14 @@ import (
 	"sync"
 
 	"agentenv/imagecache/bounded"
+	"agentenv/internal/ids"
 	"agentenv/internal/localrpc"
 )
-
-// holds says which images must stay. A new image has a lease, named by whoever asked for it,
-// until a Collect ends that; from then on it stays while each Collect keeps it, or it is pinned.
-type holds struct {
-	// instance tells this process from the one before, whose leases are gone.
-	instance string
-
-	mu     sync.Mutex
-	images map[string]*holding
-	leases map[string]string
-	kept   []string
-	pins   map[string]*pinned
-}
-
-type holding struct {
-	folder *bounded.Folder
-	index  imageIndex
-	files  []string
-	count  int
-}
-
-func (c *Cache) holdLocked(id string) (*holding, error) {
-	h := c.holds.images[id]
-	if h == nil {
-		h = &holding{folder: c.folderOf(id)}
-		var err error
-		if h.index, err = readIndex(h.folder, id); err != nil {
-			return nil, err
-		}
-		h.files = append(imageFiles(id), h.index.layerFiles()...)
-		h.folder.Hold(h.files...)
-		c.holds.images[id] = h
-	}
-	h.count++
-	return h, nil
-}
-
-func (c *Cache) releaseLocked(id string) {
-	h := c.holds.images[id]
-	if h.count--; h.count == 0 {
-		h.folder.Release(h.files...)
-		delete(c.holds.images, id)
-		c.dropDevice(id)
-	}
-}
-
-// lease holds an image, if all of its index is there.
-func (c *Cache) lease(lease, id string) (Image, error) {
-	c.holds.mu.Lock()
-	defer c.holds.mu.Unlock()
-	h, err := c.holdLocked(id)
-	if err != nil {
-		return Image{}, err
-	}
-	if !h.folder.Has(h.files...) {
-		c.releaseLocked(id)
-		return Image{}, localrpc.NotFound("a part of the index of image %s has been evicted", id)
-	}
-	c.endLeaseLocked(lease)
-	c.holds.leases[lease] = id
-	return h.index.Image, nil
-}
-
-func (c *Cache) endLeaseLocked(lease string) {
-	if id, ok := c.holds.leases[lease]; ok {
-		c.releaseLocked(id)
-		delete(c.holds.leases, lease)
-	}
-}
 
 // Leases is what a Collect starts from.
 type Leases struct {
 	Instance string   `json:"instance"`
 	Names    []string `json:"names"`
-}
-
-// Leases lists the leases that have not been ended.
-func (c *Cache) Leases() Leases {
-	c.holds.mu.Lock()
-	defer c.holds.mu.Unlock()
-	return Leases{c.holds.instance, slices.Collect(maps.Keys(c.holds.leases))}
 }
 
 // Collection says what is in use.
@@ -103,40 +28,134 @@ type Collection struct {
 	TemplateBytes int64 `json:"templateBytes"`
 }
 
-// Collect deletes the imports that nothing uses, and opens the other unused images to eviction.
-// Before its first call nothing is known to be unused.
-func (c *Cache) Collect(now Collection) error {
-	if now.Ended.Instance != c.holds.instance {
+// holds keeps the indexes of the images in use from eviction. A new image has a lease, named by whoever asked
+// for it, until a collection ends that. From then on it stays while each collection keeps it, or while it is pinned.
+type holds struct {
+	folders folders
+	logins  logins
+	devices *devices
+	// instance tells this process from the one before, whose leases are gone.
+	instance string
+
+	mu     sync.Mutex
+	images map[string]*heldImage
+	leases map[string]string // the image of each lease
+	kept   []string          // the images of the last collection
+}
+
+type heldImage struct {
+	folder *bounded.Folder
+	index  imageIndex
+	files  []string
+	count  int
+}
+
+func newHolds(folders folders, logins logins, devices *devices) *holds {
+	return &holds{folders: folders, logins: logins, devices: devices, instance: ids.New(), images: map[string]*heldImage{}, leases: map[string]string{}}
+}
+
+func (h *holds) hold(id string) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	_, err := h.holdLocked(id)
+	return err
+}
+
+func (h *holds) holdLocked(id string) (*heldImage, error) {
+	held := h.images[id]
+	if held == nil {
+		folder := h.folders.of(id)
+		index, err := readIndex(folder, id)
+		if err != nil {
+			return nil, err
+		}
+		held = &heldImage{folder: folder, index: index, files: append(imageFiles(id), index.layerFiles()...)}
+		folder.Hold(held.files...)
+		h.images[id] = held
+	}
+	held.count++
+	return held, nil
+}
+
+func (h *holds) release(id string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.releaseLocked(id)
+}
+
+func (h *holds) releaseLocked(id string) {
+	held := h.images[id]
+	held.count--
+	if held.count > 0 {
+		return
+	}
+	held.folder.Release(held.files...)
+	delete(h.images, id)
+	h.devices.drop(id)
+}
+
+// lease holds an image under a name. It fails if a part of the image's index is missing.
+func (h *holds) lease(lease, id string) (Image, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	held, err := h.holdLocked(id)
+	if err != nil {
+		return Image{}, err
+	}
+	if !held.folder.Has(held.files...) {
+		h.releaseLocked(id)
+		return Image{}, localrpc.NotFound("a part of the index of image %s has been evicted", id)
+	}
+	h.endLeaseLocked(lease)
+	h.leases[lease] = id
+	return held.index.Image, nil
+}
+
+func (h *holds) endLeaseLocked(lease string) {
+	if id, ok := h.leases[lease]; ok {
+		h.releaseLocked(id)
+		delete(h.leases, lease)
+	}
+}
+
+func (h *holds) listLeases() Leases {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return Leases{h.instance, slices.Collect(maps.Keys(h.leases))}
+}
+
+func (h *holds) checkInstance(listed Leases) error {
+	if listed.Instance != h.instance {
 		return errors.New("the image service has restarted since its leases were listed")
 	}
-	c.configMu.Lock()
-	c.templates = now.TemplateBytes
-	c.setLimits()
-	c.configMu.Unlock()
+	return nil
+}
 
-	c.holds.mu.Lock()
-	defer c.holds.mu.Unlock()
+// collect holds keep in place of the images of the last collection, ends leases, and deletes the imports and logins that are then unused.
+func (h *holds) collect(keep, endedLeases []string) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	var kept []string
 	damaged := map[*bounded.Folder]bool{}
-	for _, id := range now.Keep {
-		if _, err := c.holdLocked(id); err == nil {
+	for _, id := range keep {
+		if _, err := h.holdLocked(id); err == nil {
 			kept = append(kept, id)
 		} else if !errors.Is(err, fs.ErrNotExist) {
 			slog.Error("an image in use cannot be read; unused layers are kept in case they are its own", "error", err)
-			damaged[c.folderOf(id)] = true
+			damaged[h.folders.of(id)] = true
 		}
 	}
-	for _, id := range c.holds.kept {
-		c.releaseLocked(id)
+	for _, id := range h.kept {
+		h.releaseLocked(id)
 	}
-	c.holds.kept = kept
-	for _, lease := range now.Ended.Names {
-		c.endLeaseLocked(lease)
+	h.kept = kept
+	for _, lease := range endedLeases {
+		h.endLeaseLocked(lease)
 	}
-	for _, folder := range []*bounded.Folder{c.local, c.cached} {
+	for _, folder := range []*bounded.Folder{h.folders.local, h.folders.cached} {
 		if !damaged[folder] {
 			folder.ReleaseIndexes()
 		}
 	}
-	return errors.Join(c.local.Clear(true), c.dropLogins())
+	return errors.Join(h.folders.local.Clear(true), h.logins.removeUnused(h.folders.cached))
 }

@@ -1,10 +1,7 @@
 package imagecache
 
 import (
-	"context"
 	"crypto/sha256"
-	"encoding/hex"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -17,9 +14,6 @@ import (
 	"agentenv/internal/ids"
 	"agentenv/internal/localrpc"
 )
-
-// maxMerges bounds the images whose whole trees are in memory at once.
-const maxMerges = 2
 
 // Image is an image in the cache. Its ID covers the exact metadata and layers, so a snapshot that names it sees the same bytes for good.
 type Image struct {
@@ -67,13 +61,6 @@ func (index imageIndex) layerFiles() (names []string) {
 	return names
 }
 
-func (c *Cache) folderOf(id string) *bounded.Folder {
-	if c.local.Has(imageStem(id) + indexSuffix) {
-		return c.local
-	}
-	return c.cached
-}
-
 func readIndex(folder *bounded.Folder, id string) (index imageIndex, err error) {
 	if !ids.Valid(id) {
 		return index, localrpc.Invalid("malformed image ID %q", id)
@@ -99,46 +86,6 @@ func checkConfig(config *v1.ConfigFile, layers int) error {
 	return nil
 }
 
-// merge makes an image of layers that the caller holds in folder, lowest first, and gives it a lease.
-func (c *Cache) merge(ctx context.Context, folder *bounded.Folder, config *v1.ConfigFile, index imageIndex, lease string) (Image, error) {
-	leave, err := c.gates.Enter(ctx, "merge", maxMerges)
-	if err != nil {
-		return Image{}, err
-	}
-	defer leave()
-	merged := newTree()
-	for n, key := range index.Layers {
-		layer, err := readListing(folder, key)
-		if listed := config.RootFS.DiffIDs; err == nil && n < len(listed) && layer.DiffID != "" && layer.DiffID != listed[n].Hex {
-			err = localrpc.Invalid("its content has digest sha256:%s, but the image says %s", layer.DiffID, listed[n])
-		}
-		if err == nil {
-			err = errors.Join(merged.apply(n, layer.Entries), ctx.Err())
-		}
-		if err != nil {
-			return Image{}, fmt.Errorf("layer %d: %w", n+1, err)
-		}
-	}
-	metadata, extents, err := layOut(merged)
-	if err != nil {
-		return Image{}, err
-	}
-	index.Image.Env, index.Image.User, index.Image.WorkingDir = config.Config.Env, config.Config.User, config.Config.WorkingDir
-	hash := sha256.New()
-	hash.Write(metadata)
-	if err := json.NewEncoder(hash).Encode([]any{index, extents}); err != nil {
-		return Image{}, err
-	}
-	index.Image.ID = hex.EncodeToString(hash.Sum(nil))
-	folder.Hold(imageFiles(index.Image.ID)...)
-	defer folder.Release(imageFiles(index.Image.ID)...)
-	if err := storeImage(folder, index, metadata, extents); err != nil {
-		return Image{}, err
-	}
-	c.dropDevice(index.Image.ID) // it may have been opened from damaged files
-	return c.lease(lease, index.Image.ID)
-}
-
 // readListing removes a listing that is damaged, so that the next pull makes it again.
 func readListing(folder *bounded.Folder, key string) (layer listing, err error) {
 	name := layerStem(key) + indexSuffix
@@ -146,24 +93,4 @@ func readListing(folder *bounded.Folder, key string) (layer listing, err error) 
 		err = errors.Join(err, folder.Remove(name))
 	}
 	return layer, err
-}
-
-func storeImage(folder *bounded.Folder, index imageIndex, metadata []byte, extents []extent) error {
-	stem := imageStem(index.Image.ID)
-	w, err := newBlobWriter(folder)
-	if err != nil {
-		return err
-	}
-	defer w.draft.Discard()
-	w.pack = true
-	if _, err := w.Write(metadata); err != nil {
-		return err
-	}
-	if err := w.commit(stem); err != nil {
-		return err
-	}
-	if err := putDocument(folder, stem+extentsSuffix, extents); err != nil {
-		return err
-	}
-	return putDocument(folder, stem+indexSuffix, index)
 }

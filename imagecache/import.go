@@ -12,12 +12,18 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
+	"agentenv/imagecache/bounded"
 	"agentenv/imagecache/registry"
 	"agentenv/internal/localrpc"
 )
 
-// Import adds the image that Local.Stream gives under a lease. No registry has its layers, so they are kept whole.
-func (c *Cache) Import(ctx context.Context, stream io.Reader, lease string) (Image, error) {
+// importer adds images that are uploaded.
+type importer struct {
+	local  *bounded.Folder
+	merger *merger
+}
+
+func (im *importer) importImage(ctx context.Context, stream io.Reader, lease string) (Image, error) {
 	var boundary string
 	if _, err := fmt.Fscanln(io.LimitReader(stream, 100), &boundary); err != nil {
 		return Image{}, localrpc.Invalid("the upload is not an image: %v", err)
@@ -32,7 +38,7 @@ func (c *Cache) Import(ctx context.Context, stream io.Reader, lease string) (Ima
 		return Image{}, localrpc.Invalid("read the image's configuration: %v", err)
 	}
 	var index imageIndex
-	defer func() { c.local.Release(index.layerFiles()...) }()
+	defer func() { im.local.Release(index.layerFiles()...) }()
 	for {
 		if err := checkConfig(config, max(len(index.Layers), len(config.RootFS.DiffIDs))); err != nil {
 			return Image{}, err
@@ -43,19 +49,19 @@ func (c *Cache) Import(ctx context.Context, stream io.Reader, lease string) (Ima
 		if part.FormName() == "end" {
 			break
 		}
-		if err := c.importLayer(ctx, part, &index); err != nil {
+		if err := im.importLayer(ctx, part, &index); err != nil {
 			return Image{}, fmt.Errorf("layer %d: %w", len(index.Layers)+1, err)
 		}
 	}
 	if err := checkConfig(config, len(index.Layers)); err != nil {
 		return Image{}, err
 	}
-	return c.merge(ctx, c.local, config, index, lease)
+	return im.merger.merge(ctx, im.local, config, index, lease)
 }
 
 // importLayer stores a tar, and adds it to index with its files held.
-func (c *Cache) importLayer(ctx context.Context, tar io.Reader, index *imageIndex) error {
-	w, err := newBlobWriter(c.local)
+func (im *importer) importLayer(ctx context.Context, tar io.Reader, index *imageIndex) error {
+	w, err := newBlobWriter(im.local)
 	if err != nil {
 		return err
 	}
@@ -67,12 +73,12 @@ func (c *Cache) importLayer(ctx context.Context, tar io.Reader, index *imageInde
 	}
 	diffID := hex.EncodeToString(hash.Sum(nil))
 	files := imageIndex{Layers: []string{diffID}}.layerFiles()
-	c.local.Hold(files...)
+	im.local.Hold(files...)
 	if err = w.commit(layerStem(diffID)); err == nil {
-		err = putDocument(c.local, layerStem(diffID)+indexSuffix, listing{diffID, entries})
+		err = putDocument(im.local, layerStem(diffID)+indexSuffix, listing{diffID, entries})
 	}
 	if err != nil {
-		c.local.Release(files...)
+		im.local.Release(files...)
 		return err
 	}
 	index.Layers = append(index.Layers, diffID)

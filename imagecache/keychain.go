@@ -14,44 +14,49 @@ import (
 )
 
 const (
-	// attendLimit is short, since public images must go on working while the API service is down.
-	attendLimit = 2 * time.Second
-	// answerLimit covers a credential helper that has to call its cloud.
-	answerLimit = 20 * time.Second
+	// pickUpTimeout is how long a request waits for the API service to take it. It is short, since public images must keep working while that service is down.
+	pickUpTimeout = 2 * time.Second
+	// replyTimeout allows for a credential helper that has to call its cloud.
+	replyTimeout = 20 * time.Second
 )
 
-// keychain gets the host's logins from the API service, since this one can neither read root's files nor run helpers.
-// That service keeps a call open, which returns when there is a question.
+// keychain gets the host's logins from the API service, since this one can neither read root's files nor run credential helpers.
+// The API service long-polls for requests, and sends each reply with its next poll.
 type keychain struct {
-	questions chan *question
-	open      sync.Map // questions by ID
+	requests chan *loginRequest
+	pending  sync.Map // requests by ID
 }
 
-type question struct {
+func newKeychain() *keychain { return &keychain{requests: make(chan *loginRequest)} }
+
+type loginRequest struct {
 	ID         string `json:"id"`
 	Repository string `json:"repository"`
-	answered   chan answer
+	replies    chan loginReply
 }
 
-type answer struct {
+type loginReply struct {
 	ID    string            `json:"id"`
 	Login *authn.AuthConfig `json:"login,omitempty"`
 	Error string            `json:"error,omitempty"`
 }
 
 func (k *keychain) ask(ctx context.Context, repository string) (*authn.AuthConfig, error) {
-	q := &question{ID: ids.New(), Repository: repository, answered: make(chan answer, 1)}
-	k.open.Store(q.ID, q)
-	defer k.open.Delete(q.ID)
-	for asking, limit := k.questions, attendLimit; ; asking, limit = nil, answerLimit {
+	q := &loginRequest{ID: ids.New(), Repository: repository, replies: make(chan loginReply, 1)}
+	k.pending.Store(q.ID, q)
+	defer k.pending.Delete(q.ID)
+	requests, timeout := k.requests, pickUpTimeout
+	for {
 		select {
-		case asking <- q:
-		case a := <-q.answered:
+		case requests <- q:
+			requests = nil // it is sent only once
+			timeout = replyTimeout
+		case a := <-q.replies:
 			if a.Error != "" {
 				return nil, errors.New(a.Error)
 			}
 			return a.Login, nil
-		case <-time.After(limit):
+		case <-time.After(timeout):
 			return nil, errors.New("the API service did not give them")
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
@@ -59,13 +64,13 @@ func (k *keychain) ask(ctx context.Context, repository string) (*authn.AuthConfi
 	}
 }
 
-// attend takes the answer to the last question, if there was one, and waits for the next.
-func (k *keychain) attend(ctx context.Context, last answer) (*question, error) {
-	if q, ok := k.open.LoadAndDelete(last.ID); ok {
-		q.(*question).answered <- last
+// poll delivers the reply to the last request, if there was one, and waits for the next request.
+func (k *keychain) poll(ctx context.Context, last loginReply) (*loginRequest, error) {
+	if q, ok := k.pending.LoadAndDelete(last.ID); ok {
+		q.(*loginRequest).replies <- last
 	}
 	select {
-	case q := <-k.questions:
+	case q := <-k.requests:
 		return q, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()

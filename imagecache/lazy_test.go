@@ -174,7 +174,7 @@ func TestWrongBytesAreNeverServed(t *testing.T) {
 	tree := w.cold(reference)
 	w.expect(tree, "needle", "found")
 
-	cached, _ := filepath.Glob(w.cache.cached.Path(spansDir + "/*"))
+	cached, _ := filepath.Glob(w.cache.folders.cached.Path(spansDir + "/*"))
 	data, err := os.ReadFile(cached[0])
 	w.must(err, os.WriteFile(cached[0], bytes.Replace(data, []byte("found"), []byte("wrong"), 1), 0))
 	w.expect(tree, "needle", "found")

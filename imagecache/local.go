@@ -53,7 +53,7 @@ func OpenLocal(reference string) (*Local, error) {
 	}
 	for _, layer := range layers {
 		local.layers = append(local.layers, func() (io.ReadCloser, error) {
-			packed := int64(maxLayerBytes) // docker save packs nothing, and finding out would take a pass
+			packed := int64(maxLayerBytes) // docker save does not compress, and asking for the size would read the whole layer
 			if scheme == "oci" {
 				packed, _ = layer.Size() // as the manifest says
 			}
@@ -64,7 +64,7 @@ func OpenLocal(reference string) (*Local, error) {
 	return local, nil
 }
 
-// bombGuard ends a layer that unpacks to too much.
+// bombGuard fails the read of a layer that unpacks to far more than its size: a decompression bomb.
 type bombGuard struct {
 	io.ReadCloser
 	packed, size int64

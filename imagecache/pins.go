@@ -12,8 +12,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/dustin/go-humanize"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"agentenv/internal/localrpc"
@@ -38,73 +40,96 @@ type pinned struct {
 	Files map[string]int `json:"files"`
 }
 
-func (c *Cache) pinsPath() string { return filepath.Join(c.dir, "pins") }
+// pins keeps whole images in the cache, and their list in a file.
+type pins struct {
+	dir      string
+	folders  folders
+	holds    *holds
+	devices  *devices
+	settings *settings
+	// adding lets one pin be added at a time, so that two cannot both be admitted into the same room.
+	adding *semaphore.Weighted
 
-func (c *Cache) readPins() (stored map[string]*pinned, err error) {
-	if err = readDocument(c.pinsPath(), &stored); errors.Is(err, fs.ErrNotExist) {
+	mu      sync.Mutex
+	byImage map[string]*pinned
+}
+
+func newPins(dir string, folders folders, holds *holds, devices *devices, settings *settings) *pins {
+	return &pins{
+		dir: dir, folders: folders, holds: holds, devices: devices, settings: settings,
+		adding: semaphore.NewWeighted(1), byImage: map[string]*pinned{},
+	}
+}
+
+func pinsPath(dir string) string { return filepath.Join(dir, "pins") }
+
+func readPins(dir string) (stored map[string]*pinned, err error) {
+	err = readDocument(pinsPath(dir), &stored)
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
 	return stored, err
 }
 
-func (c *Cache) loadPins() error {
-	stored, err := c.readPins()
+func (ps *pins) load() error {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	stored, err := readPins(ps.dir)
 	if err != nil {
 		return fmt.Errorf("%w; delete the file, and pin the images again", err)
 	}
 	for _, p := range stored {
-		if err := c.pinLocked(p); err != nil {
+		if err := ps.pinLocked(p); err != nil {
 			slog.Error("a pinned image cannot be read; pull and pin it again", "name", p.Name, "error", err)
 		}
 	}
 	return nil
 }
 
-func (c *Cache) pinLocked(p *pinned) error {
-	if _, err := c.holdLocked(p.Image); err != nil {
+func (ps *pins) pinLocked(p *pinned) error {
+	if err := ps.holds.hold(p.Image); err != nil {
 		return err
 	}
-	c.cached.Hold(slices.Collect(maps.Keys(p.Files))...)
-	c.unpinLocked(p.Image)
-	c.holds.pins[p.Image] = p
+	ps.folders.cached.Hold(slices.Collect(maps.Keys(p.Files))...)
+	ps.unpinLocked(p.Image)
+	ps.byImage[p.Image] = p
 	return nil
 }
 
-func (c *Cache) unpinLocked(id string) {
-	if p := c.holds.pins[id]; p != nil {
-		c.cached.Release(slices.Collect(maps.Keys(p.Files))...)
-		c.releaseLocked(id)
-		delete(c.holds.pins, id)
+func (ps *pins) unpinLocked(id string) {
+	if p := ps.byImage[id]; p != nil {
+		ps.folders.cached.Release(slices.Collect(maps.Keys(p.Files))...)
+		ps.holds.release(id)
+		delete(ps.byImage, id)
 	}
 }
 
-func (c *Cache) listPins() []Pin {
-	c.holds.mu.Lock()
-	defer c.holds.mu.Unlock()
+func (ps *pins) list() []Pin {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
 	list := []Pin{}
-	for _, p := range c.holds.pins {
+	for _, p := range ps.byImage {
 		list = append(list, p.Pin)
 	}
 	slices.SortFunc(list, func(a, b Pin) int { return cmp.Or(strings.Compare(a.Name, b.Name), strings.Compare(a.Image, b.Image)) })
 	return list
 }
 
-// Pin fetches all of an image, which the caller holds, and keeps it until Unpin. It then needs no registry.
-func (c *Cache) Pin(ctx context.Context, pin Pin) (Pin, error) {
-	leave, err := c.gates.Enter(ctx, "pin", 1)
+func (ps *pins) add(ctx context.Context, pin Pin) (Pin, error) {
+	if err := ps.adding.Acquire(ctx, 1); err != nil {
+		return pin, err
+	}
+	defer ps.adding.Release(1)
+	d, err := ps.devices.get(pin.Image)
 	if err != nil {
 		return pin, err
 	}
-	defer leave()
-	d, err := c.device(pin.Image)
+	index, err := readIndex(ps.folders.of(pin.Image), pin.Image)
 	if err != nil {
 		return pin, err
 	}
-	index, err := readIndex(c.folderOf(pin.Image), pin.Image)
-	if err != nil {
-		return pin, err
-	}
-	if pin.Origin = index.Image.Origin; pin.Origin == "" {
+	pin.Origin = index.Image.Origin
+	if pin.Origin == "" {
 		return pin, localrpc.Invalid("%.200q was imported from files, so it is never evicted", pin.Name)
 	}
 	p := &pinned{Pin: pin, Files: map[string]int{}}
@@ -112,29 +137,29 @@ func (c *Cache) Pin(ctx context.Context, pin Pin) (Pin, error) {
 	if ref, err := ParseReference(pin.Name); err == nil {
 		p.Files[tagFile("", ref)] = 0
 	}
-	if err := c.admitPin(p); err != nil {
+	if err := ps.admit(p); err != nil {
 		return pin, err
 	}
 	files := slices.Collect(maps.Keys(p.Files))
-	c.cached.Hold(files...)
-	defer c.cached.Release(files...)
+	ps.folders.cached.Hold(files...)
+	defer ps.folders.cached.Release(files...)
 	if err := d.eachSpan(func(l *remoteLayer, i int) error { return l.store(ctx, i) }); err != nil {
 		return pin, err
 	}
-	if err := syncFilesystem(c.dir); err != nil { // spans are not synced as they are written
+	if err := syncFilesystem(ps.dir); err != nil { // spans are not synced as they are written
 		return pin, err
 	}
-	c.holds.mu.Lock()
-	defer c.holds.mu.Unlock()
-	next := maps.Clone(c.holds.pins)
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	next := maps.Clone(ps.byImage)
 	next[p.Image] = p
-	if err := writeDocument(c.pinsPath(), next); err != nil {
+	if err := writeDocument(pinsPath(ps.dir), next); err != nil {
 		return pin, err
 	}
-	return p.Pin, c.pinLocked(p)
+	return p.Pin, ps.pinLocked(p)
 }
 
-// eachSpan visits the spans that have a part of a file.
+// eachSpan visits each span that has a part of some file. The device must be that of a registry's image.
 func (d *device) eachSpan(visit func(*remoteLayer, int) error) error {
 	var last *remoteLayer
 	var next int
@@ -159,15 +184,17 @@ func sumOf(sizes map[string]int) (sum int64) {
 	return sum
 }
 
-func (c *Cache) admitPin(p *pinned) error {
-	room := c.maxBytes() / 100 * pinPercent
-	c.holds.mu.Lock()
-	defer c.holds.mu.Unlock()
+// admit sets p.Bytes, and refuses a pin that would take the pins past their part of the limit.
+func (ps *pins) admit(p *pinned) error {
+	room := ps.settings.maxBytes() / 100 * pinPercent
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
 	all := maps.Clone(p.Files)
-	for _, other := range c.holds.pins {
+	for _, other := range ps.byImage {
 		maps.Copy(all, other.Files)
 	}
-	if p.Bytes = sumOf(p.Files); sumOf(all) > room {
+	p.Bytes = sumOf(p.Files)
+	if sumOf(all) > room {
 		return localrpc.Invalid("the pins would take %s, and may have %d%% of cache.max_size, which is %s",
 			humanize.IBytes(uint64(sumOf(all))), pinPercent, humanize.IBytes(uint64(room)))
 	}
@@ -183,21 +210,20 @@ func syncFilesystem(path string) error {
 	return unix.Syncfs(int(f.Fd()))
 }
 
-// Unpin ends the pins that have a name, an origin or an image's ID.
-func (c *Cache) Unpin(name string) error {
-	c.holds.mu.Lock()
-	defer c.holds.mu.Unlock()
-	next := maps.Clone(c.holds.pins)
+func (ps *pins) remove(name string) error {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	next := maps.Clone(ps.byImage)
 	maps.DeleteFunc(next, func(_ string, p *pinned) bool { return p.Name == name || p.Origin == name || p.Image == name })
-	if len(next) == len(c.holds.pins) {
+	if len(next) == len(ps.byImage) {
 		return localrpc.NotFound("there is no pin %.200q", name)
 	}
-	if err := writeDocument(c.pinsPath(), next); err != nil {
+	if err := writeDocument(pinsPath(ps.dir), next); err != nil {
 		return err
 	}
-	for id := range c.holds.pins {
+	for id := range ps.byImage {
 		if next[id] == nil {
-			c.unpinLocked(id)
+			ps.unpinLocked(id)
 		}
 	}
 	return nil

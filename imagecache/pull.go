@@ -4,11 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -16,12 +12,10 @@ import (
 	"github.com/google/go-containerregistry/pkg/name"
 	"golang.org/x/sync/errgroup"
 
+	"agentenv/imagecache/bounded"
 	"agentenv/imagecache/registry"
 	"agentenv/internal/localrpc"
 )
-
-// loginsDir has the login that each image was pulled with, since its reads go on needing that.
-const loginsDir = "logins"
 
 // Remote is an image in a registry.
 type Remote struct {
@@ -43,7 +37,8 @@ func NamesRegistry(reference string) bool {
 // ParseReference checks a reference to an image in a registry.
 func ParseReference(reference string) (name.Reference, error) {
 	ref, err := name.ParseReference(reference)
-	if err != nil || len(reference) > 1024 || slices.ContainsFunc(strings.Split(ref.Context().RepositoryStr(), "/"), func(part string) bool { return strings.Trim(part, ".") == "" }) {
+	onlyDots := func(part string) bool { return strings.Trim(part, ".") == "" }
+	if err != nil || len(reference) > 1024 || slices.ContainsFunc(strings.Split(ref.Context().RepositoryStr(), "/"), onlyDots) {
 		return nil, localrpc.Invalid("%.200q is not an image reference such as registry.example/repository:tag", reference)
 	}
 	return ref, nil
@@ -59,26 +54,33 @@ func tagFile(tenant string, ref name.Reference) string {
 	return tagsDir + "/" + hashOf(tenant, ref.Name())
 }
 
-// Pull adds an image from a registry under a lease. It streams only the layers that have no index yet.
-func (c *Cache) Pull(ctx context.Context, r Remote, lease string) (Image, error) {
+// puller adds images from registries.
+type puller struct {
+	cached   *bounded.Folder
+	logins   logins
+	indexer  *layerIndexer
+	merger   *merger
+	holds    *holds
+	devices  *devices
+	settings *settings
+}
+
+func (p *puller) pull(ctx context.Context, r Remote, lease string) (Image, error) {
 	ref, err := ParseReference(r.Reference)
 	if err != nil {
 		return Image{}, err
 	}
+	tag := tagFile(r.Tenant, ref)
 	var id string
-	if !r.Refresh && readDocument(c.cached.Path(tagFile(r.Tenant, ref)), &id) == nil {
-		if image, err := c.lease(lease, id); err == nil {
-			c.cached.Touch(tagFile(r.Tenant, ref), 0, 0, false)
+	if !r.Refresh && readDocument(p.cached.Path(tag), &id) == nil {
+		if image, err := p.holds.lease(lease, id); err == nil {
+			p.cached.Touch(tag, 0, 0, false)
 			return image, nil
 		}
 	}
-	image, err := c.pull(ctx, ref, r, lease)
-	if err == nil && r.Auth != nil {
-		err = writeDocument(c.loginPath(image.ID), r.Auth)
-		c.dropDevice(image.ID)
-	}
+	image, err := p.fetch(ctx, ref, r, lease)
 	if err == nil {
-		err = putDocument(c.cached, tagFile(r.Tenant, ref), image.ID)
+		err = p.remember(image.ID, tag, r.Auth)
 	}
 	if err != nil {
 		return image, fmt.Errorf("pull %s: %w", ref, err)
@@ -86,13 +88,26 @@ func (c *Cache) Pull(ctx context.Context, r Remote, lease string) (Image, error)
 	return image, nil
 }
 
-func (c *Cache) pull(ctx context.Context, ref name.Reference, r Remote, lease string) (Image, error) {
-	repo := registry.Repository{Repository: ref.Context(), Login: r.Auth, Tenant: r.Tenant}
-	found, err := c.registries.Load().Resolve(ctx, repo, ref.Identifier())
-	if err == nil {
-		err = checkConfig(found.Config, len(found.Layers))
+// remember stores the login that an image was pulled with, if any, and points the tag file at the image.
+func (p *puller) remember(id, tag string, login *authn.AuthConfig) error {
+	if login != nil {
+		err := writeDocument(p.logins.path(id), login)
+		p.devices.drop(id) // an open device has the previous login
+		if err != nil {
+			return err
+		}
 	}
+	return putDocument(p.cached, tag, id)
+}
+
+// fetch resolves a reference in its registry, indexes the layers and merges them.
+func (p *puller) fetch(ctx context.Context, ref name.Reference, r Remote, lease string) (Image, error) {
+	repo := registry.Repository{Repository: ref.Context(), Login: r.Auth, Tenant: r.Tenant}
+	found, err := p.settings.registries().Resolve(ctx, repo, ref.Identifier())
 	if err != nil {
+		return Image{}, err
+	}
+	if err := checkConfig(found.Config, len(found.Layers)); err != nil {
 		return Image{}, err
 	}
 	index := imageIndex{Image: Image{Origin: repo.Digest(found.Digest).Name(), Tenant: r.Tenant}, Layers: make([]string, len(found.Layers))}
@@ -100,10 +115,10 @@ func (c *Cache) pull(ctx context.Context, ref name.Reference, r Remote, lease st
 	g.SetLimit(2 * maxScans)
 	for n, descriptor := range found.Layers {
 		layer := newLayerSource(repo, descriptor)
-		c.cached.Hold(layer.files()...)
-		defer c.cached.Release(layer.files()...)
+		p.cached.Hold(layer.files()...)
+		defer p.cached.Release(layer.files()...)
 		g.Go(func() (err error) {
-			if index.Layers[n], err = c.indexLayer(indexing, layer); err != nil {
+			if index.Layers[n], err = p.indexer.index(indexing, layer); err != nil {
 				return fmt.Errorf("layer %d: %w", n+1, err)
 			}
 			return nil
@@ -112,31 +127,5 @@ func (c *Cache) pull(ctx context.Context, ref name.Reference, r Remote, lease st
 	if err := g.Wait(); err != nil {
 		return Image{}, err
 	}
-	return c.merge(ctx, c.cached, found.Config, index, lease)
-}
-
-func (c *Cache) loginPath(id string) string { return filepath.Join(c.dir, loginsDir, id) }
-
-// repositoryOf returns where an image's spans are fetched.
-func (c *Cache) repositoryOf(image Image) (repo registry.Repository, err error) {
-	origin, err := name.NewDigest(image.Origin)
-	if err != nil {
-		return repo, fmt.Errorf("the index of image %s is damaged: %w", image.ID, err)
-	}
-	repo.Repository, repo.Tenant = origin.Context(), image.Tenant
-	if err = readDocument(c.loginPath(image.ID), &repo.Login); errors.Is(err, fs.ErrNotExist) {
-		err = nil
-	}
-	return repo, err
-}
-
-// dropLogins deletes those of the images that have been evicted.
-func (c *Cache) dropLogins() error {
-	logins, err := os.ReadDir(c.loginPath(""))
-	for _, login := range logins {
-		if id := login.Name(); id[0] != '.' && !c.cached.Has(imageStem(id)+indexSuffix) {
-			err = errors.Join(err, os.Remove(c.loginPath(id)))
-		}
-	}
-	return err
+	return p.merger.merge(ctx, p.cached, found.Config, index, lease)
 }

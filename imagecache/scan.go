@@ -17,6 +17,7 @@ import (
 	"agentenv/imagecache/bounded"
 	"agentenv/imagecache/registry"
 	"agentenv/imagecache/spans"
+	"agentenv/internal/keyed"
 	"agentenv/internal/localrpc"
 )
 
@@ -29,8 +30,8 @@ type layerTable struct {
 	spans.Table
 }
 
-func (c *Cache) readTable(key string) (table layerTable, err error) {
-	path := c.cached.Path(layerStem(key) + tableSuffix)
+func readTable(cached *bounded.Folder, key string) (table layerTable, err error) {
+	path := cached.Path(layerStem(key) + tableSuffix)
 	if err := readDocument(path, &table); err != nil {
 		return table, err
 	}
@@ -40,12 +41,13 @@ func (c *Cache) readTable(key string) (table layerTable, err error) {
 	return table, nil
 }
 
-func (c *Cache) checkLayer(key string) error {
-	table, err := c.readTable(key)
+// checkLayer verifies the table and the windows of a registry's layer.
+func checkLayer(cached *bounded.Folder, key string) error {
+	table, err := readTable(cached, key)
 	if err != nil {
 		return err
 	}
-	path := c.cached.Path(layerStem(key) + windowsSuffix)
+	path := cached.Path(layerStem(key) + windowsSuffix)
 	windows, err := os.Open(path)
 	if err != nil {
 		return err
@@ -62,14 +64,15 @@ type layerSource struct {
 	repo        registry.Repository
 	digest, toc string
 	size        int64
-	// A layer has one key when it is streamed, and another when it is taken from its table of contents. Both
-	// include the registry: another one can claim to have any digest, and has to prove it by sending the blob.
+	// A layer has one key when it is streamed, and another when it is indexed from its table of contents. Both include
+	// the registry, since a different registry could claim any digest and must prove it by sending the blob.
 	streamKey, tocKey string
 }
 
 func newLayerSource(repo registry.Repository, d v1.Descriptor) layerSource {
 	l := layerSource{repo: repo, digest: d.Digest.String(), toc: d.Annotations[estargz.TOCJSONDigestAnnotation], size: d.Size}
-	l.streamKey, l.tocKey = hashOf(repo.Tenant, repo.RegistryStr(), l.digest), hashOf(repo.Tenant, repo.RegistryStr(), l.digest, l.toc)
+	l.streamKey = hashOf(repo.Tenant, repo.RegistryStr(), l.digest)
+	l.tocKey = hashOf(repo.Tenant, repo.RegistryStr(), l.digest, l.toc)
 	return l
 }
 
@@ -81,69 +84,79 @@ func (l layerSource) files() []string {
 	return append(layerFiles(l.streamKey), layerFiles(l.tocKey)...)
 }
 
-// indexLayer returns the key under which a layer is indexed, which it first does if need be.
-func (c *Cache) indexLayer(ctx context.Context, l layerSource) (string, error) {
-	leave, err := c.gates.Enter(ctx, l.streamKey, 1)
+// layerIndexer makes the index of a registry's layer: its listing, its table of spans and their windows.
+type layerIndexer struct {
+	cached   *bounded.Folder
+	settings *settings
+	// layers is locked by streamKey, so that two pulls do not scan the same layer.
+	layers keyed.Locks
+	// scanLimits bounds the scans by registry, so that one that stalls holds up no other.
+	scanLimits keyed.Locks
+}
+
+// index indexes a layer unless that has been done, and returns the key of its index.
+func (x *layerIndexer) index(ctx context.Context, l layerSource) (string, error) {
+	leave, err := x.layers.Lock(ctx, l.streamKey)
 	if err != nil {
 		return "", err
 	}
 	defer leave()
-	client := c.registries.Load()
+	client := x.settings.registries()
 	for _, key := range []string{l.tocKey, l.streamKey} {
-		if c.cached.Has(layerFiles(key)...) && c.checkLayer(key) == nil {
+		if x.cached.Has(layerFiles(key)...) && checkLayer(x.cached, key) == nil {
 			// Naming a digest must not be enough to read another repository's layer.
 			return key, client.Confirm(ctx, l.repo, l.digest)
 		}
 	}
-	if c.borrowIndex(ctx, l.streamKey) {
+	if x.downloadIndex(ctx, l.streamKey) {
 		return l.streamKey, client.Confirm(ctx, l.repo, l.digest)
 	}
-	leaveRegistry, err := c.gates.Enter(ctx, "scan "+l.repo.RegistryStr(), maxScans)
+	leaveRegistry, err := x.scanLimits.Enter(ctx, l.repo.RegistryStr(), maxScans)
 	if err != nil {
 		return "", err
 	}
 	defer leaveRegistry()
 	if l.toc != "" {
-		err := c.indexFromTOC(ctx, l)
+		err := x.indexFromTOC(ctx, l)
 		if !errors.Is(err, errUnusableTOC) {
 			return l.tocKey, err
 		}
 		slog.Warn("streaming an eStargz layer whole", "layer", l.digest, "error", err)
 	}
-	err = c.scanLayer(ctx, l)
+	err = x.scanLayer(ctx, l)
 	if errors.Is(err, spans.ErrMalformed) {
 		err = localrpc.Invalid("%v", err)
 	} else if err == nil {
-		c.lendIndex(ctx, l.streamKey)
+		x.uploadIndex(ctx, l.streamKey)
 	}
 	return l.streamKey, err
 }
 
 // storeLayer keeps a layer's index. Making one again gives the same windows, so a reader of the old table is not disturbed.
-func (c *Cache) storeLayer(key string, windows *bounded.Draft, table layerTable, entries listing) error {
+func (x *layerIndexer) storeLayer(key string, windows *bounded.Draft, table layerTable, entries listing) error {
 	stem := layerStem(key)
 	if err := windows.Commit(stem+windowsSuffix, bounded.Index); err != nil {
 		return err
 	}
-	if err := putDocument(c.cached, stem+tableSuffix, table); err != nil {
+	if err := putDocument(x.cached, stem+tableSuffix, table); err != nil {
 		return err
 	}
-	return putDocument(c.cached, stem+indexSuffix, entries)
+	return putDocument(x.cached, stem+indexSuffix, entries)
 }
 
 // scanLayer streams a layer once. One goroutine unpacks it, while this one hashes and lists it.
-func (c *Cache) scanLayer(ctx context.Context, l layerSource) error {
-	windows, err := c.cached.Create()
+func (x *layerIndexer) scanLayer(ctx context.Context, l layerSource) error {
+	windows, err := x.cached.Create()
 	if err != nil {
 		return err
 	}
 	defer windows.Discard()
 	ctx, cancel := context.WithCancel(ctx)
 	cut := make(chan scanned, 1)
-	stream := &unpacked{tenant: l.repo.Tenant, cache: c, spans: cut, packed: l.size, diffID: sha256.New(), table: layerTable{Digest: l.digest}}
+	stream := &unpacked{tenant: l.repo.Tenant, cached: x.cached, spans: cut, packed: l.size, diffID: sha256.New(), table: layerTable{Digest: l.digest}}
 	go func() {
 		defer close(cut)
-		stream.table.Codec, stream.end = c.cutLayer(ctx, l, windows, cut)
+		stream.table.Codec, stream.end = x.cutLayer(ctx, l, windows, cut)
 	}()
 	entries, err := readEntries(ctx, stream, &stream.offset)
 	cancel()
@@ -152,7 +165,7 @@ func (c *Cache) scanLayer(ctx context.Context, l layerSource) error {
 	if err != nil {
 		return err
 	}
-	return c.storeLayer(l.streamKey, windows, stream.table, listing{hex.EncodeToString(stream.diffID.Sum(nil)), entries})
+	return x.storeLayer(l.streamKey, windows, stream.table, listing{hex.EncodeToString(stream.diffID.Sum(nil)), entries})
 }
 
 type scanned struct {
@@ -160,9 +173,10 @@ type scanned struct {
 	data []byte
 }
 
-// cutLayer returns io.EOF once all of the blob has been sent and has the right digest.
-func (c *Cache) cutLayer(ctx context.Context, l layerSource, windows io.Writer, out chan<- scanned) (spans.Codec, error) {
-	blob, sum := c.registries.Load().Open(ctx, l.repo, l.digest, 0, l.size), sha256.New()
+// cutLayer downloads a blob and sends its spans to out. It returns io.EOF if it reached the end and the digest is right.
+func (x *layerIndexer) cutLayer(ctx context.Context, l layerSource, windows io.Writer, out chan<- scanned) (spans.Codec, error) {
+	blob := x.settings.registries().Open(ctx, l.repo, l.digest, 0, l.size)
+	sum := sha256.New()
 	defer blob.Close()
 	scanner, err := spans.NewScanner(io.TeeReader(blob, sum), windows)
 	if err != nil {
@@ -184,7 +198,7 @@ func (c *Cache) cutLayer(ctx context.Context, l layerSource, windows io.Writer, 
 // unpacked reads the spans of a scan as one stream, and on the way makes their table and offers them to the cache.
 type unpacked struct {
 	tenant string
-	cache  *Cache
+	cached *bounded.Folder
 	spans  <-chan scanned
 	end    error // set before spans is closed
 	packed int64
@@ -207,10 +221,12 @@ func (u *unpacked) Read(p []byte) (int, error) {
 		sum := sha256.Sum256(next.data)
 		next.span.Sum = sum[:]
 		u.diffID.Write(next.data)
-		u.table.Spans, u.rest = append(u.table.Spans, next.span), next.data
-		_ = u.cache.putSpan(spanFile(u.tenant, &next.span), next.data) // one that has no room is fetched when it is read
+		u.table.Spans = append(u.table.Spans, next.span)
+		u.rest = next.data
+		_ = putSpan(u.cached, spanFile(u.tenant, &next.span), next.data) // one that has no room is fetched when it is read
 	}
 	n := copy(p, u.rest)
-	u.rest, u.offset = u.rest[n:], u.offset+int64(n)
+	u.rest = u.rest[n:]
+	u.offset = u.offset + int64(n)
 	return n, nil
 }

@@ -39,8 +39,8 @@ type readRequest struct {
 	Image  string `json:"image"`
 	Offset int64  `json:"offset"`
 	Size   int    `json:"size"`
-	// Far, if set, is read instead of an image.
-	Far *bucket.Read `json:"far,omitempty"`
+	// File, if set, is a file of the bucket to read instead of an image.
+	File *bucket.Read `json:"far,omitempty"`
 }
 
 type adoptRequest struct {
@@ -58,7 +58,7 @@ func (c *Cache) Handler() http.Handler {
 	mux := http.NewServeMux()
 	localrpc.Command(mux, callConfigure, c.Configure)
 	localrpc.Command(mux, callReserve, c.SetReserve)
-	localrpc.Handle(mux, callAttend, c.keychain.attend)
+	localrpc.Handle(mux, callAttend, c.keychain.poll)
 	localrpc.Handle(mux, callPull, func(ctx context.Context, r pullRequest) (Image, error) { return c.Pull(ctx, r.Remote, r.Lease) })
 	localrpc.Query(mux, callLeases, func(localrpc.None) (Leases, error) { return c.Leases(), nil })
 	localrpc.Command(mux, callCollect, c.Collect)
@@ -71,7 +71,7 @@ func (c *Cache) Handler() http.Handler {
 	localrpc.Command(mux, callEvict, c.Evict)
 	mux.HandleFunc("POST "+callImport, func(w http.ResponseWriter, r *http.Request) {
 		image, err := c.Import(r.Context(), r.Body, r.URL.Query().Get("lease"))
-		// A sender that is cut off reports its failed write, not our reason.
+		// Read the rest of the upload. Otherwise the sender reports its failed write, and not our error.
 		_, _ = io.Copy(io.Discard, r.Body)
 		localrpc.Reply(w, image, err)
 	})
@@ -81,11 +81,11 @@ func (c *Cache) Handler() http.Handler {
 			localrpc.Reply(w, nil, localrpc.Invalid("malformed read"))
 			return
 		}
-		_, _ = io.Copy(io.Discard, r.Body) // only then does the server notice a caller that leaves
+		_, _ = io.Copy(io.Discard, r.Body) // net/http notices a caller that leaves only once the body has been read
 		data := make([]byte, req.Size)
 		var err error
-		if req.Far != nil {
-			err = c.ReadFile(r.Context(), *req.Far, data)
+		if req.File != nil {
+			err = c.ReadFile(r.Context(), *req.File, data)
 		} else {
 			err = c.ReadImage(r.Context(), req.Image, data, req.Offset)
 		}
@@ -117,14 +117,15 @@ func (c *Client) SetReserve(ctx context.Context, bytes int64) error {
 	return c.rpc.Do(ctx, callReserve, bytes)
 }
 
-// Attend answers the service's questions for logins, until ctx or the service ends.
+// Attend answers the service's requests for logins, until ctx or the service ends.
 func (c *Client) Attend(ctx context.Context, logins registry.Keychain) error {
-	for last := (answer{}); ; {
-		q, err := localrpc.Call[question](ctx, c.rpc, callAttend, last)
+	var last loginReply
+	for {
+		q, err := localrpc.Call[loginRequest](ctx, c.rpc, callAttend, last)
 		if err != nil {
 			return err
 		}
-		last = answer{ID: q.ID}
+		last = loginReply{ID: q.ID}
 		if last.Login, err = logins(ctx, q.Repository); err != nil {
 			last.Error = err.Error()
 		}
@@ -186,7 +187,7 @@ func (c *Client) Evict(ctx context.Context, files map[string]bucket.File) error 
 
 // ReadFile calls Cache.ReadFile.
 func (c *Client) ReadFile(ctx context.Context, r bucket.Read, p []byte) error {
-	return c.read(ctx, readRequest{Far: &r, Size: len(p)}, p)
+	return c.read(ctx, readRequest{File: &r, Size: len(p)}, p)
 }
 
 // ReadImage calls Cache.ReadImage.

@@ -23,7 +23,7 @@ var (
 	errDamagedSpan = errors.New("a cached span is damaged")
 )
 
-// spanFile keeps tenants apart, since a table of contents can claim any hash and would then be given that span.
+// spanFile is the name of a span's file. It differs by tenant, since an eStargz table of contents could claim the hash of another tenant's span.
 func spanFile(tenant string, s *spans.Span) string { return spansDir + "/" + hashOf(tenant, s.Name()) }
 
 // partSum covers the file's name too, so that one span cannot pass for another.
@@ -31,20 +31,20 @@ func partSum(name string, part []byte) uint32 {
 	return crc32.Update(crc32.Checksum([]byte(name), castagnoli), castagnoli, part)
 }
 
-func (c *Cache) putSpan(name string, data []byte) error {
-	if c.cached.Has(name) {
+func putSpan(cached *bounded.Folder, name string, data []byte) error {
+	if cached.Has(name) {
 		return nil
 	}
 	header := []byte(spanMagic)
 	for part := range slices.Chunk(data, checkedSize) {
 		header = le.AppendUint32(header, partSum(name, part))
 	}
-	return c.cached.Put(name, bounded.Passing, header, data)
+	return cached.Put(name, bounded.Passing, header, data)
 }
 
 // readSpan fills p from a span of the given size.
-func (c *Cache) readSpan(name string, size int, p []byte, off int) error {
-	f, err := os.Open(c.cached.Path(name))
+func readSpan(cached *bounded.Folder, name string, size int, p []byte, off int) error {
+	f, err := os.Open(cached.Path(name))
 	if err != nil {
 		return err
 	}

@@ -131,10 +131,10 @@ func (w *world) start(dir string) {
 	w.cache = openCache(w.T, dir)
 	w.configure()
 	go func(ctx context.Context, k *keychain) {
-		for q, err := k.attend(ctx, answer{}); err == nil; {
-			q, err = k.attend(ctx, answer{ID: q.ID, Login: w.login.Load()})
+		for q, err := k.poll(ctx, loginReply{}); err == nil; {
+			q, err = k.poll(ctx, loginReply{ID: q.ID, Login: w.login.Load()})
 		}
-	}(w.Context(), &w.cache.keychain)
+	}(w.Context(), w.cache.keychain)
 }
 
 func (w *world) configure() { w.must(w.cache.Configure(w.config)) }

@@ -32,7 +32,7 @@ type tree struct {
 	root   *inode
 	inodes int
 	steps  int
-	total  tally
+	total  entryTotals
 }
 
 func newTree() *tree {
@@ -73,11 +73,12 @@ func (t *tree) apply(layer int, entries []entry) error {
 	return nil
 }
 
-// whiteOut follows no symlink: the layer may be about to replace one with a directory.
+// whiteOut applies a whiteout. It follows no symlink, since the layer may be about to replace one with a directory.
 func (t *tree) whiteOut(parents []string, marker string) {
 	dir := t.root
 	for _, name := range parents {
-		if dir = dir.children[name]; dir == nil {
+		dir = dir.children[name]
+		if dir == nil {
 			return
 		}
 	}
@@ -157,7 +158,8 @@ func (t *tree) directory(parts []string, create bool) (*inode, error) {
 	for hops := 0; len(parts) > 0; {
 		name, dir := parts[0], trail[len(trail)-1]
 		parts = parts[1:]
-		if t.steps++; t.steps > maxSteps {
+		t.steps++
+		if t.steps > maxSteps {
 			return nil, errors.New("the image's paths lead through too many symbolic links")
 		}
 		if name == "" || name == "." {
@@ -179,7 +181,8 @@ func (t *tree) directory(parts []string, create bool) (*inode, error) {
 		case next != nil && next.children != nil:
 			trail = append(trail, next)
 		case next != nil && next.Type == tar.TypeSymlink:
-			if hops++; hops > maxSymlinkHops {
+			hops++
+			if hops > maxSymlinkHops {
 				return nil, errors.New("its path has a loop of symbolic links")
 			}
 			if path.IsAbs(string(next.Link)) {

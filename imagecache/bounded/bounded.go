@@ -20,7 +20,7 @@ import (
 
 // Limits say how much a folder may take.
 type Limits struct {
-	// Max bounds the files together with Elsewhere, which is space that someone else uses on the same account.
+	// Max bounds the size of the files plus Elsewhere, which is space outside the folder that counts towards the same limit.
 	Max, Elsewhere int64
 	// MinFree is what is left free on the filesystem.
 	MinFree int64
@@ -31,8 +31,8 @@ type file struct {
 	size  int64 // as charged
 	class Class
 	place *list.Element // nil while held
-	// first is the offset of the first read, plus one.
-	first int64
+	// firstRead is the offset of the first read, plus one. It is zero if the file has not been read.
+	firstRead int64
 }
 
 // Folder is a set of files, named by paths of the form kind/name.
@@ -97,22 +97,26 @@ func (f *Folder) SetLimits(limits Limits) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.limits = limits
-	_ = f.makeRoom(0) // the next write reports it
+	f.trimLocked()
 }
 
-// Trim evicts until the filesystem has its floor free again.
+// Trim evicts until the filesystem has MinFree free again.
 func (f *Folder) Trim() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	_ = f.makeRoom(0) // as above
+	f.trimLocked()
 }
 
-// ReleaseIndexes says that every Index in use is held by now.
+func (f *Folder) trimLocked() {
+	_ = f.makeRoom(0) // the next write reports a lack of room
+}
+
+// ReleaseIndexes lets Index files be evicted. Call it once every one that is in use is held.
 func (f *Folder) ReleaseIndexes() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.keepIndexes = false
-	_ = f.makeRoom(0) // as above
+	f.trimLocked()
 }
 
 // Hold keeps files from eviction until the matching Release. They need not exist yet.
@@ -120,7 +124,8 @@ func (f *Folder) Hold(names ...string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for _, name := range names {
-		if f.holds[name]++; f.files[name] != nil {
+		f.holds[name]++
+		if f.files[name] != nil {
 			f.dequeue(f.files[name])
 		}
 	}
@@ -131,10 +136,12 @@ func (f *Folder) Release(names ...string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for _, name := range names {
-		if f.holds[name]--; f.holds[name] > 0 {
+		f.holds[name]--
+		if f.holds[name] > 0 {
 			continue
 		}
-		if delete(f.holds, name); f.files[name] != nil {
+		delete(f.holds, name)
+		if f.files[name] != nil {
 			f.enqueue(f.files[name], f.files[name].class)
 		}
 	}
@@ -195,6 +202,7 @@ type fullError string
 func (e fullError) Error() string { return string(e) }
 func (fullError) Unwrap() error   { return syscall.ENOSPC }
 
+// shortage returns a fullError if more bytes would not fit.
 func (f *Folder) shortage(more int64) error {
 	// The margin is for directories, which do not shrink.
 	if f.used+f.limits.Elsewhere+more > f.limits.Max-f.limits.Max/50 {

@@ -33,7 +33,8 @@ func (f *Folder) Create() (*Draft, error) {
 }
 
 func (d *Draft) reserve(size int64) error {
-	more, f := charge(size)-d.reserved, d.folder
+	more := charge(size) - d.reserved
+	f := d.folder
 	if more <= 0 {
 		return nil
 	}
@@ -42,7 +43,8 @@ func (d *Draft) reserve(size int64) error {
 	if err := f.makeRoom(more); err != nil {
 		return err
 	}
-	f.used, d.reserved = f.used+more, d.reserved+more
+	f.used = f.used + more
+	d.reserved = d.reserved + more
 	return nil
 }
 
@@ -62,8 +64,11 @@ func (d *Draft) Commit(name string, class Class) error {
 			return err
 		}
 	}
-	if err := d.rename(name, class); err != nil || class != Index {
+	if err := d.rename(name, class); err != nil {
 		return err
+	}
+	if class != Index {
+		return nil
 	}
 	return kind.SyncDir(filepath.Dir(d.folder.Path(name)))
 }
@@ -91,7 +96,9 @@ func (d *Draft) Discard() {
 	}
 	d.folder.mu.Lock()
 	defer d.folder.mu.Unlock()
-	d.folder.used, d.reserved, d.file = d.folder.used-d.reserved, 0, nil
+	d.folder.used = d.folder.used - d.reserved
+	d.reserved = 0
+	d.file = nil
 }
 
 // Put stores a file that consists of parts.

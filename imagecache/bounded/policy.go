@@ -13,7 +13,7 @@ const (
 	Once
 	// Hot has been read again.
 	Hot
-	// Index costs a whole layer to make again.
+	// Index is the dearest to make again, since that takes the download of a whole layer.
 	Index
 
 	classes
@@ -45,15 +45,19 @@ func (f *Folder) dequeue(it *file) {
 
 func (f *Folder) enqueue(it *file, class Class) {
 	f.dequeue(it)
-	if it.class = class; f.holds[it.name] == 0 {
+	it.class = class
+	if f.holds[it.name] == 0 {
 		it.place = f.queues[class].PushFront(it)
 		f.queues[class].bytes += it.size
 	}
 }
 
 func (f *Folder) victim() *file {
-	passing, once, hot, indexes := &f.queues[Passing], &f.queues[Once], &f.queues[Hot], &f.queues[Index]
-	// What was hot long ago must not keep out what could be now.
+	passing := &f.queues[Passing]
+	once := &f.queues[Once]
+	hot := &f.queues[Hot]
+	indexes := &f.queues[Index]
+	// Hot files may take half of the limit. Demote the oldest beyond that, or they would keep out what is read now.
 	for hot.bytes > f.limits.Max/2 {
 		f.enqueue(hot.oldest(), Once)
 	}
@@ -74,7 +78,7 @@ func (f *Folder) victim() *file {
 	return indexes.oldest()
 }
 
-// Touch notes a read. A scan makes many of one file, but none of the same byte twice, so only that makes a file Hot.
+// Touch records a read. A file becomes Hot only when its first-read byte is read again, since one scan also makes many reads of it.
 func (f *Folder) Touch(name string, offset, size int64, sequential bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -83,9 +87,9 @@ func (f *Folder) Touch(name string, offset, size int64, sequential bool) {
 		return
 	}
 	class := it.class
-	if it.first == 0 {
-		it.first = offset + 1
-	} else if offset < it.first && it.first <= offset+size {
+	if it.firstRead == 0 {
+		it.firstRead = offset + 1
+	} else if offset < it.firstRead && it.firstRead <= offset+size {
 		class = max(class, Hot)
 	}
 	if !sequential {

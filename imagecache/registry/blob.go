@@ -16,7 +16,7 @@ type blobReader struct {
 	repo     Repository
 	digest   string
 	from, to int64
-	body     *answer
+	body     *response
 }
 
 // Open returns the bytes of a blob from one offset up to another. They are the caller's to check.
@@ -25,7 +25,8 @@ func (c *Client) Open(ctx context.Context, r Repository, digest string, from, to
 }
 
 func (b *blobReader) Read(p []byte) (n int, err error) {
-	if p = p[:min(int64(len(p)), b.to-b.from)]; b.from == b.to {
+	p = p[:min(int64(len(p)), b.to-b.from)]
+	if b.from == b.to {
 		return 0, io.EOF
 	}
 	if b.body != nil {
@@ -33,9 +34,9 @@ func (b *blobReader) Read(p []byte) (n int, err error) {
 			return n, nil
 		}
 	}
-	err = b.client.persist(b.ctx, b.repo, b.client.config.Outage, func() error {
+	err = b.client.retry(b.ctx, b.repo, b.client.config.Outage, func() error {
 		req := request{http.MethodGet, "/blobs/" + b.digest, http.Header{"Range": {fmt.Sprintf("bytes=%d-%d", b.from, b.to-1)}}}
-		return b.client.askAround(b.ctx, b.repo, req, func(a *answer) (err error) {
+		return b.client.tryEndpoints(b.ctx, b.repo, req, func(a *response) (err error) {
 			if err = b.seek(a); err == nil {
 				b.body = a
 				n, err = b.readSome(p)
@@ -49,8 +50,8 @@ func (b *blobReader) Read(p []byte) (n int, err error) {
 	return n, nil
 }
 
-// seek makes an answer begin at the wanted offset.
-func (b *blobReader) seek(a *answer) error {
+// seek makes a response begin at the wanted offset, by discarding bytes if the registry has ignored the range.
+func (b *blobReader) seek(a *response) error {
 	if a.StatusCode == http.StatusPartialContent {
 		if got := a.Header.Get("Content-Range"); !strings.HasPrefix(got, fmt.Sprintf("bytes %d-", b.from)) {
 			return fmt.Errorf("a request for the bytes from %d got %.60q", b.from, got)
@@ -62,7 +63,7 @@ func (b *blobReader) seek(a *answer) error {
 	}
 	skipped, err := io.CopyN(io.Discard, a, b.from)
 	b.client.Fetched.Add(skipped)
-	return early(err)
+	return endsEarly(err)
 }
 
 // readSome returns bytes or an error, never both.
@@ -73,10 +74,10 @@ func (b *blobReader) readSome(p []byte) (int, error) {
 	if err != nil {
 		_ = b.Close()
 	}
-	return n, early(err)
+	return n, endsEarly(err)
 }
 
-func early(err error) error {
+func endsEarly(err error) error {
 	if errors.Is(err, io.EOF) {
 		return errors.New("the blob ends early")
 	}

@@ -24,8 +24,8 @@ const (
 	// MaxConfigBytes bounds an image's configuration.
 	MaxConfigBytes = 8 << 20
 	maxIndexDepth  = 4
-	// resolvePatience is short, since a name that has never worked is more often wrong than out of order.
-	resolvePatience = 10 * time.Second
+	// resolveTimeout is short, since a reference that has never worked is more likely a mistake than an outage.
+	resolveTimeout = 10 * time.Second
 )
 
 // Platform is what sandboxes run.
@@ -69,7 +69,8 @@ func parseManifest(data []byte) (m manifest, err error) {
 		if kind := m.Config.MediaType; kind != "" && !kind.IsConfig() {
 			return m, localrpc.Invalid("it is not a container image, but %.100q", kind)
 		}
-		if descriptors = append(descriptors, *m.Config); m.Config.Size > MaxConfigBytes {
+		descriptors = append(descriptors, *m.Config)
+		if m.Config.Size > MaxConfigBytes {
 			return m, localrpc.Invalid("its configuration is larger than %d MiB", MaxConfigBytes>>20)
 		}
 	}
@@ -86,12 +87,14 @@ func (m manifest) choose() (digest string, err error) {
 	for _, d := range m.Manifests {
 		switch p := d.Platform; {
 		case p == nil && digest == "":
-			digest, variant = d.Digest.String(), "~"
+			digest = d.Digest.String()
+			variant = "~" // sorts after every real variant
 		case p == nil:
 		case !p.Satisfies(Platform):
 			others = append(others, p.String())
 		case digest == "" || p.Variant < variant:
-			digest, variant = d.Digest.String(), p.Variant
+			digest = d.Digest.String()
+			variant = p.Variant
 		}
 	}
 	if digest == "" {
@@ -140,9 +143,10 @@ func (c *Client) fetchConfig(ctx context.Context, r Repository, digest string) (
 
 // fetch returns a small document, checked if its identifier is a digest.
 func (c *Client) fetch(ctx context.Context, r Repository, req request, identifier string, limit int64) (data []byte, err error) {
-	err = c.persist(ctx, r, min(resolvePatience, c.config.Outage), func() error {
-		return c.askAround(ctx, r, req, func(a *answer) (err error) {
-			switch data, err = io.ReadAll(io.LimitReader(a, limit+1)); {
+	err = c.retry(ctx, r, min(resolveTimeout, c.config.Outage), func() error {
+		return c.tryEndpoints(ctx, r, req, func(a *response) (err error) {
+			data, err = io.ReadAll(io.LimitReader(a, limit+1))
+			switch {
 			case err != nil:
 				return fmt.Errorf("read %s: %w", req.path, err)
 			case int64(len(data)) > limit:

@@ -24,7 +24,7 @@ import (
 type Config struct {
 	// PlainHTTP has the hosts that are spoken to without TLS. One without a port stands for all its ports.
 	PlainHTTP []string `json:"plainHTTP,omitempty"`
-	// Internal has more hosts, and ranges, that may be reached though they are not on the internet. Those above and the mirrors may too.
+	// Internal has hosts and ranges that may be reached though they are not on the internet. Plain HTTP hosts and mirrors always may.
 	Internal []string `json:"internal,omitempty"`
 	// CAs has certificates in PEM that are trusted besides the system's.
 	CAs string `json:"cas,omitempty"`
@@ -97,7 +97,7 @@ func NewClient(config Config, keychain Keychain, fetched *atomic.Int64) (*Client
 			MaxIdleConnsPerHost: 32, MaxIdleConns: 512, IdleConnTimeout: time.Minute, DisableCompression: true,
 		},
 	}
-	c.fence()
+	c.restrictToPublic()
 	return c, nil
 }
 
@@ -154,9 +154,9 @@ func (c *Client) host(name string) *host {
 // HasRanges is false once a repository's registry has answered a range with the whole blob.
 func (c *Client) HasRanges(r Repository) bool { return !c.host(r.RegistryStr()).noRanges.Load() }
 
-// places lists where to ask, in order. A mirror that has just failed comes last.
-func (c *Client) places(r Repository) []Repository {
-	const shunned = 30 * time.Second
+// endpoints lists where to ask, in order: the mirrors, the registry, and last the mirrors that have just failed.
+func (c *Client) endpoints(r Repository) []Repository {
+	const avoidFor = 30 * time.Second
 	var good, bad []Repository
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -165,7 +165,7 @@ func (c *Client) places(r Repository) []Repository {
 		if err != nil || r.Direct { // a prefix can make a name too long
 			continue
 		}
-		if time.Since(c.hostLocked(mirror.RegistryStr()).lastFailure) < shunned {
+		if time.Since(c.hostLocked(mirror.RegistryStr()).lastFailure) < avoidFor {
 			bad = append(bad, Repository{Repository: mirror, Tenant: r.Tenant})
 		} else {
 			good = append(good, Repository{Repository: mirror, Tenant: r.Tenant})

@@ -23,32 +23,32 @@ const (
 
 var errSilent = errors.New("the registry has stopped answering")
 
-// answer is a response's body that fails when it stalls.
-type answer struct {
+// response is an HTTP response whose body fails when it stalls.
+type response struct {
 	*http.Response
 	cancel  context.CancelCauseFunc
 	silence time.Duration
 	timer   *time.Timer
 }
 
-func (a *answer) Read(p []byte) (int, error) {
+func (a *response) Read(p []byte) (int, error) {
 	a.timer.Reset(a.silence)
 	defer a.timer.Stop()
 	return a.Body.Read(p)
 }
 
-func (a *answer) Close() error {
+func (a *response) Close() error {
 	defer a.cancel(nil)
 	return a.Body.Close()
 }
 
-func (c *Client) askInTime(ctx context.Context, place Repository, req request) (*answer, error) {
+func (c *Client) doWithTimeout(ctx context.Context, endpoint Repository, req request) (*response, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	a := &answer{cancel: cancel, silence: min(maxSilence, c.config.Outage)}
+	a := &response{cancel: cancel, silence: min(maxSilence, c.config.Outage)}
 	a.timer = time.AfterFunc(a.silence, func() { cancel(errSilent) })
 	defer a.timer.Stop()
 	var err error
-	if a.Response, err = c.ask(ctx, place, req); err != nil { //nolint:bodyclose // the answer does
+	if a.Response, err = c.do(ctx, endpoint, req); err != nil { //nolint:bodyclose // closed by response.Close
 		if ctx.Err() != nil {
 			err = context.Cause(ctx)
 		}
@@ -57,27 +57,27 @@ func (c *Client) askInTime(ctx context.Context, place Repository, req request) (
 	return a, err
 }
 
-// askAround tries each place once, and calls use with its answer. It returns the error of the registry itself,
-// unless only a mirror's may pass.
-func (c *Client) askAround(ctx context.Context, r Repository, req request, use func(*answer) error) (failure error) {
-	var passing error
-	for _, place := range c.places(r) {
-		a, err := c.askInTime(ctx, place, req)
+// tryEndpoints tries the registry and each mirror once, and calls use with the response, until that succeeds. It returns
+// the registry's error, unless that is final and a mirror's is temporary, which makes another round worthwhile.
+func (c *Client) tryEndpoints(ctx context.Context, r Repository, req request, use func(*response) error) (failure error) {
+	var temporary error
+	for _, endpoint := range c.endpoints(r) {
+		a, err := c.doWithTimeout(ctx, endpoint, req)
 		if err == nil {
 			if err = use(a); err == nil {
 				return nil
 			}
 			_ = a.Close()
 		}
-		if place.Name() == r.Name() {
+		if endpoint.Name() == r.Name() {
 			failure = err
 		} else if !isFinal(err) {
-			passing = fmt.Errorf("the mirror %s: %w", place.RegistryStr(), err)
-			c.noteFailure(place.RegistryStr(), time.Now())
+			temporary = fmt.Errorf("the mirror %s: %w", endpoint.RegistryStr(), err)
+			c.noteFailure(endpoint.RegistryStr(), time.Now())
 		}
 	}
-	if passing != nil && isFinal(failure) && statusOf(failure) != http.StatusNotFound {
-		return passing
+	if temporary != nil && isFinal(failure) && statusOf(failure) != http.StatusNotFound {
+		return temporary
 	}
 	return failure
 }
@@ -95,7 +95,7 @@ func speaksNoTLS(err error) bool {
 	return garbled || errors.Is(err, http.ErrSchemeMismatch) || errors.Is(err, errNotTLS)
 }
 
-// noteFailure returns when the host's outage began. Reads share that, or each of a guest's retries would wait the whole time.
+// noteFailure returns when the host's outage began. All reads share that time, or each of a guest's retries would wait out the whole limit again.
 func (c *Client) noteFailure(name string, began time.Time) time.Time {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -111,11 +111,12 @@ func (c *Client) noteSuccess(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	h := c.hostLocked(name)
-	h.failingSince, h.lastFailure = time.Time{}, time.Time{}
+	h.failingSince = time.Time{}
+	h.lastFailure = time.Time{}
 }
 
-// persist calls try until it succeeds, fails for good, or the registry has been failing for as long as patience.
-func (c *Client) persist(ctx context.Context, r Repository, patience time.Duration, try func() error) error {
+// retry calls try until it succeeds, fails for good, or the registry has been failing for as long as timeout.
+func (c *Client) retry(ctx context.Context, r Repository, timeout time.Duration, try func() error) error {
 	start := time.Now()
 	for delay := firstDelay; ; delay = min(2*delay, maxDelay) {
 		began := time.Now()
@@ -133,11 +134,15 @@ func (c *Client) persist(ctx context.Context, r Repository, patience time.Durati
 		if start.Before(since) {
 			since = start
 		}
-		left, wait := patience-time.Since(since), delay/2+rand.N(delay/2)
+		left := timeout - time.Since(since)
+		wait := delay/2 + rand.N(delay/2)
 		if busy, ok := errors.AsType[busyError](err); ok {
 			wait = max(wait, busy.wait)
 		}
-		if unknown, ok := errors.AsType[*net.DNSError](err); left <= 0 || ok && unknown.IsNotFound && patience < c.config.Outage {
+		// A host that DNS does not know is not waited for while a reference is resolved, which has the shorter timeout.
+		dnsErr, ok := errors.AsType[*net.DNSError](err)
+		unknownHost := ok && dnsErr.IsNotFound && timeout < c.config.Outage
+		if left <= 0 || unknownHost {
 			return localrpc.Unreachable("the registry %s has been failing for %s: %v", r.RegistryStr(), time.Since(since).Round(time.Second), err)
 		}
 		select {

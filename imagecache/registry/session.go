@@ -21,28 +21,31 @@ type sessionKey struct {
 	stored             bool // the login came with the image, not from the keychain
 }
 
-// session is a way into one repository. Its transport renews its token.
+// session is a login to one repository. Its transport renews its token.
 type session struct {
 	opening chan struct{} // a lock that can be waited for with a context
 	client  *http.Client
-	// noKeychain is why the session is anonymous when it perhaps should not be.
-	noKeychain error
+	// keychainErr is set if the session is anonymous because the host's login could not be read.
+	keychainErr error
 }
 
 var errNotTLS = errors.New("plain HTTP is only for the hosts in registries.plain_http")
 
-// guard keeps to the scheme that the settings give a registry. The library would try both on a private address.
-type guard struct {
+// schemeGuard enforces the scheme that the settings give a registry. The library would try both on a private address.
+type schemeGuard struct {
 	*Client
 	registry string
 }
 
-func (g guard) RoundTrip(req *http.Request) (*http.Response, error) {
-	// What a plain registry points to can be no safer than it is.
+func (g schemeGuard) RoundTrip(req *http.Request) (*http.Response, error) {
+	// A plain HTTP registry may redirect to plain HTTP, which is no less safe than it is itself.
 	plain := g.isPlain(g.registry) || g.isPlain(req.URL.Host)
 	if req.URL.Host == g.registry {
 		req = req.Clone(req.Context())
-		req.URL.Scheme = map[bool]string{true: "http", false: "https"}[plain]
+		req.URL.Scheme = "https"
+		if plain {
+			req.URL.Scheme = "http"
+		}
 	} else if req.URL.Scheme == "http" && !plain {
 		return nil, errNotTLS
 	}
@@ -69,8 +72,8 @@ func (c *Client) endSession(key sessionKey, s *session) {
 	}
 }
 
-// open logs in unless that has been done, and reports whether it had.
-func (c *Client) open(ctx context.Context, s *session, r Repository) (old bool, err error) {
+// open logs in, unless the session has done so before, which it then reports as reused.
+func (c *Client) open(ctx context.Context, s *session, r Repository) (reused bool, err error) {
 	select {
 	case s.opening <- struct{}{}:
 		defer func() { <-s.opening }()
@@ -82,7 +85,7 @@ func (c *Client) open(ctx context.Context, s *session, r Repository) (old bool, 
 	}
 	login, authenticator := r.Login, authn.Anonymous
 	if login == nil && r.Tenant == "" {
-		login, s.noKeychain = c.keychain(ctx, r.Name())
+		login, s.keychainErr = c.keychain(ctx, r.Name())
 	}
 	if login != nil {
 		authenticator = authn.FromConfig(*login)
@@ -93,7 +96,7 @@ func (c *Client) open(ctx context.Context, s *session, r Repository) (old bool, 
 			return false, err
 		}
 	}
-	authorized, err := transport.NewWithContext(ctx, host, authenticator, guard{Client: c, registry: host.Name()}, []string{r.Scope(transport.PullScope)})
+	authorized, err := transport.NewWithContext(ctx, host, authenticator, schemeGuard{Client: c, registry: host.Name()}, []string{r.Scope(transport.PullScope)})
 	if err == nil {
 		s.client = &http.Client{Transport: authorized}
 	}
@@ -104,8 +107,8 @@ func (c *Client) open(ctx context.Context, s *session, r Repository) (old bool, 
 func (s *session) explain(err error) error {
 	s.opening <- struct{}{}
 	defer func() { <-s.opening }()
-	if s.noKeychain != nil {
-		return fmt.Errorf("%v; and the host's credentials could not be read: %w", err, s.noKeychain) //nolint:errorlint // it is no refusal, since another try may have them
+	if s.keychainErr != nil {
+		return fmt.Errorf("%v; and the host's credentials could not be read: %w", err, s.keychainErr) //nolint:errorlint // it is no refusal, since another try may have them
 	}
 	return err
 }
@@ -127,14 +130,14 @@ type request struct {
 	header       http.Header
 }
 
-// ask makes one call to one place. A refusal gets another try with fresh credentials.
-func (c *Client) ask(ctx context.Context, r Repository, req request) (*http.Response, error) {
+// do makes one call to one endpoint. If access is denied it logs in again, and then tries the host's login in place of the image's.
+func (c *Client) do(ctx context.Context, r Repository, req request) (*http.Response, error) {
 	key := sessionKey{repository: r.Name(), tenant: r.Tenant, stored: r.Login != nil}
 	if key.stored {
 		key.login = *r.Login
 	}
 	s := c.session(key)
-	old, err := c.open(ctx, s, r)
+	reused, err := c.open(ctx, s, r)
 	var resp *http.Response
 	if err == nil {
 		resp, err = s.send(ctx, r, req)
@@ -143,13 +146,13 @@ func (c *Client) ask(ctx context.Context, r Repository, req request) (*http.Resp
 		return resp, err
 	}
 	c.endSession(key, s)
-	if !old {
+	if !reused {
 		if r.Login == nil {
 			return nil, s.explain(err)
 		}
 		r.Login = nil
 	}
-	return c.ask(ctx, r, req)
+	return c.do(ctx, r, req)
 }
 
 // busyError is a refusal that says when to come back.
@@ -172,7 +175,8 @@ func (s *session) send(ctx context.Context, r Repository, call request) (*http.R
 	resp, err := s.client.Do(req)
 	if failure, ok := errors.AsType[*url.Error](err); ok {
 		return nil, failure.Err // without the URL, which after a redirect is a signed one
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	if resp.StatusCode == http.StatusOK || resp.StatusCode == http.StatusPartialContent {

@@ -30,12 +30,17 @@ func (c *Chunker) Add(p Piece, sum []byte) (int64, error) {
 		c.endAt(p.At)
 	}
 	if n := len(c.spans); n == 0 || c.spans[n-1].Size+p.Size > restartGap {
-		c.spans, c.sums = append(c.spans, Span{Offset: c.size, Restart: &Restart{At: p.At}}), sha256.New()
+		c.spans = append(c.spans, Span{Offset: c.size, Restart: &Restart{At: p.At}})
+		c.sums = sha256.New()
 	}
 	span := &c.spans[len(c.spans)-1]
 	c.sums.Write(sum)
-	span.Size, span.Pieces, span.End, span.Sum = span.Size+p.Size, append(span.Pieces, p), 0, c.sums.Sum(nil)
-	c.last, c.size = p, c.size+int64(p.Size)
+	span.Size = span.Size + p.Size
+	span.Pieces = append(span.Pieces, p)
+	span.End = 0
+	span.Sum = c.sums.Sum(nil)
+	c.last = p
+	c.size = c.size + int64(p.Size)
 	return c.size - int64(p.Size), nil
 }
 

@@ -38,7 +38,8 @@ func (d *gzipDecoder) Read(p []byte) (int, error) {
 		d.unpacked += int64(n)
 		if errors.Is(err, io.EOF) {
 			const trailerSize = 8
-			d.member, err = nil, d.in.skip(trailerSize)
+			d.member = nil
+			err = d.in.skip(trailerSize)
 		}
 		if n > 0 || err != nil {
 			return n, err
@@ -60,10 +61,12 @@ func (d *gzipDecoder) begin() error {
 		d.member = flate.NewReader(d.in.Reader)
 		return nil
 	}
-	at, unpacked := d.in.offset(), d.unpacked
+	at := d.in.offset()
+	unpacked := d.unpacked
 	d.member = flate.NewReaderOpts(d.in.Reader, flate.WithEobCallback(func(c flate.InflateCheckpoint) {
-		// A block can have ten bits, and each costs a copy of the window. The decoder can be stopped only through its input.
-		if d.blocks++; d.blocks > 1<<16+d.in.offset()/16 {
+		// Refuse a flood of tiny blocks: one can be ten bits long, and each costs a copy of the window. Only a failing input stops the decoder.
+		d.blocks++
+		if d.blocks > 1<<16+d.in.offset()/16 {
 			d.in.source.Reader = failing{errBlocks}
 		}
 		if !c.Final && len(c.Window) > 0 {

@@ -21,7 +21,8 @@ type counter struct {
 
 func (c *counter) Read(p []byte) (int, error) {
 	n, err := c.Reader.Read(p)
-	if c.offset += int64(n); err != nil && !errors.Is(err, io.EOF) {
+	c.offset += int64(n)
+	if err != nil && !errors.Is(err, io.EOF) {
 		c.failed = err
 	}
 	return n, err
@@ -46,8 +47,8 @@ func (in input) atEnd() error {
 	return err
 }
 
-// blame tells a failure of the source from one of its content.
-func (in input) blame(err error) error {
+// classify returns the source's error if reading failed. Otherwise the content is at fault, and it returns ErrMalformed.
+func (in input) classify(err error) error {
 	if in.source.failed != nil {
 		return in.source.failed
 	}

@@ -22,7 +22,8 @@ func (t *Table) NewReader(blob io.Reader, first int, windows io.ReaderAt) (*Read
 	restart := t.Spans[first].Restart
 	r := &Reader{table: t, next: first, in: newInput(blob, restart.At), member: -1}
 	var err error
-	if r.decoder, err = newDecoder(t.Codec, r.in, nil); err != nil || restart.WindowSize == 0 || t.Codec != Gzip {
+	r.decoder, err = newDecoder(t.Codec, r.in, nil)
+	if err != nil || restart.WindowSize == 0 || t.Codec != Gzip {
 		return r, err
 	}
 	window, err := restart.window(windows)
@@ -56,7 +57,8 @@ func (t *Table) CheckWindows(windows io.ReaderAt) error {
 // Next returns the content of the next span. Wrong bytes give ErrMalformed.
 func (r *Reader) Next() (data []byte, err error) {
 	span := &r.table.Spans[r.next]
-	data, hash := make([]byte, span.Size), sha256.New()
+	data = make([]byte, span.Size)
+	hash := sha256.New()
 	if span.Pieces == nil {
 		err = r.fill(data)
 		hash.Write(data)
@@ -71,7 +73,7 @@ func (r *Reader) Next() (data []byte, err error) {
 		rest = rest[p.Size:]
 	}
 	if err != nil {
-		return nil, r.in.blame(err)
+		return nil, r.in.classify(err)
 	}
 	if !bytes.Equal(hash.Sum(nil), span.Sum) {
 		return nil, fmt.Errorf("%w: span %d does not match its hash", ErrMalformed, r.next)
@@ -93,7 +95,9 @@ func (r *Reader) readPiece(p Piece, into []byte) error {
 		if err := r.in.skip(p.At - r.in.offset()); err != nil {
 			return err
 		}
-		r.decoder, r.member, r.read = &gzipDecoder{in: r.in}, p.At, 0
+		r.decoder = &gzipDecoder{in: r.in}
+		r.member = p.At
+		r.read = 0
 	}
 	if _, err := io.CopyN(io.Discard, r.decoder, p.Skip-r.read); err != nil {
 		return err

@@ -69,7 +69,8 @@ func (s *Scanner) consider(offset int64, r Restart, window []byte) {
 		r.WindowSize, s.err = s.windows.Write(windowPacker.EncodeAll(window, nil))
 		s.written += int64(r.WindowSize)
 	}
-	s.cuts, s.lastCut = append(s.cuts, cut{offset, r}), offset
+	s.cuts = append(s.cuts, cut{offset, r})
+	s.lastCut = offset
 }
 
 // Next returns the next span and its content, which is the caller's to keep, or io.EOF.
@@ -79,9 +80,11 @@ func (s *Scanner) Next() (Span, []byte, error) {
 	s.data = append(make([]byte, 0, cutSize), s.data...)
 	for {
 		if len(s.cuts) > 0 && s.cuts[0].offset == s.offset {
-			span.Restart, s.cuts = new(s.cuts[0].restart), s.cuts[1:]
+			span.Restart = new(s.cuts[0].restart)
+			s.cuts = s.cuts[1:]
 		}
-		if span.Size = cutSize; len(s.cuts) > 0 {
+		span.Size = cutSize
+		if len(s.cuts) > 0 {
 			span.Size = int(min(cutSize, s.cuts[0].offset-s.offset))
 		}
 		if len(s.data) >= span.Size || s.err != nil {
@@ -90,15 +93,19 @@ func (s *Scanner) Next() (Span, []byte, error) {
 		n, err := s.decoder.Read(s.data[len(s.data):min(len(s.data)+128<<10, cutSize)])
 		s.data = s.data[:len(s.data)+n]
 		if err != nil && s.err == nil {
-			if s.err = err; !errors.Is(err, io.EOF) || s.in.source.failed != nil {
-				s.err = s.in.blame(err)
+			s.err = err
+			if !errors.Is(err, io.EOF) || s.in.source.failed != nil {
+				s.err = s.in.classify(err)
 			}
 		}
 	}
-	if span.Size = min(span.Size, len(s.data)); span.Size == 0 || s.err != nil && !errors.Is(s.err, io.EOF) {
+	span.Size = min(span.Size, len(s.data))
+	if span.Size == 0 || s.err != nil && !errors.Is(s.err, io.EOF) {
 		return Span{}, nil, s.err
 	}
 	content := s.data[:span.Size:span.Size]
-	s.data, s.offset, span.End = s.data[span.Size:], s.offset+int64(span.Size), s.in.offset()
+	s.data = s.data[span.Size:]
+	s.offset = s.offset + int64(span.Size)
+	span.End = s.in.offset()
 	return span, content, nil
 }

@@ -27,7 +27,7 @@ const (
 	cutSize = 4 << 20
 	// restartGap is the distance between restarts that cost nothing to store.
 	restartGap = 1 << 20
-	// windowGap is that between restarts that need a window. Even for data that does not compress, those are under 2% of it.
+	// windowGap is the distance between restarts that need a stored window. Even for data that does not compress, the windows are under 2% of it.
 	windowGap = 5 << 19
 
 	windowSize = 32 << 10
@@ -59,7 +59,7 @@ type Span struct {
 // Restart is a place in the blob at which unpacking can begin.
 type Restart struct {
 	At int64 `json:"at"`
-	// The rest is for a place inside a deflate stream: its bit, and where the windows have the data before it.
+	// The other fields are for a place inside a deflate stream: the bit offset, and where the windows file has the 32 KiB before it.
 	Bit        uint8 `json:"bit,omitempty"`
 	Window     int64 `json:"window,omitempty"`
 	WindowSize int   `json:"windowSize,omitempty"`
@@ -72,7 +72,7 @@ type Piece struct {
 	Size int   `json:"s"`
 }
 
-// Name names the span's content. The two kinds of sum differ in it, or one span's content could be made to pass for another's list of sums.
+// Name identifies the span's content. A sum of pieces gets a prefix, or a span whose content is a list of sums could pass for the span that they describe.
 func (s *Span) Name() string {
 	if s.Pieces != nil {
 		return "p" + hex.EncodeToString(s.Sum)

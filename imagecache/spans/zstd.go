@@ -34,8 +34,10 @@ func (d *zstdDecoder) Read(p []byte) (int, error) {
 			}
 		}
 		n, err := d.decoder.Read(p)
-		if d.unpacked += int64(n); errors.Is(err, io.EOF) {
-			d.inFrame, err = false, nil
+		d.unpacked += int64(n)
+		if errors.Is(err, io.EOF) {
+			d.inFrame = false
+			err = nil
 		}
 		if n > 0 || err != nil {
 			return n, err
@@ -86,7 +88,9 @@ func (f *frame) Read(p []byte) (int, error) {
 			return 0, unexpected(err)
 		}
 		header := int(b[0]) | int(b[1])<<8 | int(b[2])<<16
-		if f.left, f.last = headerSize+header>>3, header&1 != 0; header>>1&3 == runLength {
+		f.left = headerSize + header>>3
+		f.last = header&1 != 0
+		if header>>1&3 == runLength {
 			f.left = headerSize + 1
 		}
 		if f.last && f.checksum {

@@ -14,8 +14,9 @@ import (
 
 var errInternal = localrpc.Invalid("it is an internal address; to allow it, list its host in registries.internal")
 
-// fence makes the transport for hosts that callers name. It judges each address as it is dialled, so no answer from DNS gets round it.
-func (c *Client) fence() {
+// restrictToPublic makes the transport for the hosts that users name, which refuses internal addresses.
+// It checks each address as it is dialled, so no DNS answer gets round it.
+func (c *Client) restrictToPublic() {
 	c.config.Internal = slices.Concat(c.config.Internal, c.config.PlainHTTP)
 	for _, places := range c.config.Mirrors {
 		for _, place := range places {
@@ -42,7 +43,7 @@ func (c *Client) forbids(a netip.Addr) bool {
 	return !inside.Within(c.ranges, a) && (inside.Range(a) || inside.Own(a))
 }
 
-// send trusts a registry that the operator has listed with where it redirects to.
+// send picks the transport for a request. A registry that the operator has listed may redirect to any address.
 func (c *Client) send(registry string, req *http.Request) (*http.Response, error) {
 	if lists(c.config.Internal, registry) || lists(c.config.Internal, req.URL.Host) {
 		return c.base.RoundTrip(req)
@@ -50,7 +51,7 @@ func (c *Client) send(registry string, req *http.Request) (*http.Response, error
 	if proxy, _ := c.base.Proxy(req); proxy == nil {
 		return c.public.RoundTrip(req)
 	}
-	// A proxy resolves the name again, and has the last word.
+	// Through a proxy only the name's present addresses can be checked, since the proxy resolves it again.
 	addresses, _ := net.DefaultResolver.LookupNetIP(req.Context(), "ip", req.URL.Hostname())
 	if slices.ContainsFunc(addresses, c.forbids) {
 		return nil, errInternal
