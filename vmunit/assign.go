@@ -11,26 +11,28 @@ import (
 type limits struct{ memoryMiB, cpus int }
 
 func limitsOf(size Size, program Program) limits {
-	// The 64th part is for the host's page tables and KVM's, and the further CPU for the thread that serves the devices.
+	// The extra 64th of memory is for the host's page tables and KVM's. The extra CPU is for the thread that serves the devices.
 	return limits{size.MemoryMiB + size.MemoryMiB/64 + program.OverheadMiB, size.VCPUs + 1}
 }
 
-// Assign runs start, and sees to it that a claimed slot's unit gets its description and has its limits.
-// systemd takes longer over either than all the rest of our work. So a slot is started with the limits of the last claim, and is
-// described afterwards. Only other limits are waited for; meanwhile a guest is bounded by its own RAM and CPUs.
+// Assign runs start, and gives a claimed slot's unit its description and limits.
+//
+// Either call to systemd takes longer than all the rest of a start. So an idle slot already has the limits of the last claim,
+// and its description is set later. Assign waits for systemd only if the limits differ, and runs start meanwhile,
+// since a guest is bounded by its own RAM and CPUs in any case.
 func (s *Slot) Assign(ctx context.Context, description string, start func() error) error {
 	s.description.Store(&description)
 	if s.limits == s.wanted {
 		began := time.Now()
-		err := start()
-		if err == nil {
-			delay := settleTime(time.Since(began))
-			s.pool.wg.Go(func() { s.describeAfter(delay) })
+		if err := start(); err != nil {
+			return err
 		}
-		return err
+		delay := settleTime(time.Since(began))
+		s.pool.wg.Go(func() { s.describeAfter(delay) })
+		return nil
 	}
 	limited := make(chan error, 1)
-	go func() { limited <- s.pool.Supervisor.changeVM(ctx, s.Name, description, &s.wanted) }()
+	go func() { limited <- s.pool.Supervisor.updateVM(ctx, s.Name, description, &s.wanted) }()
 	failed := start()
 	if err := <-limited; err != nil && failed == nil {
 		return fmt.Errorf("set the limits of the VM's unit: %w", err)
@@ -46,11 +48,11 @@ func (s *Slot) describeAfter(delay time.Duration) {
 	case <-s.life.Done():
 		return
 	}
-	ctx, cancel := context.WithTimeout(s.life, storeLimit)
+	ctx, cancel := context.WithTimeout(s.life, storeTimeout)
 	defer cancel()
 	s.describing.Lock()
 	defer s.describing.Unlock()
-	if err := s.pool.Supervisor.changeVM(ctx, s.Name, *s.description.Load(), nil); err != nil && s.life.Err() == nil {
+	if err := s.pool.Supervisor.updateVM(ctx, s.Name, *s.description.Load(), nil); err != nil && s.life.Err() == nil {
 		slog.Warn("cannot name a VM's unit after its sandbox", "slot", s.Name, "error", err)
 	}
 }

@@ -21,7 +21,7 @@ type Identity struct {
 	Emulated bool `json:"emulated"`
 }
 
-// String is how records hold it.
+// String returns the form in which records store an identity.
 func (i Identity) String() string {
 	text := i.VMM + "/" + i.Version + "/" + i.CPU
 	if i.Features == 0 && i.Template == "" {
@@ -63,14 +63,14 @@ func (i Identity) Runs(booted Identity) bool {
 	return i.VMM == booted.VMM && i.Version == booted.Version && i.CheckCPU(booted) == nil
 }
 
-// Keeps reports whether a template that was made for another identity is as good as one that this host would make.
+// Keeps reports whether a template that was made for the identity madeFor can stay in use, and need not be made again for this host.
 func (i Identity) Keeps(madeFor string) bool {
 	booted := ParseIdentity(madeFor)
 	return i.Runs(booted) && i.Template == booted.Template
 }
 
-// Features is a set of instructions that a guest looks for once, and that firmware, microcode or a hypervisor can
-// hide on a CPU of the same model.
+// Features is a set of CPU features. A guest detects them once, at boot, so a host that restores it must have them all.
+// Firmware, microcode or a hypervisor can hide some on a CPU of the same model.
 type Features uint64
 
 // featureNames are the flags of /proc/cpuinfo, by bit. Snapshots store the bits, so names are only ever added at the end.
@@ -83,7 +83,7 @@ var featureNames = []string{
 	"avx512_bitalg", "avx512_vpopcntdq", "avx512_bf16", "avx512_fp16", "amx_tile", "amx_int8", "amx_bf16",
 }
 
-// FeaturesOf picks them from the flags of /proc/cpuinfo.
+// FeaturesOf returns the features among the flags of /proc/cpuinfo.
 func FeaturesOf(flags []string) (f Features) {
 	for bit, name := range featureNames {
 		if slices.Contains(flags, name) {

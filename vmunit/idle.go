@@ -11,13 +11,14 @@ import (
 )
 
 const (
-	// burstMemory is how long the slots that a burst needed are kept with no claim.
-	burstMemory = 5 * time.Minute
-	// maxFillers keeps systemd, which has one thread, busy without a queue in front of other calls.
+	// burstTimeout is how long after the last refill the extra idle slots that a burst needed are killed.
+	burstTimeout = 5 * time.Minute
+	// maxFillers bounds the idle slots that start at once. systemd has one thread, and more would only delay other calls to it.
 	maxFillers = 16
 )
 
-// settleTime is how long work that can wait leaves a VM alone, for its first command. A host on which its start took long is as slow with that.
+// settleTime is how long background work waits after a VM's start, so as not to slow its first command.
+// It grows with the time that the start took, since a host that is slow to start a VM is also slow to run a command.
 func settleTime(start time.Duration) time.Duration {
 	return min(max(500*time.Millisecond, 3*start), 10*time.Second)
 }
@@ -45,12 +46,32 @@ func (p *Pool) Refill(took time.Duration) {
 	}
 }
 
-// addExtra changes the number of idle slots that are wanted beyond Idle, and returns how many are wanted in all.
-func (p *Pool) addExtra(n int) int {
+// wantedIdle is how many idle slots a refill aims for.
+func (p *Pool) wantedIdle() int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.extra = min(max(0, p.extra+n), cap(p.idle)-p.Idle)
 	return p.Idle + p.extra
+}
+
+// addExtra makes the pool keep one more idle slot, up to MaxIdle.
+func (p *Pool) addExtra() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.extra = min(p.extra+1, cap(p.idle)-p.Idle)
+}
+
+// dropExtra goes back to keeping Idle slots, and kills the others.
+func (p *Pool) dropExtra() {
+	p.mu.Lock()
+	p.extra = 0
+	p.mu.Unlock()
+	for len(p.idle) > p.Idle {
+		select {
+		case s := <-p.idle:
+			s.Kill()
+		default: // a claim has just taken it
+		}
+	}
 }
 
 func (p *Pool) keepFull(ctx context.Context) {
@@ -58,20 +79,14 @@ func (p *Pool) keepFull(ctx context.Context) {
 		var delay time.Duration
 		select {
 		case delay = <-p.refill:
-		case <-time.After(burstMemory):
-			for wanted := p.addExtra(-cap(p.idle)); len(p.idle) > wanted; {
-				select {
-				case s := <-p.idle:
-					s.Kill()
-				default:
-				}
-			}
+		case <-time.After(burstTimeout):
+			p.dropExtra()
 			continue
 		case <-ctx.Done():
 			return
 		}
-		// On a host with few cores, starting a slot would slow that VM down.
-		if runtime.NumCPU() < 8 && 2*len(p.idle) >= p.addExtra(0) {
+		// On a host with few cores, starting a slot would slow down the VM that has just started. Wait, unless idle slots are running out.
+		if runtime.NumCPU() < 8 && 2*len(p.idle) >= p.wantedIdle() {
 			select {
 			case <-time.After(delay):
 			case <-ctx.Done():
@@ -88,7 +103,7 @@ func (p *Pool) fill(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// Each worker counts its slot as coming before it starts it, and the filler is the only one that adds to p.idle.
+	// Each worker counts its slot in coming before it starts it. Nothing else adds to p.idle, so the send below never blocks.
 	var mu sync.Mutex
 	var coming int
 	next := func(started *Slot) bool {
@@ -98,7 +113,7 @@ func (p *Pool) fill(ctx context.Context) error {
 			p.idle <- started
 			coming--
 		}
-		if ctx.Err() != nil || len(p.idle)+coming >= p.addExtra(0) {
+		if ctx.Err() != nil || len(p.idle)+coming >= p.wantedIdle() {
 			return false
 		}
 		coming++
@@ -107,10 +122,13 @@ func (p *Pool) fill(ctx context.Context) error {
 	var g errgroup.Group
 	for range min(max(1, runtime.NumCPU()/4), maxFillers) {
 		g.Go(func() (err error) {
-			for s := (*Slot)(nil); err == nil && next(s); {
-				s, err = p.start(ctx, program, *p.lastSize.Load())
+			var started *Slot
+			for next(started) {
+				if started, err = p.start(ctx, program, *p.lastSize.Load()); err != nil {
+					return err
+				}
 			}
-			return err
+			return nil
 		})
 	}
 	return g.Wait()

@@ -15,8 +15,8 @@ import (
 // vmmOpenFiles is modest because Firecracker grows its descriptor table to the limit when it starts.
 const vmmOpenFiles = 2048
 
-// Jail is the first thing that a plain slot's process runs, in fresh namespaces. It reads its orders from
-// standard input, makes an empty root with only the slot's files, drops all privilege and becomes the VMM.
+// Jail is the first thing that a plain slot's process runs, in fresh namespaces. It reads a unitSpec from
+// standard input, makes an empty root with only the slot's files, drops all privilege and executes the VMM.
 func Jail() error {
 	runtime.LockOSThread() // no_new_privs belongs to the thread
 	var spec unitSpec

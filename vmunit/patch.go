@@ -27,62 +27,76 @@ type Patch struct {
 }
 
 const (
-	// patchStep has fewer pages than the kernel takes pieces in one call.
+	// patchStep is the bytes of one process_vm_writev. Even if each page is a piece of its own, they stay below IOV_MAX.
 	patchStep   = 1 << 20
 	maxPatchers = 8
 )
 
-// LoadPatched is Load with a patch written over the VMM's private mapping, and returns how long the writing took.
-// Firecracker reads the guest's memory while it loads, and has no step between that and the mapping. So it is held there with ptrace.
+// LoadPatched is like Load, but writes a patch over the VMM's private mapping of memory. It returns how long the writing took.
+// Firecracker maps the memory and reads from it in the same API call, so it is stopped in between with ptrace.
 func (s *Slot) LoadPatched(ctx context.Context, size Size, patch Patch) (time.Duration, error) {
 	vm, _ := s.pool.Files.SlotDirs(s.Name)
 	return patchDuring(s.process, Endpoint{VMDir: vm}.HostPath(MemoryPath), patch, func() error { return s.Load(ctx, size) })
 }
 
+// patchDuring calls load, and applies the patch at the moment at which that makes the process map the memory file.
 func patchDuring(p *Process, memoryPath string, patch Patch, load func() error) (took time.Duration, err error) {
 	memory, err := os.Stat(memoryPath)
 	if err != nil {
 		return 0, err
 	}
-	seized, patched := make(chan struct{}), make(chan error, 1)
+	seized := make(chan struct{})
+	patched := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
-		t, err := seize(p)
-		var mappings []mapping
-		if err == nil {
-			close(seized)
-			mappings, err = t.untilMapped(memory, memory.Size())
-		}
-		if began := time.Now(); err == nil {
-			err = patch.write(p.PID, mappings)
-			took = time.Since(began)
-		}
-		if err == nil {
-			err = t.letGo()
-		}
-		if err != nil {
+		var err error
+		if took, err = traceAndPatch(p, memory, patch, seized); err != nil {
+			// The thread stays locked, and so ends with the goroutine. That is sure to end the tracing.
 			p.Signal(unix.SIGKILL)
 		} else {
-			runtime.UnlockOSThread() // else the thread ends, which is sure to end the tracing
+			runtime.UnlockOSThread()
 		}
 		patched <- err
 	}()
-	var failed error
+	var patchErr, loadErr error
 	select {
-	case failed = <-patched:
-		if failed == nil { // it had mapped the file unasked
-			err = load()
+	case patchErr = <-patched:
+		if patchErr == nil { // the process mapped the file before it was asked to load
+			loadErr = load()
 		}
 	case <-seized:
-		if err = load(); err != nil {
+		loadErr = load()
+		if loadErr != nil {
 			p.Signal(unix.SIGKILL)
 		}
-		failed = <-patched
+		patchErr = <-patched
 	}
-	if failed != nil && (err == nil || !errors.Is(failed, errExited)) {
-		err = fmt.Errorf("%w: %w", ErrPatch, failed)
+	// If the load failed and the tracer only saw the process exit, the load's error is the cause.
+	if patchErr == nil || loadErr != nil && errors.Is(patchErr, errExited) {
+		return took, loadErr
 	}
-	return took, err
+	return took, fmt.Errorf("%w: %w", ErrPatch, patchErr)
+}
+
+// traceAndPatch closes seized once it traces the process, and writes the patch once that has mapped the memory file.
+// The caller must be locked to its thread.
+func traceAndPatch(p *Process, memory os.FileInfo, patch Patch, seized chan<- struct{}) (took time.Duration, err error) {
+	t, err := seize(p)
+	if err != nil {
+		return 0, err
+	}
+	close(seized)
+	mappings, err := t.untilMapped(memory, memory.Size())
+	if err != nil {
+		return 0, err
+	}
+	began := time.Now()
+	err = patch.write(p.PID, mappings)
+	took = time.Since(began)
+	if err != nil {
+		return took, err
+	}
+	return took, t.detach()
 }
 
 var patchBuffers = sync.Pool{New: func() any { return new([patchStep]byte) }}
@@ -96,7 +110,8 @@ func (p Patch) steps(mappings []mapping) (steps [][]unix.RemoteIovec, err error)
 			n := min(part.Size, patchStep-done%patchStep)
 			for _, m := range mappings {
 				if within := part.Offset - m.Offset; within >= 0 && within < m.Size {
-					address, n = m.address+uintptr(within), min(n, m.Size-within)
+					address = m.address + uintptr(within)
+					n = min(n, m.Size-within)
 				}
 			}
 			if address == 0 {
@@ -106,7 +121,8 @@ func (p Patch) steps(mappings []mapping) (steps [][]unix.RemoteIovec, err error)
 				steps = append(steps, nil)
 			}
 			steps[len(steps)-1] = append(steps[len(steps)-1], unix.RemoteIovec{Base: address, Len: int(n)})
-			part, done = Range{part.Offset + n, part.Size - n}, done+n
+			part = Range{part.Offset + n, part.Size - n}
+			done = done + n
 		}
 	}
 	return steps, nil
@@ -126,7 +142,8 @@ func (p Patch) write(pid int, mappings []mapping) error {
 	g.SetLimit(min(runtime.NumCPU(), maxPatchers))
 	for i, places := range steps {
 		g.Go(func() error {
-			buf, size := patchBuffers.Get().(*[patchStep]byte), 0
+			buf := patchBuffers.Get().(*[patchStep]byte)
+			size := 0
 			defer patchBuffers.Put(buf)
 			for _, place := range places {
 				size += place.Len

@@ -25,8 +25,8 @@ func NewPlain(jail ...string) Supervisor { return plain{jail} }
 func (plain) Name() string { return "plain" }
 func (plain) Close()       {}
 
-func (plain) changeVM(context.Context, string, string, *limits) error { return nil }
-func (plain) endOfVM(context.Context, string) string                  { return "" }
+func (plain) updateVM(context.Context, string, string, *limits) error { return nil }
+func (plain) vmEndCause(context.Context, string) string               { return "" }
 func (plain) releaseVM(context.Context, string) error                 { return nil }
 
 // launch starts cmd in a session of its own, out of reach of the terminal's signals.
@@ -44,7 +44,8 @@ func launch(cmd *exec.Cmd, namespaces uintptr) (*Process, error) {
 
 func (plain) startService(_ context.Context, svc Service) (*Process, error) {
 	cmd := exec.Command(svc.Argv[0], svc.Argv[1:]...) //nolint:noctx // it outlives its caller
-	cmd.Stdout, cmd.Stderr = os.Stderr, os.Stderr
+	cmd.Stdout = os.Stderr
+	cmd.Stderr = os.Stderr
 	return launch(cmd, 0)
 }
 
@@ -61,14 +62,17 @@ func (s plain) startVM(_ context.Context, spec unitSpec) (p *Process, uid, gid i
 	defer r.Close()
 	defer w.Close()
 	cmd := exec.Command(s.jail[0], s.jail[1:]...) //nolint:noctx // it outlives its caller
-	cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.Env = r, output, output, []string{}
+	cmd.Stdin = r
+	cmd.Stdout = output
+	cmd.Stderr = output
+	cmd.Env = []string{}
 	if p, err = launch(cmd, syscall.CLONE_NEWNS|syscall.CLONE_NEWNET|syscall.CLONE_NEWPID|syscall.CLONE_NEWIPC); err != nil {
 		return nil, 0, 0, err
 	}
-	// The child does nothing until it has its orders, so a crash before it is on record leaves no orphan.
-	mark, err := processMark(p.PID)
+	// The child waits for its spec, which is sent only after its PID is on disk. If we crash before that, it exits and leaves no orphan.
+	identity, err := processIdentity(p.PID)
 	if err == nil {
-		err = os.WriteFile(filepath.Join(spec.Dir, "pid"), []byte(mark), 0o600)
+		err = os.WriteFile(filepath.Join(spec.Dir, "pid"), []byte(identity), 0o600)
 	}
 	if err == nil {
 		err = json.NewEncoder(w).Encode(spec)
@@ -89,18 +93,19 @@ func (plain) findVM(_ context.Context, _, dir string) (*Process, error) {
 	p, err := watch(pid)
 	if errors.Is(err, syscall.ESRCH) || errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.EINVAL) {
 		return nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
-	if mark, _ := processMark(pid); mark != string(recorded) {
+	if identity, _ := processIdentity(pid); identity != string(recorded) {
 		p.Forget()
 		return nil, nil
 	}
 	return p, nil
 }
 
-// processMark tells a process from a later one with its PID, by the boot and the moment in which it began.
-func processMark(pid int) (string, error) {
+// processIdentity tells a process from a later one with its PID, by the boot and the moment in which it began.
+func processIdentity(pid int) (string, error) {
 	stat, err1 := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
 	boot, err2 := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err := errors.Join(err1, err2); err != nil {

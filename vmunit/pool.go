@@ -21,9 +21,9 @@ import (
 )
 
 const (
-	// startLimit bounds the start of a slot. It is generous because the host itself may be emulated.
-	startLimit = 2 * time.Minute
-	storeLimit = 30 * time.Second
+	// startTimeout bounds the start of a slot. It is generous because the host itself may be emulated.
+	startTimeout = 2 * time.Minute
+	storeTimeout = 30 * time.Second
 )
 
 // Files gives each slot the folders in which its VM's files will appear.
@@ -60,7 +60,7 @@ type Pool struct {
 	wg        sync.WaitGroup
 	// stopFilling ends the filler and waits for it.
 	stopFilling func()
-	// killedAll is the reason of the latest KillAll, at a new address each time.
+	// killedAll is the reason of the latest KillAll. Each call stores a new pointer, by which start notices one that ran meanwhile.
 	killedAll atomic.Pointer[string]
 	lastSize  atomic.Pointer[Size]
 
@@ -120,11 +120,12 @@ func (p *Pool) newSlot(name string, link int) *Slot {
 	return s
 }
 
-// A slot's name ends in the number of its link, so that its folder alone says what it holds.
-const linkMark = "n"
+// A slot's name ends in linkSeparator and the number of its network link, so that the next process can tell the link from the folder alone.
+const linkSeparator = "n"
 
+// adopt takes over a slot of an earlier process if keep is set and its VM still runs. Otherwise it cleans the slot up.
 func (p *Pool) adopt(ctx context.Context, name string, keep bool) error {
-	link, err := strconv.Atoi(name[strings.LastIndex(name, linkMark)+1:])
+	link, err := strconv.Atoi(name[strings.LastIndex(name, linkSeparator)+1:])
 	if err != nil {
 		return err
 	}
@@ -134,14 +135,14 @@ func (p *Pool) adopt(ctx context.Context, name string, keep bool) error {
 		return err
 	}
 	if s.process != nil && keep {
-		// A store that does not have the slot is not the one that the VM's memory came from.
+		// If the store does not know the slot, it has been restarted, and the VM has lost its memory.
 		if _, err := p.Files.Console(ctx, name); !storeEnded(err) {
 			s.ns, _ = network.OpenNamespace(s.process.PID) // fails only if it has just exited
 		}
 	}
 	if s.ns == nil {
 		if keep {
-			reason := s.lastWords()
+			reason := s.exitCause()
 			p.mu.Lock()
 			p.ended[name] = reason
 			p.mu.Unlock()
@@ -177,7 +178,7 @@ type Usage struct {
 // Usage returns the present counts.
 func (p *Pool) Usage() Usage {
 	slots := p.all()
-	u := Usage{Idle: len(p.idle), Wanted: p.addExtra(0)}
+	u := Usage{Idle: len(p.idle), Wanted: p.wantedIdle()}
 	u.Busy = max(0, len(slots)-u.Idle)
 	for _, s := range slots {
 		u.PrivateBytes += s.process.privateBytes()
@@ -201,8 +202,9 @@ func (p *Pool) Claim(ctx context.Context, size Size, version string) (*Slot, err
 	p.lastSize.Store(&size)
 	var s *Slot
 	if current {
-		if s = p.takeIdle(program.Path); s == nil {
-			p.addExtra(1)
+		s = p.takeIdle(program.Path)
+		if s == nil {
+			p.addExtra()
 		}
 	}
 	if s == nil {
@@ -215,20 +217,21 @@ func (p *Pool) Claim(ctx context.Context, size Size, version string) (*Slot, err
 }
 
 func (p *Pool) start(ctx context.Context, program Program, size Size) (*Slot, error) {
-	ctx, cancel := context.WithTimeout(ctx, startLimit)
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
 	link, err := p.Network.Reserve()
 	if err != nil {
 		return nil, err
 	}
-	s := p.newSlot(ids.Hex(6)+linkMark+strconv.Itoa(link), link)
-	s.program, s.limits = program.Path, limitsOf(size, program)
+	s := p.newSlot(ids.Hex(6)+linkSeparator+strconv.Itoa(link), link)
+	s.program = program.Path
+	s.limits = limitsOf(size, program)
 	before := p.killedAll.Load()
 	if err := s.start(ctx, program); err != nil {
 		if s.process != nil {
 			select {
 			case <-s.process.Exited():
-				err = s.lastWords()
+				err = s.exitCause()
 			case <-time.After(200 * time.Millisecond):
 			}
 		}
@@ -257,12 +260,12 @@ func (p *Pool) own(s *Slot) {
 		select {
 		case <-s.process.Exited():
 			if s.life.Err() == nil {
-				s.end(s.lastWords())
+				s.end(s.exitCause())
 			}
 		case <-s.life.Done():
 		case <-p.ctx.Done():
 		}
-		if s.life.Err() == nil { // the pool is closing, and the VM goes on without us
+		if s.life.Err() == nil { // the pool is closing, and the VM is left running
 			s.process.Forget()
 			_ = s.ns.Close()
 			return

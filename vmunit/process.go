@@ -31,23 +31,27 @@ func watch(pid int) (*Process, error) {
 	}
 	p.statm, _ = os.Open(fmt.Sprintf("/proc/%d/statm", pid))
 	go func() {
-		err := raw.Read(func(fd uintptr) bool {
-			for {
-				n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-				if err == nil && n == 0 {
-					return false
-				} else if err == nil {
-					_ = unix.Waitid(unix.P_PIDFD, int(fd), nil, unix.WEXITED|unix.WNOHANG, nil) // reaps it if it is ours
-					return true
-				}
-			}
-		})
-		if err == nil {
+		if raw.Read(hasExited) == nil { // it fails after Forget
 			close(p.exited)
 			p.Forget()
 		}
 	}()
 	return p, nil
+}
+
+// hasExited reports whether the process of a pidfd has ended, and reaps it if it is our child.
+func hasExited(pidfd uintptr) bool {
+	for {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0)
+		if err != nil { // interrupted by a signal
+			continue
+		}
+		if n == 0 {
+			return false
+		}
+		_ = unix.Waitid(unix.P_PIDFD, int(pidfd), nil, unix.WEXITED|unix.WNOHANG, nil) // fails for another's child
+		return true
+	}
 }
 
 // Exited is closed when the process has ended.
@@ -63,11 +67,15 @@ func (p *Process) signal(sig unix.Signal) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(raw.Control(func(fd uintptr) { err = unix.PidfdSendSignal(int(fd), sig, nil, 0) }), err)
+	closedErr := raw.Control(func(fd uintptr) { err = unix.PidfdSendSignal(int(fd), sig, nil, 0) })
+	return errors.Join(closedErr, err)
 }
 
 // Forget stops following the process and leaves it running.
-func (p *Process) Forget() { _, _ = p.pidfd.Close(), p.statm.Close() }
+func (p *Process) Forget() {
+	_ = p.pidfd.Close()
+	_ = p.statm.Close()
+}
 
 // privateBytes is the process's anonymous memory, or 0 if it has ended.
 func (p *Process) privateBytes() (bytes int64) {

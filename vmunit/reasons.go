@@ -13,33 +13,34 @@ import (
 // StoreEnded is the reason for the end of a VM that has outlived its store. FUSE cannot be attached again, so none survives that.
 const StoreEnded = "the store that served its memory ended"
 
-// storeEnded judges the error of a call about a slot that the store once had.
+// storeEnded reports whether err, from a call about a slot that the store once had, means that the store is down or has been restarted.
 func storeEnded(err error) bool {
 	return errors.Is(err, localrpc.ErrUnavailable) || errors.Is(err, fs.ErrNotExist)
 }
 
-// lastWords says why a VMM has ended unasked.
-func (s *Slot) lastWords() error {
-	ctx, cancel := context.WithTimeout(context.Background(), storeLimit)
+// exitCause says why a VMM has ended that we did not kill.
+func (s *Slot) exitCause() error {
+	ctx, cancel := context.WithTimeout(context.Background(), storeTimeout)
 	defer cancel()
 	console, err := s.pool.Files.Console(ctx, s.Name)
 	if storeEnded(err) {
 		return fmt.Errorf("%w: %s", ErrStopped, StoreEnded)
 	}
-	if cause := s.pool.Supervisor.endOfVM(ctx, s.Name); cause != "" {
+	if cause := s.pool.Supervisor.vmEndCause(ctx, s.Name); cause != "" {
 		return fmt.Errorf("%w: %s", ErrStopped, cause)
 	}
 	return exitReason(console)
 }
 
-// exitReason quotes the VMM's last words, which are the guest's too when its kernel panicked.
+// exitReason quotes the last lines of a VMM's output, which include the guest's console.
 func exitReason(console string) error {
 	var kept []string
 	for line := range strings.Lines(console) {
-		if line = strings.TrimSpace(line); line != "" {
+		line = strings.TrimSpace(line)
+		if line != "" {
 			kept = append(kept, line[:min(len(line), 300)])
 		}
-		// The cause of a panic comes before its long trace, and the store's word on damage before the VMM's.
+		// Stop at the line with the cause. A kernel panic is followed by a long trace, and the store's report of damage by the VMM's own errors.
 		if strings.Contains(line, "Kernel panic") || strings.HasPrefix(line, "agentenv: a read of memory") {
 			break
 		}

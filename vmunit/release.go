@@ -9,22 +9,22 @@ import (
 )
 
 const (
-	// maxReleases bounds the slots that are cleared away at once. The others' time limits have not begun yet.
+	// maxReleases bounds the slots that are cleaned up at once. The timeout of each starts only when it has its turn.
 	maxReleases = 64
-	// The pauses between tries at clearing away a slot double from the first to the last.
+	// The delay between attempts to clean up a slot doubles from the first to the last.
 	firstReleaseDelay, lastReleaseDelay = 100 * time.Millisecond, 30 * time.Second
 )
 
-// release clears away a stopped slot, however far it got. What the store or the supervisor refuses is asked for again in the background.
+// release cleans up a stopped slot, however far its start got. If the store or the supervisor fails, it retries in the background.
 func (s *Slot) release() {
 	p := s.pool
-	if err := s.clearAway(); err != nil {
+	if err := s.cleanUp(); err != nil {
 		slog.Warn("a slot was not cleared away; trying again", "slot", s.Name, "error", err)
 		p.wg.Go(func() {
 			for delay := firstReleaseDelay; err != nil; delay = min(2*delay, lastReleaseDelay) {
 				select {
 				case <-time.After(delay):
-					err = s.clearAway()
+					err = s.cleanUp()
 				case <-p.ctx.Done():
 					return
 				}
@@ -37,14 +37,14 @@ func (s *Slot) release() {
 	close(s.released)
 }
 
-// clearAway may be repeated until it succeeds. The folder goes last, since that is what a later process would find.
-func (s *Slot) clearAway() error {
+// cleanUp may be repeated until it succeeds. It removes the slot's folder last, since a later process finds leftover slots by their folders.
+func (s *Slot) cleanUp() error {
 	p := s.pool
 	p.releasing <- struct{}{}
 	defer func() { <-p.releasing }()
-	ctx, cancel := context.WithTimeout(context.Background(), storeLimit)
+	ctx, cancel := context.WithTimeout(context.Background(), storeTimeout)
 	defer cancel()
-	// First, because a VMM that waits for a read cannot exit.
+	// Close the files first, because a VMM that waits for a read cannot exit.
 	err := p.Files.CloseSlot(ctx, s.Name)
 	if storeEnded(err) {
 		err = nil

@@ -26,7 +26,7 @@ type Slot struct {
 	pool    *Pool
 	link    int
 	program string // the VMM's path; empty in an adopted slot
-	// limits are those of its unit, and wanted those of its VM.
+	// limits are those that the unit has, and wanted those that the claim needs.
 	limits, wanted limits
 	process        *Process
 	ns             *network.Namespace
@@ -45,7 +45,7 @@ type Slot struct {
 // Life is a context that ends when the VM does. Its cause says why.
 func (s *Slot) Life() context.Context { return s.life }
 
-// Kill ends the VM and its connections at once. The rest is cleared away in the background.
+// Kill ends the VM and its connections at once. The rest is cleaned up in the background.
 func (s *Slot) Kill() {
 	s.end(ErrStopped)
 	s.stop()
@@ -142,7 +142,7 @@ func (s *Slot) start(ctx context.Context, program Program) error {
 		Binds: append(programBinds(program),
 			bind{vm, vmDir, false}, bind{images, imagesDir, true}, bind{p.KernelsDir, kernelsDir, true}, bind{sockets, socketDir, false}),
 	}
-	// The VMM's user is not known yet. The folder above keeps everyone else out.
+	// The sockets' folder is open to all because the VMM's user is not known yet. Only root can enter the pool's folder above it.
 	if err := errors.Join(
 		os.MkdirAll(spec.root(), 0o755), os.Chmod(spec.root(), 0o755), os.Mkdir(sockets, 0o700), os.Chmod(sockets, 0o777),
 	); err != nil {

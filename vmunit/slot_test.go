@@ -17,7 +17,7 @@ type lateSupervisor struct {
 	described chan string
 }
 
-func (s lateSupervisor) changeVM(_ context.Context, _, description string, l *limits) error {
+func (s lateSupervisor) updateVM(_ context.Context, _, description string, l *limits) error {
 	if l == nil {
 		s.described <- description
 		return nil

@@ -23,11 +23,11 @@ type Supervisor interface {
 	startVM(context.Context, unitSpec) (p *Process, uid, gid int, err error)
 	// findVM returns a unit's process, or nil if it does not run.
 	findVM(ctx context.Context, name, dir string) (*Process, error)
-	// changeVM describes a unit and, unless they are nil, sets its limits, where the supervisor has either.
-	changeVM(ctx context.Context, name, description string, l *limits) error
-	// endOfVM says what ended a unit's process from outside, or nothing if that is not known.
-	endOfVM(ctx context.Context, name string) string
-	// releaseVM clears away a unit whose process has ended.
+	// updateVM sets a unit's description and, unless l is nil, its limits. The plain supervisor has neither.
+	updateVM(ctx context.Context, name, description string, l *limits) error
+	// vmEndCause says what ended a unit's process from outside, or nothing if that is not known.
+	vmEndCause(ctx context.Context, name string) string
+	// releaseVM removes a unit whose process has ended.
 	releaseVM(ctx context.Context, name string) error
 	startService(context.Context, Service) (*Process, error)
 }
@@ -104,9 +104,8 @@ func ListenerPID(ctx context.Context, socket string) (int, error) {
 		return 0, err
 	}
 	var peer *unix.Ucred
-	if err := errors.Join(raw.Control(func(fd uintptr) {
-		peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-	}), err); err != nil {
+	closedErr := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err := errors.Join(closedErr, err); err != nil {
 		return 0, err
 	}
 	return int(peer.Pid), nil

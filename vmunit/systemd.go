@@ -68,7 +68,7 @@ func (s *systemd) bus() (*sd.Conn, error) {
 	return s.conn, nil
 }
 
-// call makes a call once it has its turn.
+// call runs fn with the connection, once fewer than maxCalls others are running.
 func (s *systemd) call(ctx context.Context, fn func(*sd.Conn) error) error {
 	if err := s.calls.Acquire(ctx, 1); err != nil {
 		return err
@@ -81,8 +81,8 @@ func (s *systemd) call(ctx context.Context, fn func(*sd.Conn) error) error {
 	return fn(conn)
 }
 
-// ask is call with a result.
-func ask[T any](ctx context.Context, s *systemd, fn func(*sd.Conn) (T, error)) (result T, err error) {
+// query is like call, for a function with a result.
+func query[T any](ctx context.Context, s *systemd, fn func(*sd.Conn) (T, error)) (result T, err error) {
 	err = s.call(ctx, func(conn *sd.Conn) (err error) { result, err = fn(conn); return err })
 	return result, err
 }
@@ -96,7 +96,7 @@ type job func(conn *sd.Conn, result chan<- string) (int, error)
 // await queues a job and waits for its end. The unit's state tells how it went.
 func (s *systemd) await(ctx context.Context, queue job) error {
 	result := make(chan string, 1) // an unread channel would block every other job
-	if _, err := ask(ctx, s, func(conn *sd.Conn) (int, error) { return queue(conn, result) }); err != nil {
+	if _, err := query(ctx, s, func(conn *sd.Conn) (int, error) { return queue(conn, result) }); err != nil {
 		return err
 	}
 	select {
@@ -133,7 +133,7 @@ func unlessMissing(err error) error {
 	return err
 }
 
-// releaseVM does not wait for its job, which at shutdown is ordered after the very process that asks.
+// releaseVM does not wait for its job. At shutdown systemd runs that job only after this process has ended, so waiting would deadlock.
 func (s *systemd) releaseVM(ctx context.Context, name string) error {
 	return s.call(ctx, func(conn *sd.Conn) error {
 		_, err := conn.StopUnitContext(ctx, UnitName(name), "replace", nil)
@@ -141,10 +141,10 @@ func (s *systemd) releaseVM(ctx context.Context, name string) error {
 	})
 }
 
-// endOfVM relies on RemainAfterExit: a unit whose process ended by itself stays, and only a stop job takes it away.
-func (s *systemd) endOfVM(ctx context.Context, name string) string {
+// vmEndCause relies on RemainAfterExit: a unit whose process ended by itself stays, and only a stop job takes it away.
+func (s *systemd) vmEndCause(ctx context.Context, name string) string {
 	for {
-		unit, err := ask(ctx, s, func(conn *sd.Conn) (map[string]any, error) { return conn.GetAllPropertiesContext(ctx, UnitName(name)) })
+		unit, err := query(ctx, s, func(conn *sd.Conn) (map[string]any, error) { return conn.GetAllPropertiesContext(ctx, UnitName(name)) })
 		switch {
 		case err != nil:
 			return ""
@@ -161,7 +161,7 @@ func (s *systemd) endOfVM(ctx context.Context, name string) string {
 }
 
 func (s *systemd) mainProcess(ctx context.Context, unit string) (*Process, error) {
-	property, err := ask(ctx, s, func(conn *sd.Conn) (*sd.Property, error) { return conn.GetServicePropertyContext(ctx, unit, "MainPID") })
+	property, err := query(ctx, s, func(conn *sd.Conn) (*sd.Property, error) { return conn.GetServicePropertyContext(ctx, unit, "MainPID") })
 	if err != nil {
 		return nil, fmt.Errorf("ask about %s: %w", unit, err)
 	}
@@ -197,7 +197,7 @@ func (s *systemd) startVM(ctx context.Context, spec unitSpec) (p *Process, uid, 
 	return p, int(stat.Uid), int(stat.Gid), nil
 }
 
-func (s *systemd) changeVM(ctx context.Context, name, description string, l *limits) error {
+func (s *systemd) updateVM(ctx context.Context, name, description string, l *limits) error {
 	properties := []sd.Property{sd.PropDescription(description)}
 	if l != nil {
 		properties = append(properties, l.properties()...)
@@ -209,7 +209,7 @@ func (s *systemd) changeVM(ctx context.Context, name, description string, l *lim
 
 func (s *systemd) startService(ctx context.Context, svc Service) (*Process, error) {
 	unit := svc.Name + ".service"
-	known, err := ask(ctx, s, func(conn *sd.Conn) (map[string]any, error) { return conn.GetUnitPropertiesContext(ctx, unit) })
+	known, err := query(ctx, s, func(conn *sd.Conn) (map[string]any, error) { return conn.GetUnitPropertiesContext(ctx, unit) })
 	if err != nil {
 		return nil, fmt.Errorf("ask about %s: %w", unit, err)
 	}
@@ -245,6 +245,6 @@ func command(name string, argv []string) sd.Property {
 	for _, arg := range argv[1:] {
 		literal = append(literal, strings.ReplaceAll(arg, "$", "$$"))
 	}
-	// Despite its name in the library, the flag makes any exit a success, so that no failed unit is left behind.
+	// The library calls the flag uncleanIsFailure, but it makes any exit count as a success. No failed unit is then left behind.
 	return sd.Property{Name: name, Value: sd.PropExecStart(literal, true).Value}
 }

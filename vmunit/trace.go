@@ -27,7 +27,7 @@ func seize(p *Process) (*tracee, error) {
 	if err := unix.PtraceSeize(p.PID); err != nil {
 		return nil, fmt.Errorf("trace the VMM: %w", err)
 	}
-	if !p.alive() { // so the PID is another's
+	if !p.alive() { // the process has ended, and its PID has been reused
 		return nil, errExited
 	}
 	t := &tracee{pid: p.PID}
@@ -49,7 +49,8 @@ func (t *tracee) wait() (inCall bool, err error) {
 	if err != nil || !status.Stopped() {
 		return false, errExited
 	}
-	inCall, t.signal = status.StopSignal() == unix.SIGTRAP|0x80, 0
+	inCall = status.StopSignal() == unix.SIGTRAP|0x80
+	t.signal = 0
 	if event := status >> 16; !inCall && event == 0 {
 		t.signal = status.StopSignal()
 	}
@@ -62,14 +63,21 @@ func (t *tracee) untilMapped(file os.FileInfo, size int64) (mappings []mapping, 
 		if err := unix.PtraceSyscall(t.pid, int(t.signal)); err != nil {
 			return nil, errExited
 		}
-		var r unix.PtraceRegs
-		if inCall, err := t.wait(); err != nil {
+		inCall, err := t.wait()
+		if err != nil {
 			return nil, err
-		} else if !inCall || unix.PtraceGetRegs(t.pid, &r) != nil {
+		}
+		var r unix.PtraceRegs
+		if !inCall || unix.PtraceGetRegs(t.pid, &r) != nil {
 			continue
 		}
-		// On the way into a call, the result reads as an error.
-		call, result, length, flags, fd, offset := r.Orig_rax, int64(r.Rax), int64(r.Rsi), r.R10, int32(r.R8), int64(r.R9)
+		// The thread stops on entry to a call too. The result is then -ENOSYS, so that stop is skipped like a failed call.
+		call := r.Orig_rax
+		result := int64(r.Rax)
+		length := int64(r.Rsi)
+		flags := r.R10
+		fd := int32(r.R8)
+		offset := int64(r.R9)
 		if call == unix.SYS_CLONE || call == unix.SYS_CLONE3 {
 			return nil, errors.New("the VMM starts its threads without having mapped the memory file")
 		}
@@ -77,10 +85,11 @@ func (t *tracee) untilMapped(file os.FileInfo, size int64) (mappings []mapping, 
 			continue
 		}
 		if mapped, err := os.Stat(fmt.Sprintf("/proc/%d/fd/%d", t.pid, fd)); err == nil && os.SameFile(mapped, file) {
-			mappings, size = append(mappings, mapping{Range{offset, length}, uintptr(result)}), size-length
+			mappings = append(mappings, mapping{Range{offset, length}, uintptr(result)})
+			size = size - length
 		}
 	}
 	return mappings, nil
 }
 
-func (t *tracee) letGo() error { return unix.PtraceDetach(t.pid) }
+func (t *tracee) detach() error { return unix.PtraceDetach(t.pid) }

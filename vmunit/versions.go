@@ -22,12 +22,14 @@ func (p *Pool) probe(ctx context.Context) (Identity, Program, error) {
 		return identity, *found, nil
 	}
 	identity, program, err := p.Driver.Probe(ctx)
-	if err == nil {
-		p.mu.Lock()
-		p.identity, p.program = identity, &program
-		p.mu.Unlock()
+	if err != nil {
+		return identity, program, err
 	}
-	return identity, program, err
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.identity = identity
+	p.program = &program
+	return identity, program, nil
 }
 
 // ProbeAgain makes new VMs run on a VMM that has just been installed.

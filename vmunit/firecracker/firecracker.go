@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -99,7 +100,8 @@ func CheckKVM() error {
 		return err
 	}
 	// Some hosts have a /dev/kvm without hardware support (PVM), on which a stock kernel does not boot.
-	if flags := " " + cpuField(string(cpuinfo), "flags") + " "; !strings.Contains(flags, " vmx ") && !strings.Contains(flags, " svm ") {
+	flags := strings.Fields(cpuField(string(cpuinfo), "flags"))
+	if !slices.Contains(flags, "vmx") && !slices.Contains(flags, "svm") {
 		return errors.New("the CPU shows neither vmx nor svm; turn on virtualization in the firmware, or nested virtualization for this VM")
 	}
 	kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)

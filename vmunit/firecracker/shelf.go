@@ -26,7 +26,8 @@ func (s Shelf) newest() (binary string) {
 	for _, entry := range entries {
 		path := filepath.Join(string(s), entry.Name(), "firecracker")
 		if _, err := os.Stat(path); err == nil && semver.Compare(entry.Name(), newest) > 0 {
-			newest, binary = entry.Name(), path
+			newest = entry.Name()
+			binary = path
 		}
 	}
 	return binary

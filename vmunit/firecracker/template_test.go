@@ -26,7 +26,7 @@ func TestACPUTemplateIsKnownByItsMeaningAndSentBeforeTheBoot(t *testing.T) {
 		t.Fatalf("the hashes are %q, %q and %q: %v", plain.hash(), typed.hash(), other.hash(), err)
 	}
 	m, got := record(t, "")
-	m.(*machine).template = typed
+	m.(*vmm).template = typed
 	if err := m.Boot(t.Context(), vmunit.Size{VCPUs: 1, MemoryMiB: 256}, vmunit.Kernel{}); err != nil || (*got)[1] != "PUT /cpu-config "+sent {
 		t.Errorf("%v after %q", err, *got)
 	}

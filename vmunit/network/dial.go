@@ -15,37 +15,37 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// firstPatience is how long a guest gets to answer a SYN. The kernel would wait a second to repeat one that it missed.
-var firstPatience = 100 * time.Millisecond
+// firstSYNTimeout is how long a guest gets to answer the first SYN. The kernel would wait a whole second before it repeats one.
+var firstSYNTimeout = 100 * time.Millisecond
 
 // Dial connects to a port of the guest from inside the namespace. The host has no route there,
 // so no other process on it can reach a guest around the proxy.
 func (ns *Namespace) Dial(ctx context.Context, port int) (net.Conn, error) {
-	patience, glance := firstPatience, time.Millisecond
+	timeout, tapCheckDelay := firstSYNTimeout, time.Millisecond
 	for {
-		conn, err := ns.attempt(ctx, port, patience, glance)
+		conn, err := ns.attempt(ctx, port, timeout, tapCheckDelay)
 		switch {
 		case err == nil:
 			return conn, nil
 		case ctx.Err() != nil:
 			return nil, context.Cause(ctx)
 		case errors.Is(err, context.Canceled):
-			glance *= 2
+			tapCheckDelay *= 2
 		case errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded):
-			patience = min(2*patience, 2*time.Second)
+			timeout = min(2*timeout, 2*time.Second)
 		default:
 			return nil, fmt.Errorf("connect to port %d of the guest: %w", port, err)
 		}
 	}
 }
 
-// attempt sends one SYN. A tap drops all that it is sent until a moment after the VMM has opened it, so the attempt is
-// canceled if the VMM has still read nothing after glance. A guest that is merely slow is sent no more for that.
-func (ns *Namespace) attempt(ctx context.Context, port int, patience, glance time.Duration) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+// attempt sends one SYN, and waits up to timeout. A tap drops all packets until a moment after the VMM has opened it, so
+// the attempt is canceled early if the VMM has read none after tapCheckDelay. A guest that is merely slow gets the whole timeout.
+func (ns *Namespace) attempt(ctx context.Context, port int, timeout, tapCheckDelay time.Duration) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	if !ns.reached.Load() {
-		timer := time.AfterFunc(glance, func() {
+		timer := time.AfterFunc(tapCheckDelay, func() {
 			if !ns.tapWasRead() {
 				cancel()
 			}
@@ -62,7 +62,7 @@ func (ns *Namespace) attempt(ctx context.Context, port int, patience, glance tim
 // tapWasRead looks in /proc, because netlink would wait for the lock that every new link of the host takes.
 func (ns *Namespace) tapWasRead() bool {
 	var links []byte
-	_ = ns.run(func() (err error) { // the attempt then has its full patience
+	_ = ns.run(func() (err error) { // on failure the tap counts as read
 		links, err = os.ReadFile("/proc/thread-self/net/dev")
 		return err
 	})
@@ -83,7 +83,7 @@ func (ns *Namespace) connect(ctx context.Context, target netip.AddrPort) (net.Co
 	dialer := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error {
 		leave()
 		return socket.Control(func(fd uintptr) {
-			// Left to grow, the buffer would let one client that stops reading hold several MiB of the host's memory.
+			// Fix the buffer's size. Otherwise the kernel grows it, and one client that stops reading holds several MiB of the host's memory.
 			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF, 512<<10)
 		})
 	}}

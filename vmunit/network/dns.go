@@ -18,9 +18,9 @@ import (
 // maxQuery is far above any real one. Without EDNS it is also the most that an answer over UDP can have.
 const maxQuery = 512
 
-// judge returns a query to pass on, or else the answer to give, or neither for what is no query.
-// What is passed on is written afresh, so that nothing but the allowed name can travel in it.
-func judge(raw []byte, policy Egress) (query, answer []byte) {
+// filterQuery returns either the query to forward or the refusal to answer with. It returns neither if raw is not a query.
+// The forwarded query is encoded anew, so that a guest can send out nothing but the allowed name.
+func filterQuery(raw []byte, policy Egress) (query, answer []byte) {
 	var p dnsmessage.Parser
 	header, err := p.Start(raw)
 	if err != nil || header.Response {
@@ -35,7 +35,9 @@ func judge(raw []byte, policy Egress) (query, answer []byte) {
 		query, _ = m.Pack()
 		return query, nil
 	}
-	m.Response, m.RecursionAvailable, m.RCode = true, true, dnsmessage.RCodeNameError
+	m.Response = true
+	m.RecursionAvailable = true
+	m.RCode = dnsmessage.RCodeNameError
 	answer, _ = m.Pack()
 	return nil, answer
 }
@@ -53,13 +55,17 @@ func readFramed(r io.Reader) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(r, int64(size)))
 }
 
-// answer returns nil if there is none to give.
+// answer returns the reply to a guest's query for the name server with the given index, or nil if there is none.
 func (r *relay) answer(ctx context.Context, network string, server int, raw []byte) []byte {
 	policy := r.current()
-	query, answer := judge(raw, policy)
+	query, answer := filterQuery(raw, policy)
 	servers := r.host.nameServers(policy)
-	if query == nil || server >= len(servers) || inside.Within(r.host.closed, servers[server]) && !slices.Contains(r.host.Resolvers, servers[server]) {
+	if query == nil || server >= len(servers) {
 		return answer
+	}
+	// A policy's own name servers must be open to guests. The host's need not be.
+	if inside.Within(r.host.closed, servers[server]) && !slices.Contains(r.host.Resolvers, servers[server]) {
+		return nil
 	}
 	conn, err := r.dial(ctx, network, netip.AddrPortFrom(servers[server], 53))
 	if err != nil {
@@ -67,7 +73,7 @@ func (r *relay) answer(ctx context.Context, network string, server int, raw []by
 	}
 	defer conn.Close()
 	defer abortWith(ctx, conn)()
-	_ = conn.SetDeadline(time.Now().Add(relayPatience / 3))
+	_ = conn.SetDeadline(time.Now().Add(relayTimeout / 3))
 	if network == "udp" {
 		answer = make([]byte, maxQuery)
 		_, _ = conn.Write(query) // the read then fails too
@@ -80,7 +86,7 @@ func (r *relay) answer(ctx context.Context, network string, server int, raw []by
 	return answer
 }
 
-func (r *relay) queries(server int) func(*net.UDPConn) {
+func (r *relay) serveUDPQueries(server int) func(*net.UDPConn) {
 	return func(socket *net.UDPConn) {
 		for {
 			raw := make([]byte, maxQuery)
@@ -90,17 +96,17 @@ func (r *relay) queries(server int) func(*net.UDPConn) {
 			}
 			r.start(func(ctx context.Context, _ *flow) {
 				if answer := r.answer(ctx, "udp", server, raw[:n]); len(answer) > 0 {
-					_, _ = socket.WriteToUDPAddrPort(answer, guest) // it asks again
+					_, _ = socket.WriteToUDPAddrPort(answer, guest) // if this is lost, the guest asks again
 				}
 			})
 		}
 	}
 }
 
-func (r *relay) streamedQueries(server int) serveConn {
+func (r *relay) serveTCPQueries(server int) serveConn {
 	return func(ctx context.Context, _ *flow, guest *net.TCPConn) {
 		for {
-			_ = guest.SetDeadline(time.Now().Add(relayPatience))
+			_ = guest.SetDeadline(time.Now().Add(relayTimeout))
 			raw, err := readFramed(guest)
 			if err != nil {
 				return

@@ -42,7 +42,7 @@ func (e Egress) DeniesAll() bool {
 	return slices.ContainsFunc(e.denied(), func(p netip.Prefix) bool { return p.Bits() == 0 })
 }
 
-// A last label with a letter keeps an address from passing for a name.
+// validName requires the last label to start with a letter, so that an IP address does not pass for a name.
 var validName = regexp.MustCompile(`^([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}$`)
 
 func canonical(name string) string { return strings.TrimSuffix(strings.ToLower(name), ".") }
@@ -56,7 +56,7 @@ func ParseDomain(text string) (string, bool) {
 }
 
 func (e Egress) allowsName(name string) bool {
-	// Lower case is taken only of ASCII, or a Kelvin sign would pass for a k.
+	// Refuse what is not ASCII before lowering the case, which would turn a Kelvin sign into a k.
 	if strings.ContainsFunc(name, func(r rune) bool { return r > 'z' }) {
 		return false
 	}
@@ -75,6 +75,6 @@ func (h *Host) SetEgress(ns *Namespace, e Egress) error {
 	if err := ns.run(func() error { return h.setSlotRules(e) }); err != nil {
 		return err
 	}
-	ns.relay.follow(e)
+	ns.relay.setPolicy(e)
 	return nil
 }

@@ -14,10 +14,10 @@ import (
 	"github.com/google/nftables/userdata"
 )
 
-// ourMark is the comment on our rules in another's chain.
-var ourMark = userdata.AppendString(nil, userdata.TypeComment, tableName)
+// ownComment is the comment on our rules in another's chain.
+var ownComment = userdata.AppendString(nil, userdata.TypeComment, tableName)
 
-func isOurs(r *nftables.Rule) bool { return bytes.Equal(r.UserData, ourMark) }
+func isOurs(r *nftables.Rule) bool { return bytes.Equal(r.UserData, ownComment) }
 
 func drops(c *nftables.Chain) bool { return c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop }
 
@@ -31,7 +31,7 @@ func (h *Host) Mend() error {
 	if err == nil && !slices.ContainsFunc(chains, func(c *nftables.Chain) bool { return c.Table.Name == tableName }) {
 		err = h.setRules()
 	}
-	return errors.Join(err, turnOn("ipv4/ip_forward"), passFirewall(h.PassFirewall))
+	return errors.Join(err, enableSysctl("ipv4/ip_forward"), passFirewall(h.PassFirewall))
 }
 
 // passFirewall adds or removes two rules in the chain in which ufw and Docker drop forwarded packets. An accept in our own
@@ -49,7 +49,8 @@ func passFirewall(wanted bool) error {
 		return err
 	}
 	ours := slices.DeleteFunc(slices.Clone(rules), func(r *nftables.Rule) bool { return !isOurs(r) })
-	if wanted = wanted && drops(chain); wanted && len(ours) == 2 && slices.Equal(rules[len(rules)-2:], ours) {
+	wanted = wanted && drops(chain)
+	if wanted && len(ours) == 2 && slices.Equal(rules[len(rules)-2:], ours) {
 		return nil
 	}
 	for _, r := range ours {
@@ -57,15 +58,15 @@ func passFirewall(wanted bool) error {
 			return err
 		}
 	}
-	for _, match := range []clause{from(hostPrefix), to(hostPrefix)} {
-		if wanted {
-			conn.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: slices.Concat(match, clause{&expr.Counter{}}, accept), UserData: ourMark})
+	if wanted {
+		for _, match := range []clause{from(hostPrefix), to(hostPrefix)} {
+			conn.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: slices.Concat(match, clause{&expr.Counter{}}, accept), UserData: ownComment})
 		}
 	}
 	return conn.Flush()
 }
 
-func namesUs(r *nftables.Rule) bool {
+func namesOurLinks(r *nftables.Rule) bool {
 	return slices.ContainsFunc(r.Exprs, func(e expr.Any) bool {
 		c, ok := e.(*expr.Cmp)
 		return ok && bytes.HasPrefix(c.Data, []byte(hostPrefix))
@@ -81,11 +82,11 @@ func CheckFirewall(ctx context.Context, willPass bool) error {
 		return err
 	}
 	var blocking []*nftables.Chain
-	told := map[nftables.Table]bool{}
+	configured := map[nftables.Table]bool{} // the tables in which the operator has a rule for our links
 	for _, c := range chains {
 		rules, _ := conn.GetRules(c.Table, c) // a chain that cannot be read is taken not to name us
-		if slices.ContainsFunc(rules, func(r *nftables.Rule) bool { return namesUs(r) && !isOurs(r) }) {
-			told[*c.Table] = true
+		if slices.ContainsFunc(rules, func(r *nftables.Rule) bool { return namesOurLinks(r) && !isOurs(r) }) {
+			configured[*c.Table] = true
 		}
 		forwards := c.Hooknum != nil && *c.Hooknum == *nftables.ChainHookForward && (c.Table.Family == nftables.TableFamilyIPv4 || c.Table.Family == nftables.TableFamilyINet)
 		if forwards && drops(c) && (!willPass || !ofIptables(c, "FORWARD")) || ofIptables(c, "ufw-reject-forward") && len(rules) > 0 {
@@ -93,15 +94,18 @@ func CheckFirewall(ctx context.Context, willPass bool) error {
 		}
 	}
 	for _, c := range blocking {
-		if !told[*c.Table] {
+		if !configured[*c.Table] {
 			return fmt.Errorf("firewall: the chain %s of the table %s drops the guests' packets; %s", c.Name, c.Table.Name, remedy)
 		}
 	}
-	// Without this check, the program would load the old tables.
-	if loaded, _ := os.ReadFile("/proc/net/ip_tables_names"); bytes.Contains(loaded, []byte("filter")) {
-		if rules, _ := exec.CommandContext(ctx, "iptables-legacy", "-S").Output(); bytes.Contains(rules, []byte("-P FORWARD DROP")) && !bytes.Contains(rules, []byte(hostPrefix)) {
-			return errors.New("firewall: iptables-legacy drops the guests' packets; " + remedy)
-		}
+	// Run iptables-legacy only if its filter table is loaded already, since running it would load that.
+	loaded, _ := os.ReadFile("/proc/net/ip_tables_names")
+	if !bytes.Contains(loaded, []byte("filter")) {
+		return nil
+	}
+	rules, _ := exec.CommandContext(ctx, "iptables-legacy", "-S").Output()
+	if bytes.Contains(rules, []byte("-P FORWARD DROP")) && !bytes.Contains(rules, []byte(hostPrefix)) {
+		return errors.New("firewall: iptables-legacy drops the guests' packets; " + remedy)
 	}
 	return nil
 }

@@ -19,17 +19,18 @@ type Namespace struct {
 	reached atomic.Bool
 }
 
-// home is this process's own namespace. No thread leaves that before it has been opened.
-var home = sync.OnceValues(func() (*os.File, error) { return os.Open("/proc/self/ns/net") })
+// ownNamespace is this process's network namespace. Call it before any thread leaves that, so that the way back is open.
+var ownNamespace = sync.OnceValues(func() (*os.File, error) { return os.Open("/proc/self/ns/net") })
 
 // newNamespace makes one that no process is in.
 func newNamespace() (*Namespace, error) {
-	if _, err := home(); err != nil {
+	if _, err := ownNamespace(); err != nil {
 		return nil, err
 	}
-	ns, made := new(Namespace), make(chan error)
+	ns := new(Namespace)
+	made := make(chan error)
 	go func() {
-		runtime.LockOSThread() // and so it ends with this goroutine
+		runtime.LockOSThread() // never unlocked, so the thread ends with this goroutine
 		err := unix.Unshare(unix.CLONE_NEWNET)
 		if err == nil {
 			ns.file, err = os.Open("/proc/thread-self/ns/net")
@@ -41,7 +42,7 @@ func newNamespace() (*Namespace, error) {
 
 // OpenNamespace opens the namespace of a process, which must not be the caller's own.
 func OpenNamespace(pid int) (*Namespace, error) {
-	own, err := home()
+	own, err := ownNamespace()
 	if err != nil {
 		return nil, err
 	}
@@ -51,7 +52,8 @@ func OpenNamespace(pid int) (*Namespace, error) {
 	}
 	theirs, err1 := f.Stat()
 	ours, err2 := own.Stat()
-	if err = errors.Join(err1, err2); err == nil && os.SameFile(theirs, ours) {
+	err = errors.Join(err1, err2)
+	if err == nil && os.SameFile(theirs, ours) {
 		// systemd carries on without PrivateNetwork where it cannot provide it.
 		err = errors.New("the VMM was not given a network namespace of its own")
 	}
@@ -72,15 +74,16 @@ func setns(namespace *os.File) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(conn.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) }), err)
+	closedErr := conn.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) })
+	return errors.Join(closedErr, err)
 }
 
-// Other goroutines are kept off the main thread, because /proc/self/ns/net shows its namespace.
+// init keeps other goroutines off the main thread. /proc/self/ns/net shows that thread's namespace, so it must never enter a slot's.
 func init() { runtime.LockOSThread() }
 
 // enter moves the calling goroutine into the namespace until it calls leave.
 func (ns *Namespace) enter() (leave func(), err error) {
-	own, err := home()
+	own, err := ownNamespace()
 	if err != nil {
 		return nil, err
 	}
@@ -90,9 +93,9 @@ func (ns *Namespace) enter() (leave func(), err error) {
 		return nil, fmt.Errorf("enter the slot's network: %w", err)
 	}
 	return func() {
-		// The goroutine must not go on in a guest's network, and the end of this process harms no VM.
+		// Crash if this fails: the goroutine must not continue in a guest's network, and the VMs outlive this process.
 		if err := setns(own); err != nil {
-			go panic(fmt.Errorf("leave a slot's network: %w", err)) // where no HTTP server recovers from it
+			go panic(fmt.Errorf("leave a slot's network: %w", err)) // in a new goroutine, where no HTTP server recovers it
 			select {}
 		}
 		runtime.UnlockOSThread()

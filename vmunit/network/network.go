@@ -39,7 +39,7 @@ var (
 	// Resolvers are the name servers that a guest sees. They are translated to the host's.
 	Resolvers = []netip.Addr{netip.MustParseAddr("169.254.77.53"), netip.MustParseAddr("169.254.77.54")}
 
-	// The two ends of every link. udev replaces only an address that the kernel has picked.
+	// The MAC addresses of the two ends of every link. They are set explicitly, since udev would replace one that the kernel has picked.
 	hostMAC, uplinkMAC = net.HardwareAddr{2, 0xae, 0, 0, 1, 1}, net.HardwareAddr{2, 0xae, 0, 0, 1, 2}
 )
 
@@ -50,7 +50,7 @@ type Config struct {
 	Resolvers []netip.Addr
 	// Open has ranges that guests may reach though they are not on the internet. The host itself needs its exact address.
 	Open []netip.Prefix
-	// These bound each guest, the first in each direction. Zero is no bound.
+	// These limit each guest. MaxMbit applies to each direction. Zero is no limit.
 	MaxMbit, MaxConnections int
 	// MaxGuests is how many the table of connections is sized for.
 	MaxGuests int
@@ -61,8 +61,8 @@ type Config struct {
 // Host is the host's side of all slots.
 type Host struct {
 	Config
-	closed  []netip.Prefix
-	deadEnd *Namespace // set if it is isolated
+	closed     []netip.Prefix // the ranges that no guest may reach
+	isolatedNS *Namespace     // set if it is isolated
 	// relayed counts the connections of all relays.
 	relayed atomic.Int64
 
@@ -89,32 +89,32 @@ func NewHost(config Config) (*Host, error) {
 	if err := passFirewall(h.PassFirewall); err != nil {
 		slog.Warn("cannot let the guests' packets through the host's firewall", "error", err)
 	}
-	return h, turnOn("ipv4/ip_forward")
+	return h, enableSysctl("ipv4/ip_forward")
 }
 
 // Isolated returns a Host whose links end in an empty namespace. It touches nothing of the host's, and so can be used beside a server.
 func Isolated() (*Host, error) {
-	deadEnd, err := newNamespace()
-	return &Host{deadEnd: deadEnd, Config: Config{Subnet: netip.MustParsePrefix("192.168.0.0/16")}, used: map[int]bool{}, next: MaxLinks / 2}, err
+	isolatedNS, err := newNamespace()
+	return &Host{isolatedNS: isolatedNS, Config: Config{Subnet: netip.MustParsePrefix("192.168.0.0/16")}, used: map[int]bool{}, next: MaxLinks / 2}, err
 }
 
 // Close frees what an isolated Host holds.
 func (h *Host) Close() {
-	if h.deadEnd != nil {
-		_ = h.deadEnd.Close()
+	if h.isolatedNS != nil {
+		_ = h.isolatedNS.Close()
 	}
 }
 
-// outside calls fn in the namespace that has the host's ends of the links.
-func (h *Host) outside(fn func() error) error {
-	if h.deadEnd != nil {
-		return h.deadEnd.run(fn)
+// onHostSide calls fn in the namespace that has the host's ends of the links.
+func (h *Host) onHostSide(fn func() error) error {
+	if h.isolatedNS != nil {
+		return h.isolatedNS.run(fn)
 	}
 	return fn()
 }
 
-// turnOn sets a switch of the calling thread's namespace.
-func turnOn(name string) error {
+// enableSysctl sets a network sysctl to 1, in the calling thread's namespace.
+func enableSysctl(name string) error {
 	const value = "1"
 	path := "/proc/sys/net/" + name
 	// A container's /proc/sys is often read-only and already right.
@@ -125,13 +125,13 @@ func turnOn(name string) error {
 }
 
 func disableIPv6(link string) error {
-	if err := turnOn("ipv6/conf/" + link + "/disable_ipv6"); !errors.Is(err, os.ErrNotExist) {
+	if err := enableSysctl("ipv6/conf/" + link + "/disable_ipv6"); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
 	return nil
 }
 
-// Reserve picks the number of a new link. Numbers go round, so that a freed address rests as long as it can.
+// Reserve picks the number of a new link. It goes round-robin, so that a freed address is reused as late as possible.
 func (h *Host) Reserve() (int, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -156,7 +156,7 @@ func (h *Host) Keep(n int) {
 
 // Disconnect removes a link, if it exists.
 func (h *Host) Disconnect(n int) {
-	_ = h.outside(func() error { removeLink(n); return nil })
+	_ = h.onHostSide(func() error { removeLink(n); return nil })
 }
 
 // Release frees the number of a link.
@@ -177,7 +177,8 @@ func removeLink(n int) {
 // addresses returns the host's end and the slot's end of link n.
 func (h *Host) addresses(n int) (host, slot netip.Addr) {
 	a := h.Subnet.Addr().As4()
-	a[2], a[3] = a[2]|byte(2*n>>8), a[3]|byte(2*n)
+	a[2] = a[2] | byte(2*n>>8)
+	a[3] = a[3] | byte(2*n)
 	host = netip.AddrFrom4(a)
 	return host, host.Next()
 }
@@ -186,8 +187,10 @@ func (h *Host) addresses(n int) (host, slot netip.Addr) {
 func (h *Host) Connect(n int, ns *Namespace, uid, gid int) error {
 	hostAddr, slotAddr := h.addresses(n)
 	veth := &netlink.Veth{LinkAttrs: netlink.NewLinkAttrs(), PeerName: uplinkName, PeerNamespace: netlink.NsFd(ns.file.Fd())}
-	veth.Name, veth.HardwareAddr, veth.PeerHardwareAddr = linkName(n), hostMAC, uplinkMAC
-	if err := h.outside(func() error {
+	veth.Name = linkName(n)
+	veth.HardwareAddr = hostMAC
+	veth.PeerHardwareAddr = uplinkMAC
+	if err := h.onHostSide(func() error {
 		removeLink(n) // left by a slot that died while nothing watched
 		if err := netlink.LinkAdd(veth); err != nil {
 			return err
@@ -211,7 +214,7 @@ func (h *Host) Connect(n int, ns *Namespace, uid, gid int) error {
 			bringUp(uplink, netip.PrefixFrom(slotAddr, 31)),
 			addNeighbour(uplink, hostAddr, hostMAC),
 			netlink.RouteAdd(&netlink.Route{LinkIndex: uplink.Attrs().Index, Gw: hostAddr.AsSlice()}),
-			turnOn("ipv4/ip_forward"),
+			enableSysctl("ipv4/ip_forward"),
 		)
 	})
 }

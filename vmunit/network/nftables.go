@@ -58,13 +58,13 @@ func state(bits uint32) clause {
 	return clause{&expr.Ct{Key: expr.CtKeySTATE, Register: 1}, masked(binaryutil.NativeEndian.PutUint32(bits)), compare(expr.CmpOpNeq, 0, 0, 0, 0)}
 }
 
-func faster(kind expr.LimitType, perSecond, burst int) clause {
+func rateAbove(kind expr.LimitType, perSecond, burst int) clause {
 	return clause{&expr.Limit{Type: kind, Rate: uint64(perSecond), Over: true, Unit: expr.LimitTimeSecond, Burst: uint32(burst)}}
 }
 
 var (
-	answer  = state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED)
-	opening = state(expr.CtStateBitNEW)
+	established   = state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED)
+	newConnection = state(expr.CtStateBitNEW)
 	// replying matches the packets of a connection that go to whoever opened it.
 	replying   = clause{&expr.Ct{Key: expr.CtKeyDIRECTION, Register: 1}, compare(expr.CmpOpEq, 1)}
 	accept     = clause{&expr.Verdict{Kind: expr.VerdictAccept}}
@@ -97,7 +97,9 @@ type ruleset struct {
 func replaceRules(fill func(ruleset)) error {
 	// A transaction and its acknowledgements must each fit in the socket's buffers.
 	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(c *netlink.Conn) error {
-		_, _ = c.SetWriteBuffer(4<<20), c.SetReadBuffer(8<<20) // small policies fit without
+		// If these fail, small policies still fit.
+		_ = c.SetWriteBuffer(4 << 20)
+		_ = c.SetReadBuffer(8 << 20)
 		return nil
 	}))
 	if err != nil {

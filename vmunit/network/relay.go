@@ -24,12 +24,12 @@ const (
 const (
 	// Connections and queries in a relay at once: of one guest, and of all.
 	maxFlows, maxAllFlows = 512, 32768
-	// relayPatience bounds the wait for a guest's first bytes, for a name server and for a connection.
-	relayPatience = 15 * time.Second
+	// relayTimeout bounds the wait for a guest's first bytes, for a name server and for a connection.
+	relayTimeout = 15 * time.Second
 )
 
-// relay carries a guest's connections to the domains that it may reach. It goes by the name that the guest sends, and never
-// by the address, which it looks up itself. Its own packets leave from the slot, and so meet the host's rules as a guest's would.
+// relay forwards a guest's connections to the domains that it may reach. It takes the name from the guest's first bytes and resolves it
+// itself, ignoring the address that the guest dialled. It connects from inside the slot's namespace, so the host's rules apply as to the guest.
 type relay struct {
 	host *Host
 	ns   *Namespace
@@ -41,9 +41,10 @@ type relay struct {
 	closed    bool
 }
 
+// flow is one connection or DNS query in a relay.
 type flow struct {
 	cancel context.CancelFunc
-	// These are set once it leads somewhere, and guarded by relay.mu.
+	// These are set once the destination is known, and guarded by relay.mu.
 	name    string
 	address netip.Addr
 }
@@ -56,12 +57,15 @@ func (r *relay) listen(h *Host, ns *Namespace, e Egress) error {
 		return nil
 	}
 	if r.listeners == nil {
-		r.host, r.ns, r.listeners, r.flows = h, ns, map[uint16][]io.Closer{}, map[*flow]bool{}
+		r.host = h
+		r.ns = ns
+		r.listeners = map[uint16][]io.Closer{}
+		r.flows = map[*flow]bool{}
 	}
 	return ns.run(func() error {
-		err := errors.Join(r.openLocked(relayHTTP, r.web(80, hostOfRequest), nil), r.openLocked(relayTLS, r.web(443, hostOfHello), nil))
+		err := errors.Join(r.openLocked(relayHTTP, r.serveWeb(80, hostOfRequest), nil), r.openLocked(relayTLS, r.serveWeb(443, hostOfHello), nil))
 		for i := range h.nameServers(e) {
-			err = errors.Join(err, r.openLocked(relayDNS+uint16(i), r.streamedQueries(i), r.queries(i)))
+			err = errors.Join(err, r.openLocked(relayDNS+uint16(i), r.serveTCPQueries(i), r.serveUDPQueries(i)))
 		}
 		return err
 	})
@@ -97,15 +101,17 @@ func (r *relay) accept(l *net.TCPListener, serve serveConn) {
 		conn, err := l.AcceptTCP()
 		if errors.Is(err, net.ErrClosed) {
 			return
-		} else if err != nil {
+		}
+		if err != nil {
 			time.Sleep(100 * time.Millisecond) // out of descriptors
 			continue
 		}
-		if !r.start(func(ctx context.Context, f *flow) {
+		started := r.start(func(ctx context.Context, f *flow) {
 			defer conn.Close()
 			defer abortWith(ctx, conn)()
 			serve(ctx, f, conn)
-		}) {
+		})
+		if !started {
 			abort(conn)
 		}
 	}
@@ -151,8 +157,8 @@ func (r *relay) current() Egress {
 	return r.policy
 }
 
-// follow makes a policy the relay's, and cuts the connections that it does not allow by name or by address.
-func (r *relay) follow(e Egress) {
+// setPolicy replaces the policy, and cuts the connections that the new one allows neither by name nor by address.
+func (r *relay) setPolicy(e Egress) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.policy = e
@@ -177,17 +183,18 @@ func (r *relay) close() {
 	}
 }
 
-// lead notes where a flow goes, if the policy still allows that.
-func (r *relay) lead(f *flow, name string, address netip.Addr) bool {
+// setDestination records where a flow goes, and reports whether the current policy still allows that name.
+func (r *relay) setDestination(f *flow, name string, address netip.Addr) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	f.name, f.address = name, address
+	f.name = name
+	f.address = address
 	return r.policy.allowsName(name)
 }
 
 func (r *relay) dial(ctx context.Context, network string, target netip.AddrPort) (conn net.Conn, err error) {
 	if network != "udp" {
-		ctx, cancel := context.WithTimeout(ctx, relayPatience/3)
+		ctx, cancel := context.WithTimeout(ctx, relayTimeout/3)
 		defer cancel()
 		return r.ns.connect(ctx, target)
 	}
@@ -198,23 +205,25 @@ func (r *relay) dial(ctx context.Context, network string, target netip.AddrPort)
 	return conn, err
 }
 
-// reach connects to the first of a name's addresses that is open to guests and answers.
-func (r *relay) reach(ctx context.Context, f *flow, name string, port uint16) net.Conn {
-	ctx, cancel := context.WithTimeout(ctx, relayPatience)
+// dialName connects to the first of a name's addresses that is open to guests and answers. It returns nil if there is none.
+func (r *relay) dialName(ctx context.Context, f *flow, name string, port uint16) net.Conn {
+	ctx, cancel := context.WithTimeout(ctx, relayTimeout)
 	defer cancel()
 	var addresses []netip.Addr
 	for _, server := range r.host.Resolvers {
 		resolver := net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
 			return r.dial(ctx, network, netip.AddrPortFrom(server, 53))
 		}}
-		asking, cancel := context.WithTimeout(ctx, relayPatience/3)
+		asking, cancel := context.WithTimeout(ctx, relayTimeout/3)
 		addresses, _ = resolver.LookupNetIP(asking, "ip4", canonical(name)+".")
-		if cancel(); addresses != nil {
+		cancel()
+		if addresses != nil {
 			break
 		}
 	}
 	for _, address := range slices.DeleteFunc(addresses, func(a netip.Addr) bool { return inside.Within(r.host.closed, a) }) {
-		if address = address.Unmap(); r.lead(f, name, address) && ctx.Err() == nil {
+		address = address.Unmap()
+		if r.setDestination(f, name, address) && ctx.Err() == nil {
 			if conn, err := r.dial(ctx, "tcp", netip.AddrPortFrom(address, port)); err == nil {
 				return conn
 			}
@@ -223,33 +232,35 @@ func (r *relay) reach(ctx context.Context, f *flow, name string, port uint16) ne
 	return nil
 }
 
-func (r *relay) web(port uint16, hostOf func(io.Reader) string) serveConn {
+func (r *relay) serveWeb(port uint16, hostOf func(io.Reader) string) serveConn {
 	return func(ctx context.Context, f *flow, guest *net.TCPConn) {
-		_ = guest.SetReadDeadline(time.Now().Add(relayPatience))
+		_ = guest.SetReadDeadline(time.Now().Add(relayTimeout))
 		name, read := peek(guest, hostOf)
 		_ = guest.SetReadDeadline(time.Time{})
-		var far net.Conn
+		var upstream net.Conn
 		if r.current().allowsName(name) {
-			far = r.reach(ctx, f, name, port)
+			upstream = r.dialName(ctx, f, name, port)
 		}
-		if far == nil {
+		if upstream == nil {
 			abort(guest)
 			return
 		}
-		defer far.Close()
-		defer abortWith(ctx, far)()
-		if _, err := far.Write(read); err != nil {
+		defer upstream.Close()
+		defer abortWith(ctx, upstream)()
+		if _, err := upstream.Write(read); err != nil {
 			return
 		}
 		var both sync.WaitGroup
-		for _, way := range [][2]*net.TCPConn{{guest, far.(*net.TCPConn)}, {far.(*net.TCPConn), guest}} {
-			both.Go(func() {
-				if _, err := io.Copy(way[0], way[1]); err != nil || way[0].CloseWrite() != nil {
-					abort(way[0])
-					abort(way[1])
-				}
-			})
-		}
+		both.Go(func() { forward(guest, upstream.(*net.TCPConn)) })
+		both.Go(func() { forward(upstream.(*net.TCPConn), guest) })
 		both.Wait()
+	}
+}
+
+// forward copies one direction of a connection. It passes on an orderly end, and resets both sides after a failure.
+func forward(to, from *net.TCPConn) {
+	if _, err := io.Copy(to, from); err != nil || to.CloseWrite() != nil {
+		abort(to)
+		abort(from)
 	}
 }

@@ -35,7 +35,7 @@ func FuzzQuery(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, raw []byte) {
 		var m dnsmessage.Message
-		if query, _ := judge(raw, somePolicy); query != nil {
+		if query, _ := filterQuery(raw, somePolicy); query != nil {
 			if m.Unpack(query) != nil || len(m.Questions) != 1 || len(query) != 12+int(m.Questions[0].Name.Length)+5 {
 				t.Fatalf("%q was passed on", query)
 			}
@@ -59,7 +59,7 @@ func FuzzOpening(f *testing.F) {
 	f.Fuzz(func(t *testing.T, raw []byte) {
 		for _, hostOf := range []func(io.Reader) string{hostOfHello, hostOfRequest} {
 			conn := bytes.NewBuffer(raw)
-			if _, read := peek(conn, hostOf); len(read) > maxOpening || !bytes.Equal(append(read, conn.Bytes()...), raw) {
+			if _, read := peek(conn, hostOf); len(read) > maxSniffed || !bytes.Equal(append(read, conn.Bytes()...), raw) {
 				t.Fatal("bytes were lost, or too many were read")
 			}
 		}

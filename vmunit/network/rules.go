@@ -17,24 +17,24 @@ func (h *Host) allowDNS(rule func(...clause), inward string) {
 	}
 }
 
-// forwardOutward lets sender reach the internet through interfaces named inward, and nothing reach it unasked.
-// Answers are judged as the connection would be now, so that a change of policy stops both directions.
+// forwardOutward lets sender reach the internet from the interfaces whose names start with inward, and lets only replies back in.
+// Replies are checked against the policy too, so that a change of policy stops both directions of an open connection.
 func (h *Host) forwardOutward(r ruleset, inward string, sender netip.Prefix, policy Egress) {
 	rule := r.filter("forward", nftables.ChainHookForward)
 	if policy.Restricts() {
 		for _, allowed := range policy.Allow {
-			rule(to(inward), source(allowed), answer, accept)
+			rule(to(inward), source(allowed), established, accept)
 		}
 		for _, resolver := range h.Resolvers {
 			if !policy.DeniesAll() {
-				rule(to(inward), source(only(resolver)), answer, accept)
+				rule(to(inward), source(only(resolver)), established, accept)
 			}
 		}
 		for _, denied := range policy.denied() {
 			rule(to(inward), source(denied), state(expr.CtStateBitESTABLISHED), drop)
 		}
 	}
-	rule(to(inward), answer, accept)
+	rule(to(inward), established, accept)
 	rule(to(inward), drop)
 	if !policy.DeniesAll() {
 		h.allowDNS(rule, inward)
@@ -73,10 +73,10 @@ func (h *Host) setSlotRules(policy Egress) error {
 }
 
 func (h *Host) slotRules(r ruleset, policy Egress) {
-	h.police(r)
+	h.limitGuest(r)
 	translate := r.chain("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
 	if len(policy.Domains) > 0 {
-		h.divert(translate, policy)
+		h.divertToRelay(translate, policy)
 	} else if len(h.Resolvers) > 0 {
 		for i, alias := range Resolvers {
 			for _, query := range dnsTo(alias) {
@@ -85,22 +85,23 @@ func (h *Host) slotRules(r ruleset, policy Egress) {
 		}
 	}
 	input := r.filter("input", nftables.ChainHookInput)
-	input(from(uplinkName), answer, accept)
+	input(from(uplinkName), established, accept)
 	input(from(uplinkName), drop)
 	h.forwardOutward(r, TapName, only(Guest.Addr()), policy)
 	r.postrouting()(to(uplinkName), masquerade)
 }
 
-// police drops what a guest sends under another address or protocol, or beyond its limits. The proxy's connections to it have none.
-func (h *Host) police(r ruleset) {
+// limitGuest drops what a guest sends under another address or protocol, or beyond its limits. Connections from the proxy are not limited.
+func (h *Host) limitGuest(r ruleset) {
 	out := r.chain("police-out", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
 	own := source(only(Guest.Addr()))
 	out(from(TapName), own, replying, accept)
 	if h.MaxConnections > 0 {
-		out(from(TapName), opening, faster(expr.LimitTypePkts, max(100, h.MaxConnections/8), h.MaxConnections), drop)
-		out(from(TapName), opening, clause{&expr.Connlimit{Count: uint32(h.MaxConnections), Flags: expr.NFT_CONNLIMIT_F_INV}}, drop)
+		out(from(TapName), newConnection, rateAbove(expr.LimitTypePkts, max(100, h.MaxConnections/8), h.MaxConnections), drop)
+		out(from(TapName), newConnection, clause{&expr.Connlimit{Count: uint32(h.MaxConnections), Flags: expr.NFT_CONNLIMIT_F_INV}}, drop)
 	}
-	if tooFast := faster(expr.LimitTypePktBytes, h.MaxMbit*125000, 128<<10); h.MaxMbit > 0 {
+	if h.MaxMbit > 0 {
+		tooFast := rateAbove(expr.LimitTypePktBytes, h.MaxMbit*125000, 128<<10)
 		out(from(TapName), tooFast, drop)
 		r.filter("police-in", nftables.ChainHookPostrouting)(to(TapName), replying, tooFast, drop)
 	}
@@ -108,8 +109,8 @@ func (h *Host) police(r ruleset) {
 	out(from(TapName), drop)
 }
 
-// divert sends the web and DNS to the relay, but for addresses that are allowed as such. While that is away they are refused.
-func (h *Host) divert(rule func(...clause), policy Egress) {
+// divertToRelay sends HTTP, TLS and DNS to the relay, except to addresses that the policy allows. While the API service is down they are refused.
+func (h *Host) divertToRelay(rule func(...clause), policy Egress) {
 	servers := h.nameServers(policy)
 	ask := func(address netip.Addr, server int) {
 		for _, query := range dnsTo(address) {
@@ -125,7 +126,7 @@ func (h *Host) divert(rule func(...clause), policy Egress) {
 		rule(from(TapName), destination(allowed), accept)
 	}
 	if policy.DNS == nil {
-		ask(customaryResolver, 0)
+		ask(defaultE2BResolver, 0)
 	} else {
 		for i, server := range servers {
 			ask(server, i)
@@ -135,8 +136,8 @@ func (h *Host) divert(rule func(...clause), policy Egress) {
 	rule(from(TapName), port(unix.IPPROTO_TCP, 443), toRelay(relayTLS))
 }
 
-// customaryResolver is the one that E2B leaves open. Queries to it are answered by the host's instead.
-var customaryResolver = netip.AddrFrom4([4]byte{8, 8, 8, 8})
+// defaultE2BResolver is the one that E2B leaves open. Queries to it are answered by the host's instead.
+var defaultE2BResolver = netip.AddrFrom4([4]byte{8, 8, 8, 8})
 
 func (h *Host) nameServers(policy Egress) []netip.Addr {
 	if policy.DNS != nil {

@@ -31,7 +31,7 @@ func connectionTables(guests, connections int) []table {
 	}
 }
 
-// slotTables lacks the neighbour table, whose limit does not count our permanent entries.
+// slotTables are the other limits that a full host could reach. The neighbour table is not one, since it does not count our permanent entries.
 func slotTables(guests int) []table {
 	return []table{
 		{"user.max_net_namespaces", "network namespaces", guests + hostShare/8},
@@ -49,7 +49,7 @@ func (t table) path(root string) string {
 	return filepath.Join(root, strings.ReplaceAll(t.sysctl, ".", "/"))
 }
 
-// tooSmall passes a table that this kernel does not have, or has not loaded yet.
+// tooSmall returns a table's size, and whether that is less than needed. One that the kernel lacks, or has not loaded yet, is not too small.
 func (t table) tooSmall(root string) (size int, small bool) {
 	text, _ := os.ReadFile(t.path(root))
 	size, err := strconv.Atoi(strings.TrimSpace(string(text)))

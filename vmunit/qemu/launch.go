@@ -35,7 +35,8 @@ func Launch() error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(raw.Control(func(fd uintptr) { err = unix.Dup2(int(fd), listenerFD) }), err); err != nil {
+	closedErr := raw.Control(func(fd uintptr) { err = unix.Dup2(int(fd), listenerFD) })
+	if err := errors.Join(closedErr, err); err != nil {
 		return err
 	}
 	return fmt.Errorf("run %s: %w", Binary, syscall.Exec(Binary, append([]string{Binary}, args...), nil))

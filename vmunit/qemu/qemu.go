@@ -23,7 +23,7 @@ type Driver struct{ launcher []string }
 // NewDriver returns a driver whose slots run the command launcher, which must call Launch.
 func NewDriver(launcher ...string) *Driver { return &Driver{launcher} }
 
-// Saved state moves between the patch releases of one version.
+// versionLine leaves out the patch number, since saved state loads in any patch release of its version.
 var versionLine = regexp.MustCompile(`QEMU emulator version (\d+\.\d+)`)
 
 // Probe implements vmunit.Driver.
@@ -45,7 +45,7 @@ func (d *Driver) Probe(ctx context.Context) (identity vmunit.Identity, program v
 // Kept implements vmunit.Driver. QEMU is the system's, which has one version.
 func (*Driver) Kept(context.Context, string) (vmunit.Program, bool) { return vmunit.Program{}, false }
 
-// arguments describes the machine. It is part of the snapshot format: a saved VM loads only into the same devices.
+// arguments describes the VM's hardware. It is part of the snapshot format: a saved VM loads only into the same devices.
 func arguments(size vmunit.Size) []string {
 	args := []string{
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
@@ -65,7 +65,10 @@ func arguments(size vmunit.Size) []string {
 		"-device", "virtio-net-pci,netdev=net,romfile=,mac=" + network.GuestMAC,
 	}
 	for _, drive := range vmunit.Drives {
-		readOnly := map[bool]string{true: "on", false: "off"}[drive.ReadOnly]
+		readOnly := "off"
+		if drive.ReadOnly {
+			readOnly = "on"
+		}
 		args = append(args,
 			"-blockdev", fmt.Sprintf("driver=file,locking=off,node-name=%s,read-only=%s,filename=%s", drive.ID, readOnly, drive.Path),
 			"-device", "virtio-blk-pci,num-queues=1,write-cache=off,discard=off,write-zeroes=off,werror=report,drive="+drive.ID)
@@ -76,7 +79,7 @@ func arguments(size vmunit.Size) []string {
 func bootArguments(size vmunit.Size, kernel vmunit.Kernel) []string {
 	image, initramfs := kernel.Paths()
 	// An emulated CPU does not speculate, and its timers are too uneven for the kernel's checks.
-	// QEMU 7.2's CMPXCHG16B can leave an operand in the flags, on which the next interrupt panics the kernel, its heaviest user.
+	// cx16 is off because QEMU 7.2's CMPXCHG16B can corrupt the flags, and the next interrupt then panics the kernel.
 	params := "mitigations=off no_timer_check tsc=reliable clearcpuid=cx16 " + strings.Join(kernel.Params, " ")
 	return append(arguments(size), "-kernel", image, "-initrd", initramfs, "-append", params)
 }

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// monitor is a connection to QEMU's machine protocol.
+// monitor is a connection that speaks QMP, QEMU's control protocol.
 type monitor struct {
 	conn    *net.UnixConn
 	replies *json.Decoder
@@ -36,9 +36,17 @@ func dialSocket(ctx context.Context, socket string) (*net.UnixConn, error) {
 	return conn.(*net.UnixConn), nil
 }
 
-// bound makes the connection's I/O fail once ctx ends. Call the result when done.
-func (m *monitor) bound(ctx context.Context) func() bool {
+// interruptWith makes the connection's I/O fail once ctx ends. stop undoes that, and returns false if it is too late.
+func (m *monitor) interruptWith(ctx context.Context) (stop func() bool) {
 	return context.AfterFunc(ctx, func() { _ = m.conn.SetDeadline(time.Now()) })
+}
+
+// handshake waits for QEMU's greeting, skipping any reply that an earlier connection left unread, and enables commands.
+func (m *monitor) handshake() error {
+	if _, err := m.readUntil(func(msg message) bool { return msg.Greeting != nil }); err != nil {
+		return err
+	}
+	return m.execute("qmp_capabilities", nil, nil)
 }
 
 // readUntil reads messages until done accepts one.

@@ -22,9 +22,9 @@ import (
 // kernelParams are Firecracker's own defaults, less those that turn off modules and the serial port.
 const kernelParams = "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce"
 
-// machine uses the SDK's generated operations on a transport of our own. The SDK's
-// Machine and Client types would own the process and cap each call at 500 ms.
-type machine struct {
+// vmm controls one Firecracker. It uses the SDK's generated operations on a transport of our own,
+// since the SDK's Machine and Client types would own the process and cap each call at 500 ms.
+type vmm struct {
 	conns     *http.Transport
 	transport *openapi.Runtime
 	api       *operations.Client
@@ -33,16 +33,16 @@ type machine struct {
 
 // VMM implements vmunit.Driver.
 func (d *Driver) VMM(e vmunit.Endpoint) vmunit.VMM {
-	m := &machine{conns: localrpc.Transport(e.Socket), transport: openapi.New("localhost", "/", []string{"http"}), template: d.Template}
-	m.transport.Transport = m.conns
-	m.api = operations.New(m.transport, strfmt.Default)
-	return m
+	v := &vmm{conns: localrpc.Transport(e.Socket), transport: openapi.New("localhost", "/", []string{"http"}), template: d.Template}
+	v.transport.Transport = v.conns
+	v.api = operations.New(v.transport, strfmt.Default)
+	return v
 }
 
-func (m *machine) Close() { m.conns.CloseIdleConnections() }
+func (v *vmm) Close() { v.conns.CloseIdleConnections() }
 
-// checked names the step that failed, in Firecracker's own words if it gave any.
-func checked(step string, err error) error {
+// wrapError prefixes err, unless it is nil, with the step that failed. It uses Firecracker's own message if there is one.
+func wrapError(step string, err error) error {
 	var refused interface{ GetPayload() *models.Error }
 	if errors.As(err, &refused) && refused.GetPayload() != nil {
 		err = errors.New(refused.GetPayload().FaultMessage)
@@ -53,55 +53,55 @@ func checked(step string, err error) error {
 	return nil
 }
 
-func (m *machine) Boot(ctx context.Context, size vmunit.Size, kernel vmunit.Kernel) error {
-	_, err := m.api.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(&models.MachineConfiguration{
+func (v *vmm) Boot(ctx context.Context, size vmunit.Size, kernel vmunit.Kernel) error {
+	_, err := v.api.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(&models.MachineConfiguration{
 		VcpuCount: new(int64(size.VCPUs)), MemSizeMib: new(int64(size.MemoryMiB)), TrackDirtyPages: true,
 	}))
 	if err != nil {
-		return checked("set the VM's size", err)
+		return wrapError("set the VM's size", err)
 	}
-	if !m.template.none() {
-		if err := m.put(ctx, "/cpu-config", m.template); err != nil {
-			return checked("apply firecracker.cpu_template", err)
+	if !v.template.none() {
+		if err := v.put(ctx, "/cpu-config", v.template); err != nil {
+			return wrapError("apply firecracker.cpu_template", err)
 		}
 	}
 	image, initramfs := kernel.Paths()
-	_, err = m.api.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(&models.BootSource{
+	_, err = v.api.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(&models.BootSource{
 		KernelImagePath: &image, InitrdPath: initramfs, BootArgs: kernelParams + " " + strings.Join(kernel.Params, " "),
 	}))
 	if err != nil {
-		return checked("set the kernel", err)
+		return wrapError("set the kernel", err)
 	}
 	for _, drive := range vmunit.Drives {
-		_, err = m.api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(drive.ID).WithBody(&models.Drive{
+		_, err = v.api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(drive.ID).WithBody(&models.Drive{
 			DriveID: &drive.ID, PathOnHost: &drive.Path, IsReadOnly: &drive.ReadOnly, IsRootDevice: new(false),
 		}))
 		if err != nil {
-			return checked("attach the drive "+drive.ID, err)
+			return wrapError("attach the drive "+drive.ID, err)
 		}
 	}
 	const nic = "eth0"
-	_, err = m.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(nic).WithBody(
+	_, err = v.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(nic).WithBody(
 		&models.NetworkInterface{IfaceID: new(nic), HostDevName: new(network.TapName), GuestMac: network.GuestMAC}))
 	if err != nil {
-		return checked("attach the tap", err)
+		return wrapError("attach the tap", err)
 	}
-	_, err = m.api.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).WithInfo(
+	_, err = v.api.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).WithInfo(
 		&models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}))
-	return checked("boot the VM", err)
+	return wrapError("boot the VM", err)
 }
 
-func (m *machine) setState(ctx context.Context, step, state string) error {
-	_, err := m.api.PatchVM(operations.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
-	return checked(step, err)
+func (v *vmm) setState(ctx context.Context, step, state string) error {
+	_, err := v.api.PatchVM(operations.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
+	return wrapError(step, err)
 }
 
-func (m *machine) Pause(ctx context.Context) error {
-	return m.setState(ctx, "pause the VM", models.VMStatePaused)
+func (v *vmm) Pause(ctx context.Context) error {
+	return v.setState(ctx, "pause the VM", models.VMStatePaused)
 }
 
-func (m *machine) Resume(ctx context.Context) error {
-	return m.setState(ctx, "resume the VM", models.VMStateResumed)
+func (v *vmm) Resume(ctx context.Context) error {
+	return v.setState(ctx, "resume the VM", models.VMStateResumed)
 }
 
 // The SDK's models date from Firecracker 1.0, so a load has a body of our own.
@@ -118,27 +118,27 @@ type (
 	}
 )
 
-func (m *machine) Load(ctx context.Context, _ vmunit.Size) error {
-	return checked("load the snapshot", m.put(ctx, "/snapshot/load", loadParams{
+func (v *vmm) Load(ctx context.Context, _ vmunit.Size) error {
+	return wrapError("load the snapshot", v.put(ctx, "/snapshot/load", loadParams{
 		SnapshotPath: vmunit.StatePath, Memory: memoryBackend{"File", vmunit.MemoryPath}, TrackDirtyPages: true, Resume: true,
 	}))
 }
 
-func (m *machine) Save(ctx context.Context, full bool) error {
+func (v *vmm) Save(ctx context.Context, full bool) error {
 	kind := models.SnapshotCreateParamsSnapshotTypeDiff
 	if full {
 		kind = models.SnapshotCreateParamsSnapshotTypeFull
 	}
 	// Firecracker syncs these files and the drives. That costs nothing, since the store syncs later, with the VM running.
-	_, err := m.api.CreateSnapshot(operations.NewCreateSnapshotParamsWithContext(ctx).WithBody(&models.SnapshotCreateParams{
+	_, err := v.api.CreateSnapshot(operations.NewCreateSnapshotParamsWithContext(ctx).WithBody(&models.SnapshotCreateParams{
 		SnapshotPath: new(vmunit.StateOutPath), MemFilePath: new(vmunit.MemoryOutPath), SnapshotType: kind,
 	}))
-	return checked("save the VM", err)
+	return wrapError("save the VM", err)
 }
 
 // put submits a call that the SDK has no operation for.
-func (m *machine) put(ctx context.Context, path string, body any) error {
-	_, err := m.transport.Submit(&runtime.ClientOperation{
+func (v *vmm) put(ctx context.Context, path string, body any) error {
+	_, err := v.transport.Submit(&runtime.ClientOperation{
 		Method: http.MethodPut, PathPattern: path, Context: ctx, Schemes: []string{"http"},
 		ProducesMediaTypes: []string{runtime.JSONMime}, ConsumesMediaTypes: []string{runtime.JSONMime},
 		Params: runtime.ClientRequestWriterFunc(func(r runtime.ClientRequest, _ strfmt.Registry) error {

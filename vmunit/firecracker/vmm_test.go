@@ -16,7 +16,7 @@ import (
 	"agentenv/vmunit"
 )
 
-// record returns a machine whose requests go to a stand-in, which notes them with their keys sorted.
+// record returns a vmm whose requests go to a stand-in, which notes them with their keys sorted.
 // The bodies expected below are those that Firecracker 1.16.1 accepts in the conformance suite.
 func record(t *testing.T, fault string) (vmunit.VMM, *[]string) {
 	socket := filepath.Join(t.TempDir(), "s")
@@ -122,9 +122,9 @@ func TestTheShelfKeepsEachVersion(t *testing.T) {
 const versionMark = "\nversion:"
 
 // TestMain lets a copy of this program, with a version appended, stand in for Firecracker.
-func TestMain(m *testing.M) {
+func TestMain(v *testing.M) {
 	if os.Args[len(os.Args)-1] != "--version" {
-		os.Exit(m.Run())
+		os.Exit(v.Run())
 	}
 	self, _ := os.ReadFile("/proc/self/exe")
 	_, version, _ := strings.Cut(string(self[len(self)-20:]), versionMark)
