@@ -36,23 +36,23 @@ type baseline struct {
 	driver  vmunit.Driver
 }
 
-func (r *runner) newBaseline() (b *baseline, err error) {
+func newBaseline(r *runner) (b *baseline, err error) {
 	var snapshot string
 	if _, err := r.Call(r.ctx, http.MethodGet, httpapi.AdminSnapshot+"?template="+url.QueryEscape(r.Config.Template), nil, &snapshot); err != nil {
 		return nil, err
 	}
-	machine, err := r.Store.Describe(r.ctx, snapshot)
+	platform, err := r.Store.Describe(r.ctx, snapshot)
 	if err != nil {
 		return nil, err
 	}
 	b = &baseline{
 		dir: filepath.Join(r.DataDir, "bench"), runDir: filepath.Join(r.RunDir, "bench"), store: r.Store, source: ids.New(), driver: r.Driver,
-		size: vmunit.Size{VCPUs: machine.VCPUs, MemoryMiB: machine.MemoryMiB},
+		size: vmunit.Size{VCPUs: platform.VCPUs, MemoryMiB: platform.MemoryMiB},
 	}
 	if err := errors.Join(os.RemoveAll(b.dir), os.Mkdir(b.dir, 0o755), r.Store.OpenSlot(r.ctx, b.source)); err != nil {
 		return b, err
 	}
-	if _, err := r.Store.Attach(r.ctx, snapshots.Attachment{Slot: b.source, Snapshot: snapshot, Platform: machine}); err != nil {
+	if _, err := r.Store.Attach(r.ctx, snapshots.Attachment{Slot: b.source, Snapshot: snapshot, Platform: platform}); err != nil {
 		return b, err
 	}
 	if err := b.flatten(r.ctx); err != nil {
@@ -62,7 +62,7 @@ func (r *runner) newBaseline() (b *baseline, err error) {
 		return b, err
 	}
 	b.pool, err = vmunit.NewPool(r.ctx, vmunit.Config{
-		Driver: r.Driver, Supervisor: r.Config.Supervisor, Network: b.host, Files: b, Dir: b.runDir, KernelsDir: filepath.Join(r.DataDir, "kernels"),
+		Driver: r.Driver, Supervisor: r.Supervisor, Network: b.host, Files: b, Dir: b.runDir, KernelsDir: filepath.Join(r.DataDir, "kernels"),
 	}, nil)
 	return b, err
 }
@@ -155,8 +155,10 @@ func (b *baseline) OpenSlot(_ context.Context, name string) error {
 	dir, _ := b.SlotDirs(name)
 	errs := []error{os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755), syncAndClose(copySparse(filepath.Join(b.dir, "disk"), filepath.Join(dir, "disk")))}
 	errs = append(errs, os.Link(filepath.Join(b.dir, "state"), filepath.Join(dir, "state")))
-	// Each pause is a new file. An emulated host keeps its translations of the code in a file that it has run before.
-	if first, memory := filepath.Join(b.dir, "memory"), filepath.Join(dir, "memory"); b.oneFile {
+	// By default each VM gets a new memory file, as after a real pause. An emulated host keeps its translations of the code in a file that it has run before.
+	first := filepath.Join(b.dir, "memory")
+	memory := filepath.Join(dir, "memory")
+	if b.oneFile {
 		errs = append(errs, os.Link(first, memory))
 	} else {
 		errs = append(errs, syncAndClose(copySparse(first, memory)), cache(memory))
@@ -192,11 +194,15 @@ func (b *baseline) spawn(ctx context.Context) (time.Duration, error) {
 	}
 	socket := filepath.Join(b.runDir, "spawn.sock")
 	defer os.Remove(socket)
-	cmd, began := exec.CommandContext(ctx, program.Path, "--api-sock", socket), time.Now()
+	cmd := exec.CommandContext(ctx, program.Path, "--api-sock", socket)
+	began := time.Now()
 	if err := cmd.Start(); err != nil {
 		return 0, err
 	}
-	defer func() { _, _ = cmd.Process.Kill(), cmd.Wait() }()
+	defer func() {
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+	}()
 	for ; time.Since(began) < time.Minute; time.Sleep(200 * time.Microsecond) {
 		if _, err = vmunit.ListenerPID(ctx, socket); err == nil {
 			break
@@ -219,7 +225,8 @@ func (b *baseline) sample(ctx context.Context, report *Report, name string, paus
 	if err := slot.Assign(ctx, "agentenv baseline", func() error { return nil }); err != nil {
 		return err
 	}
-	agent, began := guest.NewClient(slot.Dial), time.Now()
+	agent := guest.NewClient(slot.Dial)
+	began := time.Now()
 	if err = slot.Load(ctx, b.size); err == nil {
 		err = agent.Wake(ctx, guest.Wake{})
 	}
@@ -229,7 +236,8 @@ func (b *baseline) sample(ctx context.Context, report *Report, name string, paus
 	start := spawn + time.Since(began)
 	output, err := shell(ctx, agent.Processes(), ":")
 	report.addTime(name, start)
-	if report.addTime(name+toOutput, start+output); err != nil || !pause {
+	report.addTime(name+toOutput, start+output)
+	if err != nil || !pause {
 		return err
 	}
 	began = time.Now()
@@ -248,15 +256,21 @@ func (b *baseline) save(ctx context.Context, slot *vmunit.Slot) error {
 		return err
 	}
 	dir, _ := b.SlotDirs(slot.Name)
-	var err error
-	if qemu, ok := slot.VMM.(interface {
-		SaveWhole(context.Context, *os.File) error
-	}); !ok {
-		err = slot.Save(ctx, true) // Firecracker syncs by itself
-	} else if out, failed := os.Create(filepath.Join(dir, "whole")); failed != nil {
-		err = failed
-	} else {
-		err = syncAndClose(out, qemu.SaveWhole(ctx, out))
-	}
+	err := saveWhole(ctx, slot, dir)
 	return errors.Join(err, syncAndClose(copySparse(filepath.Join(dir, "disk"), filepath.Join(dir, "disk.copy"))))
+}
+
+// saveWhole writes and syncs all of a paused VM's memory, in the VMM's ordinary way.
+func saveWhole(ctx context.Context, slot *vmunit.Slot, dir string) error {
+	qemu, ok := slot.VMM.(interface {
+		SaveWhole(context.Context, *os.File) error
+	})
+	if !ok {
+		return slot.Save(ctx, true) // Firecracker syncs by itself
+	}
+	out, err := os.Create(filepath.Join(dir, "whole"))
+	if err != nil {
+		return err
+	}
+	return syncAndClose(out, qemu.SaveWhole(ctx, out))
 }

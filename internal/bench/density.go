@@ -13,10 +13,10 @@ const largeFork = 128
 
 var ownSteps = []string{"create", "resume", "pause"}
 
-// ours records our part of each of ownSteps.
-func (t *steps) ours(beside string) {
-	note := func(step string, took split) { t.addTime("ours of a "+step+beside, took.ours()) }
-	_ = t.rounds(t.Rounds, func() {
+// measureOverhead records the server's own part of each of ownSteps. beside ends the names of the rows.
+func (t *steps) measureOverhead(beside string) {
+	note := func(step string, took split) { t.report.addTime("ours of a "+step+beside, took.ours()) }
+	_ = t.rounds(t.runner.Rounds, func() {
 		s, took := t.create(nil)
 		note("create", took)
 		t.first(s)
@@ -32,7 +32,7 @@ func (t *steps) ours(beside string) {
 func (t *steps) grow(source httpapi.Connection, count int) (children []httpapi.Connection) {
 	var results []httpapi.Forked
 	t.do(func() error {
-		_, err := t.Call(t.ctx, http.MethodPost, "/sandboxes/"+source.SandboxID+"/fork", options{"count": count, "timeout": lifetime}, &results)
+		_, err := t.runner.Call(t.runner.ctx, http.MethodPost, "/sandboxes/"+source.SandboxID+"/fork", options{"count": count, "timeout": lifetime}, &results)
 		for _, result := range results {
 			if result.Error == nil {
 				children = append(children, *result.Sandbox)
@@ -45,11 +45,11 @@ func (t *steps) grow(source httpapi.Connection, count int) (children []httpapi.C
 	return children
 }
 
-// density measures beside as many idle sandboxes as it is told to, or as the server has room for. Each row names the number.
-func (r *runner) density() error {
-	t := r.steps()
+// measureDensity measures beside as many idle sandboxes as it is told to, or as the server has room for. Each row names the number.
+func measureDensity(t *steps) error {
+	r := t.runner
 	const alone = " alone"
-	t.ours(alone)
+	t.measureOverhead(alone)
 	source, _ := t.create(nil)
 	t.first(source)
 	t.do(r.settle)
@@ -59,19 +59,23 @@ func (r *runner) density() error {
 	if len(idle) == 0 {
 		return errors.Join(t.err, errors.New("the server has no room for a fork"))
 	}
-	r.addTime(fmt.Sprintf("the three services' CPU for each child of a fork of %d", len(idle)), (after-before)/time.Duration(len(idle)))
-	for more := idle; len(more) > 0 && len(idle) < r.Idle; idle = append(idle, more...) {
-		more = t.grow(source, min(largeFork, r.Idle-len(idle)))
+	t.report.addTime(fmt.Sprintf("the three services' CPU for each child of a fork of %d", len(idle)), (after-before)/time.Duration(len(idle)))
+	for len(idle) < r.Idle {
+		more := t.grow(source, min(largeFork, r.Idle-len(idle)))
+		if len(more) == 0 {
+			break
+		}
+		idle = append(idle, more...)
 	}
 	t.kill(source) // which leaves room for the samples
 	t.watchServices(len(idle))
 	beside := fmt.Sprintf(" beside %d idle sandboxes", len(idle))
-	t.ours(beside)
+	t.measureOverhead(beside)
 	for _, step := range ownSteps {
-		r.compare("ours of a "+step+beside, "ours of a "+step+alone)
+		t.report.compare("ours of a "+step+beside, "ours of a "+step+alone)
 	}
 	t.do(r.killAll)
 	t.do(r.settle)
-	t.do(r.slots)
+	t.do(func() error { return measureSlots(t) })
 	return t.err
 }

@@ -37,22 +37,24 @@ func (r *runner) transfer(s httpapi.Connection, method string, body []byte) erro
 		return err
 	}
 	defer resp.Body.Close()
-	if _, err = io.Copy(io.Discard, resp.Body); resp.StatusCode != http.StatusOK {
+	_, err = io.Copy(io.Discard, resp.Body)
+	if resp.StatusCode != http.StatusOK {
 		err = fmt.Errorf("%s /files answered %s", method, resp.Status)
 	}
 	return err
 }
 
-func (r *runner) io() error {
-	t, data := r.steps(), make([]byte, transferMiB*mib)
+func measureIO(t *steps) error {
+	r := t.runner
+	data := make([]byte, transferMiB*mib)
 	_, _ = rand.Read(data) // never fails
 	s, _ := t.create(nil)
 	t.shell(s, noise)
-	_ = t.rounds(r.Rounds, func() { r.addSplit("exec round trip", t.first(s)) })
+	_ = t.rounds(r.Rounds, func() { t.report.addSplit("exec round trip", t.first(s)) })
 	rate := func(name string, work func() error) {
 		began := time.Now()
 		t.do(work)
-		r.add(name, "MiB/s", transferMiB/time.Since(began).Seconds())
+		t.report.add(name, "MiB/s", transferMiB/time.Since(began).Seconds())
 	}
 	return t.rounds(t.fewer(), func() {
 		rate("file upload", func() error { return r.transfer(s, http.MethodPost, data) })
@@ -69,39 +71,40 @@ func (r *runner) io() error {
 	})
 }
 
-func (r *runner) hostWrite(sizeMiB int) error {
-	f, err := os.CreateTemp(r.DataDir, "bench-")
+func measureHostWrite(report *Report, dir string, sizeMiB int) error {
+	f, err := os.CreateTemp(dir, "bench-")
 	if err != nil {
 		return err
 	}
 	defer os.Remove(f.Name())
 	defer f.Close()
-	data, began := bytes.Repeat([]byte{1}, 4*mib), time.Now()
+	data := bytes.Repeat([]byte{1}, 4*mib)
+	began := time.Now()
 	for range sizeMiB / 4 {
 		if _, err := f.Write(data); err != nil {
 			return err
 		}
 	}
 	err = f.Sync()
-	r.addTime(hostWrite, time.Since(began))
+	report.addTime(hostWrite, time.Since(began))
 	return err
 }
 
 const hostWrite = "baseline: write and sync 256 MiB on the host"
 
-func (r *runner) writes() error {
+func measureWrites(t *steps) error {
 	const buffered, direct, none = "pause after 256 MiB of buffered writes", "pause after 1 GiB of direct writes", "pause after no writes"
-	t := r.steps()
-	defer r.compare(direct, none)
-	defer r.compare(buffered, hostWrite)
+	r := t.runner
+	defer t.report.compare(direct, none)
+	defer t.report.compare(buffered, hostWrite)
 	return t.rounds(t.fewer(), func() {
 		for _, c := range [][2]string{{buffered, writeScript(256, "")}, {direct, writeScript(1024, "oflag=direct")}, {none, writeScript(4, "of=/dev/null")}} {
 			s, _ := t.create(nil)
 			t.shell(s, noise+" && "+c[1])
-			// Without a wait, in which the writes could drain.
-			t.do(func() error { took, err := r.act(s, "pause"); r.addSplit(c[0], took); return err })
+			// Pause at once, without settling first, so that the writes have no time to drain.
+			t.do(func() error { took, err := r.act(s, "pause"); t.report.addSplit(c[0], took); return err })
 			t.kill(s)
 		}
-		t.do(func() error { return errors.Join(r.settle(), r.hostWrite(256)) })
+		t.do(func() error { return errors.Join(r.settle(), measureHostWrite(t.report, r.DataDir, 256)) })
 	})
 }

@@ -27,49 +27,50 @@ const (
 func (t *steps) baseline(name string, pause bool) {
 	t.do(func() (err error) {
 		if t.bare == nil {
-			t.bare, err = t.newBaseline()
+			t.bare, err = newBaseline(t.runner)
 		}
 		return err
 	})
-	t.do(t.settle)
-	t.do(func() error { return t.bare.sample(t.ctx, t.Report, name, pause) })
+	t.do(t.runner.settle)
+	t.do(func() error { return t.bare.sample(t.runner.ctx, t.report, name, pause) })
 }
 
 func (t *steps) baselineIfLacking() {
-	if row := t.find(bareStart); row == nil || row.Samples < t.Rounds {
+	if row := t.report.find(bareStart); row == nil || row.Samples < t.runner.Rounds {
 		t.baseline(bareStart, false)
 	}
 }
 
-// lifecycle takes turns with the baseline, so that a change in the host's load affects both.
-func (r *runner) lifecycle() error {
-	t := r.steps()
+// measureLifecycle alternates with the baseline, so that a change in the host's load affects both.
+func measureLifecycle(t *steps) error {
+	r := t.runner
 	defer func() {
 		for _, bare := range []string{bareStart, sharedStart} {
 			for _, start := range []string{"create", "first resume", "resume"} {
-				r.compare(start+toOutput, bare+toOutput)
+				t.report.compare(start+toOutput, bare+toOutput)
 			}
 		}
-		r.compare("pause", barePause)
+		t.report.compare("pause", barePause)
 	}()
 	return t.rounds(r.Rounds, func() {
 		s, took := t.create(nil)
 		t.started("create", s, took)
-		r.addSplit("first pause", t.act(s, "pause"))
+		t.report.addSplit("first pause", t.act(s, "pause"))
 		t.resume("first resume", s)
-		r.addSplit("pause", t.act(s, "pause"))
+		t.report.addSplit("pause", t.act(s, "pause"))
 		t.resume("resume", s)
-		r.addSplit("snapshot", t.snapshot(s))
+		t.report.addSplit("snapshot", t.snapshot(s))
 		t.kill(s)
 		t.baseline(bareStart, true)
 		t.baseline(sharedStart, false)
 	})
 }
 
-func (r *runner) forks() error {
-	t := r.steps()
+func measureForks(t *steps) error {
+	r := t.runner
 	for _, count := range slices.Compact([]int{1, min(8, r.Many), r.Many}) {
-		name, rounds := fmt.Sprint("fork of ", count), t.fewer()
+		name := fmt.Sprint("fork of ", count)
+		rounds := t.fewer()
 		if count == 1 {
 			rounds = r.Rounds
 		}
@@ -77,17 +78,17 @@ func (r *runner) forks() error {
 			s, _ := t.create(nil)
 			t.first(s)
 			children, took := t.fork(s, count)
-			r.addSplit(name, took)
-			r.addTime(name+": source frozen", took.frozen)
+			t.report.addSplit(name, took)
+			t.report.addTime(name+": source frozen", took.frozen)
 			began := time.Now()
 			t.do(func() error {
 				return r.each(children, func(s httpapi.Connection) error { _, err := r.shell(s, ":"); return err })
 			})
-			r.addTime(name+toOutput+" of all", took.total+time.Since(began))
+			t.report.addTime(name+toOutput+" of all", took.total+time.Since(began))
 			t.do(r.killAll)
 		})
 	}
-	r.compare(fmt.Sprintf("fork of %d: source frozen", r.Many), "fork of 1: source frozen")
+	t.report.compare(fmt.Sprintf("fork of %d: source frozen", r.Many), "fork of 1: source frozen")
 	return t.err
 }
 
@@ -99,7 +100,8 @@ func (r *runner) each(list []httpapi.Connection, call func(httpapi.Connection) e
 	return g.Wait()
 }
 
-func (r *runner) pool() (err error) {
+func measurePool(t *steps) (err error) {
+	r := t.runner
 	status, err := r.status()
 	if err != nil {
 		return err
@@ -109,13 +111,13 @@ func (r *runner) pool() (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, set(context.WithoutCancel(r.ctx), status.Pools)) }()
-	sizes, t := map[string]int{}, r.steps()
+	sizes := map[string]int{}
 	maps.Copy(sizes, status.Pools)
 	sizes[r.Config.Template]++
 	t.do(func() error { return set(r.ctx, sizes) })
 	const name = "create from a pool"
-	defer r.compare(name+toOutput, bareStart+toOutput)
-	defer r.compare(name, bareStart)
+	defer t.report.compare(name+toOutput, bareStart+toOutput)
+	defer t.report.compare(name, bareStart)
 	return t.rounds(r.Rounds, func() {
 		t.do(func() error { return r.awaitStandby(status.Standby + 1) })
 		t.baselineIfLacking()
@@ -134,8 +136,8 @@ func (r *runner) awaitStandby(n int) error {
 	return errors.New("the pool does not fill; the host may be short of memory")
 }
 
-func (r *runner) burst() error {
-	t := r.steps()
+func measureBurst(t *steps) error {
+	r := t.runner
 	return t.rounds(t.fewer(), func() {
 		t.do(r.settle)
 		began := time.Now()
@@ -145,14 +147,14 @@ func (r *runner) burst() error {
 				return err
 			})
 		})
-		r.add(fmt.Sprintf("burst of %d creates", r.Many), "1/s", float64(r.Many)/time.Since(began).Seconds())
+		t.report.add(fmt.Sprintf("burst of %d creates", r.Many), "1/s", float64(r.Many)/time.Since(began).Seconds())
 		t.do(r.killAll)
 	})
 }
 
 // dropCache takes the files of some of the server's folders out of the page cache, and leaves the rest of the host's alone.
 func (t *steps) dropCache(dirs ...string) {
-	t.do(t.settle)
+	t.do(t.runner.settle)
 	for _, dir := range dirs {
 		paths, _ := filepath.Glob(filepath.Join(dir, "*"))
 		for _, path := range paths {
@@ -164,12 +166,12 @@ func (t *steps) dropCache(dirs ...string) {
 	}
 }
 
-func (r *runner) cold() error {
+func measureCold(t *steps) error {
 	const name = "resume with the cache dropped"
-	t := r.steps()
+	r := t.runner
 	s, _ := t.create(nil)
 	t.first(s)
-	defer r.compare(name+toOutput, bareStart+toOutput)
+	defer t.report.compare(name+toOutput, bareStart+toOutput)
 	return t.rounds(r.Rounds, func() {
 		t.act(s, "pause")
 		t.baselineIfLacking()
@@ -178,8 +180,8 @@ func (r *runner) cold() error {
 	})
 }
 
-func (r *runner) depth() error {
-	t := r.steps()
+func measureDepth(t *steps) error {
+	r := t.runner
 	deep, _ := t.create(nil)
 	for n := range 99 {
 		t.shell(deep, fmt.Sprintf("echo >file%d && sync", n))
@@ -187,10 +189,11 @@ func (r *runner) depth() error {
 	}
 	// Each sample is a first resume, of a child that has the stack below it.
 	shallow, _ := t.create(nil)
-	defer r.compare("resume at depth 100"+toOutput, "resume at depth 1"+toOutput)
+	defer t.report.compare("resume at depth 100"+toOutput, "resume at depth 1"+toOutput)
 	return t.rounds(r.Rounds, func() {
 		for i, source := range []httpapi.Connection{shallow, deep} {
-			if children, _ := t.fork(source, 1); t.err == nil {
+			children, _ := t.fork(source, 1)
+			if t.err == nil {
 				t.first(children[0])
 				t.act(children[0], "pause")
 				t.started([]string{"resume at depth 1", "resume at depth 100"}[i], children[0], t.act(children[0], "connect"))
@@ -202,14 +205,14 @@ func (r *runner) depth() error {
 	})
 }
 
-func (r *runner) size() error {
-	t := r.steps()
-	defer r.compare("pause of 4096 MiB", "pause of 512 MiB")
+func measureSize(t *steps) error {
+	r := t.runner
+	defer t.report.compare("pause of 4096 MiB", "pause of 512 MiB")
 	return t.rounds(r.Rounds, func() {
 		for _, mib := range []int{512, 4096} {
 			s, _ := t.create(options{"memoryMB": mib})
 			t.first(s)
-			r.addSplit(fmt.Sprintf("pause of %d MiB", mib), t.act(s, "pause"))
+			t.report.addSplit(fmt.Sprintf("pause of %d MiB", mib), t.act(s, "pause"))
 			t.kill(s)
 		}
 	})

@@ -67,7 +67,9 @@ func (r *Report) add(name, unit string, value float64) *Row {
 	row.values[""] = append(row.values[""], value)
 	all := row.values[""]
 	row.Samples = len(all)
-	row.P50, row.P95, row.P99 = percentile(all, 50), percentile(all, 95), percentile(all, 99)
+	row.P50 = percentile(all, 50)
+	row.P95 = percentile(all, 95)
+	row.P99 = percentile(all, 99)
 	return row
 }
 
@@ -104,7 +106,8 @@ func (r *Report) Print(w io.Writer) error {
 	for _, row := range r.Rows {
 		fmt.Fprintf(table, "%s\t%s\t%d\t%.1f\t%.1f\t%.1f", row.Name, row.Unit, row.Samples, row.P50, row.P95, row.P99)
 		for _, part := range partNames {
-			if fmt.Fprint(table, "\t"); row.Parts != nil {
+			fmt.Fprint(table, "\t")
+			if row.Parts != nil {
 				fmt.Fprintf(table, "%.1f", row.Parts[part])
 			}
 		}

@@ -50,14 +50,14 @@ type measurement struct {
 	name string
 	// long ones are left out unless asked for.
 	long bool
-	run  func(*runner) error
+	run  func(*steps) error
 }
 
 var measurements = []measurement{
-	{"lifecycle", false, (*runner).lifecycle}, {"fork", false, (*runner).forks}, {"pool", false, (*runner).pool},
-	{"burst", false, (*runner).burst}, {"io", false, (*runner).io}, {"memory", false, (*runner).memory},
-	{"cold", true, (*runner).cold}, {"writes", true, (*runner).writes}, {"depth", true, (*runner).depth},
-	{"size", true, (*runner).size}, {"services", true, (*runner).services}, {"density", true, (*runner).density},
+	{"lifecycle", false, measureLifecycle}, {"fork", false, measureForks}, {"pool", false, measurePool},
+	{"burst", false, measureBurst}, {"io", false, measureIO}, {"memory", false, measureMemory},
+	{"cold", true, measureCold}, {"writes", true, measureWrites}, {"depth", true, measureDepth},
+	{"size", true, measureSize}, {"services", true, measureServices}, {"density", true, measureDensity},
 }
 
 // Names lists the measurements, with or without the long ones.
@@ -70,12 +70,11 @@ func Names(long bool) (names []string) {
 	return names
 }
 
+// runner makes and times calls on the server. It records nothing.
 type runner struct {
 	Config
-	*Report
 	ctx  context.Context
 	mark string // in the metadata of this run's sandboxes
-	bare *baseline
 }
 
 // Run makes the named measurements, and leaves nothing behind.
@@ -85,22 +84,23 @@ func Run(ctx context.Context, config Config, names []string) (report *Report, er
 			return nil, fmt.Errorf("there is no measurement %q; choose from %s", name, strings.Join(Names(true), ", "))
 		}
 	}
-	r := &runner{Config: config, Report: &Report{Host: describeHost()}, ctx: ctx, mark: ids.New()}
+	r := &runner{Config: config, ctx: ctx, mark: ids.New()}
+	t := &steps{runner: r, report: &Report{Host: describeHost()}}
 	defer func() {
 		r.ctx = context.WithoutCancel(ctx)
-		err = errors.Join(err, r.killAll(), r.bare.close())
+		err = errors.Join(err, r.killAll(), t.bare.close())
 	}()
-	if err := r.introduce(); err != nil {
+	if err := describeServer(r, t.report); err != nil {
 		return nil, err
 	}
 	for _, m := range measurements {
 		if slices.Contains(names, m.name) {
-			if err := config.Step("Measuring: "+m.name, func() error { return errors.Join(m.run(r), r.killAll()) }); err != nil {
+			if err := config.Step("Measuring: "+m.name, func() error { return errors.Join(m.run(t), r.killAll()) }); err != nil {
 				return nil, err
 			}
 		}
 	}
-	return r.Report, nil
+	return t.report, nil
 }
 
 func describeHost() string {
@@ -111,15 +111,16 @@ func describeHost() string {
 	return fmt.Sprintf("%d cores of %s, %d MiB, Linux %s", runtime.NumCPU(), model, admission.LocalHost{}.Memory().TotalMiB, strings.TrimSpace(string(release)))
 }
 
-// introduce also makes the first use of the template, which is not measured.
-func (r *runner) introduce() error {
+// describeServer fills in the head of a report. It also makes the first use of the template, which is not measured.
+func describeServer(r *runner, report *Report) error {
 	status, err := r.status()
 	if err != nil {
 		return err
 	}
 	s, _, err := r.create(nil)
-	r.VMM, r.Report.Supervisor = status.VMM, status.Supervisor
-	r.Report.Template = fmt.Sprintf("template %s, with %d CPUs and %d MiB", r.Config.Template, s.CPUCount, s.MemoryMB)
+	report.VMM = status.VMM
+	report.Supervisor = status.Supervisor
+	report.Template = fmt.Sprintf("template %s, with %d CPUs and %d MiB", r.Config.Template, s.CPUCount, s.MemoryMB)
 	if err != nil {
 		return err
 	}
@@ -132,7 +133,7 @@ func (r *runner) status() (s httpapi.Status, err error) {
 	return s, err
 }
 
-// split is a time and the parts of it that are not ours.
+// split is the time of a call, and the parts of it that are spent outside agentenv's own code.
 type split struct{ total, vmm, guest, fsync, frozen time.Duration }
 
 func (s split) ours() time.Duration { return s.total - s.vmm - s.guest - s.fsync }
@@ -141,7 +142,7 @@ func (s split) plus(other split) split {
 	return split{s.total + other.total, s.vmm + other.vmm, s.guest + other.guest, s.fsync + other.fsync, s.frozen}
 }
 
-// timed runs a call that returns its parts. The time for which the VMM and the guest waited for the store meanwhile is taken from theirs.
+// timed runs a call that returns its parts. The time for which the VMM and the guest waited for the store counts as ours, not theirs.
 func (r *runner) timed(call func() (map[timing.Part]time.Duration, error)) (split, error) {
 	before, err1 := r.Store.Stats(r.ctx)
 	began := time.Now()
@@ -150,7 +151,8 @@ func (r *runner) timed(call func() (map[timing.Part]time.Duration, error)) (spli
 	after, err3 := r.Store.Stats(r.ctx)
 	waited := after.Busy - before.Busy
 	ofVMM := min(waited, s.vmm)
-	s.vmm, s.guest = s.vmm-ofVMM, max(0, s.guest-(waited-ofVMM))
+	s.vmm = s.vmm - ofVMM
+	s.guest = max(0, s.guest-(waited-ofVMM))
 	return s, errors.Join(err1, err2, err3)
 }
 
@@ -214,7 +216,7 @@ func (r *runner) shell(s httpapi.Connection, script string) (time.Duration, erro
 	return shell(r.ctx, envd.NewClient(r.HTTP, "http://localhost", r.header(s)), script)
 }
 
-// first runs the command whose output ends the times "to first output".
+// first runs a trivial command, and times it to its first output.
 func (r *runner) first(s httpapi.Connection) (split, error) {
 	var output time.Duration
 	took, err := r.timed(func() (_ map[timing.Part]time.Duration, err error) {

@@ -18,13 +18,15 @@ func CPUTime(pid int) time.Duration {
 // serviceUsage returns the resident memory and the CPU time of the three services.
 func (t *steps) serviceUsage() (bytes int64, cpu time.Duration) {
 	t.do(func() error {
-		status, err := t.status()
-		var program int64 // they are one, whose pages they share
-		for _, pid := range append([]int{status.PID}, t.Helpers...) {
+		status, err := t.runner.status()
+		var program int64 // the three run the same program, whose pages count once
+		for _, pid := range append([]int{status.PID}, t.runner.Helpers...) {
 			statm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/statm", pid))
 			var resident, files int64
 			_, _ = fmt.Sscan(string(statm), new(int64), &resident, &files)
-			bytes, program, cpu = bytes+resident-files, max(program, files), cpu+CPUTime(pid)
+			bytes = bytes + resident - files
+			program = max(program, files)
+			cpu = cpu + CPUTime(pid)
 		}
 		bytes = (bytes + program) * int64(os.Getpagesize())
 		return err
@@ -35,19 +37,18 @@ func (t *steps) serviceUsage() (bytes int64, cpu time.Duration) {
 // watchServices records what the services use while count sandboxes are idle.
 func (t *steps) watchServices(count int) {
 	const watch = 20 * time.Second
-	t.do(t.settle)
+	t.do(t.runner.settle)
 	t.do(func() error { time.Sleep(watch / 2); return nil })
 	_, before := t.serviceUsage()
 	t.do(func() error { time.Sleep(watch); return nil })
 	resident, after := t.serviceUsage()
 	name := fmt.Sprintf("the three services with %d idle sandboxes: ", count)
-	t.add(name+"resident", "MiB", float64(resident)/mib)
-	t.add(name+"CPU", "% of a core", 100*float64(after-before)/float64(watch))
+	t.report.add(name+"resident", "MiB", float64(resident)/mib)
+	t.report.add(name+"CPU", "% of a core", 100*float64(after-before)/float64(watch))
 }
 
-func (r *runner) services() error {
+func measureServices(t *steps) error {
 	const count = 50
-	t := r.steps()
 	for range count {
 		s, _ := t.create(nil)
 		t.first(s)

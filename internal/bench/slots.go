@@ -51,7 +51,8 @@ func TimeSlot(ctx context.Context, pool *vmunit.Pool) (making, ending time.Durat
 	if err != nil {
 		return 0, 0, err
 	}
-	making, began = time.Since(began), time.Now()
+	making = time.Since(began)
+	began = time.Now()
 	slot.Kill()
 	<-slot.Released()
 	// systemd goes on until it has unloaded the unit. Asking it would add to that work.
@@ -63,8 +64,9 @@ func TimeSlot(ctx context.Context, pool *vmunit.Pool) (making, ending time.Durat
 	return 0, 0, fmt.Errorf("the unit of the slot %s stays loaded", slot.Name)
 }
 
-// slots has a pool of its own, under the server's kind of supervisor.
-func (r *runner) slots() error {
+// measureSlots times the making and ending of a slot beside few and beside many. It has a pool of its own, under the server's kind of supervisor.
+func measureSlots(t *steps) error {
+	r := t.runner
 	host, err := network.Isolated()
 	if err != nil {
 		return err
@@ -80,7 +82,6 @@ func (r *runner) slots() error {
 	defer os.Remove(dir)
 	defer pool.Close()
 	defer pool.KillAll("the benchmark is over")
-	t := r.steps()
 	var places []int
 	for _, wanted := range []int{FewSlots, r.Slots} {
 		if _, err := AddSlots(r.ctx, pool, max(0, wanted-1-pool.Usage().Busy)); err != nil && !errors.Is(err, errLowMemory) {
@@ -91,14 +92,14 @@ func (r *runner) slots() error {
 		_ = t.rounds(2*r.Rounds, func() {
 			t.do(func() error {
 				making, ending, err := TimeSlot(r.ctx, pool)
-				r.addTime(fmt.Sprint("making slot ", place), making)
-				r.addTime(fmt.Sprint("ending slot ", place), ending)
+				t.report.addTime(fmt.Sprint("making slot ", place), making)
+				t.report.addTime(fmt.Sprint("ending slot ", place), ending)
 				return err
 			})
 		})
 	}
 	for _, verb := range []string{"making slot ", "ending slot "} {
-		r.compare(fmt.Sprint(verb, places[1]), fmt.Sprint(verb, places[0]))
+		t.report.compare(fmt.Sprint(verb, places[1]), fmt.Sprint(verb, places[0]))
 	}
 	return t.err
 }

@@ -7,13 +7,13 @@ import (
 	"agentenv/httpapi"
 )
 
-// steps runs the parts of a sample in turn, and after the first failure none.
+// steps runs the steps of the measurements, and records their results. After the first failure it skips every later step.
 type steps struct {
-	*runner
-	err error
+	runner *runner
+	report *Report
+	bare   *baseline // nil until a measurement needs it
+	err    error
 }
-
-func (r *runner) steps() *steps { return &steps{runner: r} }
 
 func (t *steps) do(work func() error) {
 	if t.err == nil {
@@ -30,16 +30,16 @@ func (t *steps) rounds(n int, sample func()) error {
 }
 
 // fewer is the number of rounds for samples that take long.
-func (t *steps) fewer() int { return max(min(3, t.Rounds), t.Rounds/5) }
+func (t *steps) fewer() int { return max(min(3, t.runner.Rounds), t.runner.Rounds/5) }
 
 func (t *steps) create(extra options) (s httpapi.Connection, took split) {
-	t.do(t.settle)
+	t.do(t.runner.settle)
 	t.do(func() (err error) { s, took, err = t.runner.create(extra); return err })
 	return s, took
 }
 
 func (t *steps) act(s httpapi.Connection, action string) (took split) {
-	t.do(t.settle)
+	t.do(t.runner.settle)
 	t.do(func() (err error) { took, err = t.runner.act(s, action); return err })
 	return took
 }
@@ -57,13 +57,13 @@ func (t *steps) kill(s httpapi.Connection) { t.do(func() error { return t.runner
 
 // started records a start to the API's answer, and to a first command's output.
 func (t *steps) started(name string, s httpapi.Connection, took split) {
-	t.addSplit(name, took)
-	t.addSplit(name+toOutput, took.plus(t.first(s)))
+	t.report.addSplit(name, took)
+	t.report.addSplit(name+toOutput, took.plus(t.first(s)))
 }
 
 func (t *steps) reads() (sum int64) {
 	t.do(func() error {
-		stats, err := t.Store.Stats(t.ctx)
+		stats, err := t.runner.Store.Stats(t.runner.ctx)
 		for _, n := range stats.FUSEReads {
 			sum += n
 		}
@@ -72,19 +72,19 @@ func (t *steps) reads() (sum int64) {
 	return sum
 }
 
-// resume records one, with the reads that it needs.
+// resume resumes a sandbox, and records the time and the FUSE reads that it took.
 func (t *steps) resume(name string, s httpapi.Connection) {
-	t.do(t.settle)
+	t.do(t.runner.settle)
 	before := t.reads()
 	t.started(name, s, t.act(s, "connect"))
-	t.add(name+toOutput+": FUSE reads", "reads", float64(t.reads()-before))
+	t.report.add(name+toOutput+": FUSE reads", "reads", float64(t.reads()-before))
 }
 
 func (t *steps) fork(s httpapi.Connection, count int) (children []httpapi.Connection, took split) {
 	var results []httpapi.Forked
-	t.do(t.settle)
+	t.do(t.runner.settle)
 	t.do(func() (err error) {
-		took, err = t.post("/sandboxes/"+s.SandboxID+"/fork", options{"count": count, "timeout": lifetime}, &results)
+		took, err = t.runner.post("/sandboxes/"+s.SandboxID+"/fork", options{"count": count, "timeout": lifetime}, &results)
 		for _, result := range results {
 			if result.Error != nil {
 				return fmt.Errorf("fork: %w", result.Error)
@@ -96,15 +96,15 @@ func (t *steps) fork(s httpapi.Connection, count int) (children []httpapi.Connec
 	return children, took
 }
 
-// snapshot makes one, and deletes it again. The sandbox keeps its layers.
+// snapshot times a snapshot of a sandbox, and deletes it again. The sandbox keeps its layers.
 func (t *steps) snapshot(s httpapi.Connection) (took split) {
 	var made httpapi.Snapshot
 	t.do(func() (err error) {
-		took, err = t.post("/sandboxes/"+s.SandboxID+"/snapshots", options{}, &made)
+		took, err = t.runner.post("/sandboxes/"+s.SandboxID+"/snapshots", options{}, &made)
 		return err
 	})
 	t.do(func() error {
-		_, err := t.Call(t.ctx, http.MethodDelete, "/templates/"+made.SnapshotID, nil, nil)
+		_, err := t.runner.Call(t.runner.ctx, http.MethodDelete, "/templates/"+made.SnapshotID, nil, nil)
 		return err
 	})
 	return took
