@@ -82,12 +82,13 @@ func (c *Client) send(ctx context.Context, path string, body io.Reader, out any)
 // Wake gives a restored or booted guest the time, entropy of its own and the rest of wake.
 func (c *Client) Wake(ctx context.Context, wake Wake) error {
 	sent := time.Now()
-	wake.UnixNano, wake.Entropy = sent.UnixNano(), make([]byte, 64)
+	wake.UnixNano = sent.UnixNano()
+	wake.Entropy = make([]byte, 64)
 	_, _ = rand.Read(wake.Entropy) // never fails
 	return c.withClock(ctx, sent, CallWake, wake)
 }
 
-// withClock makes a call that carries the time, and sends that again if the call was slow.
+// withClock makes a call that carries the time. If the call was slow, that time was stale on arrival, and the clock is set again.
 func (c *Client) withClock(ctx context.Context, sent time.Time, path string, in any) error {
 	if err := c.call(ctx, path, in); err != nil || time.Since(sent) <= clockSlack {
 		return err
@@ -115,7 +116,8 @@ func (c *Client) Flush(ctx context.Context) error { return c.call(ctx, CallFlush
 // Activity returns the guest's own account of its metrics or commands.
 func (c *Client) Activity(ctx context.Context, q ActivityQuery) (a Activity, err error) {
 	err = c.query(ctx, CallActivity, q, &a)
-	a.Samples, a.Log = a.Samples[:min(len(a.Samples), MaxSamples)], a.Log[:min(len(a.Log), MaxLogLines)]
+	a.Samples = a.Samples[:min(len(a.Samples), MaxSamples)]
+	a.Log = a.Log[:min(len(a.Log), MaxLogLines)]
 	return a, err
 }
 

@@ -29,7 +29,7 @@ const (
 	TunnelOpen = "HTTP/1.1 101 Switching Protocols\r\n\r\n"
 )
 
-// IDVariable names the sandbox. By a change in it the agent knows that it has become another.
+// IDVariable has the sandbox's ID. When a Wake changes it, the agent knows that it is a new sandbox, and drops the activity that it inherited.
 const IDVariable = "E2B_SANDBOX_ID"
 
 // DefaultPath is the PATH of an image that sets none.
@@ -50,7 +50,7 @@ const (
 	ModulesDevice = "/dev/vdc"
 )
 
-// Shell is a static BusyBox at the top of the modules' drive, for images that have no shell. Its commands are built into that.
+// Shell is a static BusyBox at the top of the modules' drive, for images that have no shell. It has the common commands built in.
 const Shell = "busybox"
 
 // Wake is the first call after a boot or a restore. The agent drops its other connections,

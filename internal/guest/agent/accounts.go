@@ -38,11 +38,14 @@ func (a *agent) account(name string) (account, error) {
 		if notNumber != nil {
 			return acct, fmt.Errorf("%w: '%s'", errUnknownUser, spec)
 		}
-		acct.uid, acct.gid = int(uid), int(uid)
+		acct.uid = int(uid)
+		acct.gid = int(uid)
 		entry, _ = user.LookupId(name)
 	}
 	if entry != nil {
-		acct.name, acct.home, acct.entry = entry.Username, cmp.Or(entry.HomeDir, "/"), entry
+		acct.name = entry.Username
+		acct.home = cmp.Or(entry.HomeDir, "/")
+		acct.entry = entry
 		acct.uid, _ = strconv.Atoi(entry.Uid) // os/user skips lines whose IDs are not numbers
 		acct.gid, _ = strconv.Atoi(entry.Gid)
 	}

@@ -29,8 +29,8 @@ func keepLast[T any](list []T, item T, limit int) []T {
 	return append(list[max(0, len(list)+1-limit):], item)
 }
 
-// forget drops what a parent or a template did.
-func (a *activity) forget() {
+// reset drops the activity that was inherited from a parent sandbox or a template.
+func (a *activity) reset() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.Activity = guest.Activity{}
@@ -54,20 +54,26 @@ func (a *activity) report(q guest.ActivityQuery) guest.Activity {
 func (a *activity) sampleForever() {
 	a.busy, a.total = cpuTicks()
 	for range time.Tick(sampleInterval) {
-		busy, total := cpuTicks()
-		memory := memoryInfo()
-		var disk unix.Statfs_t
-		_ = unix.Statfs("/", &disk) // zeros are all that could be said
-		sample := guest.Sample{
-			Unix: time.Now().Unix(), CPUs: runtime.NumCPU(), CPUUsedPct: float64(10000*(busy-a.busy)/max(1, total-a.total)) / 100,
-			MemTotal: memory["MemTotal:"], MemUsed: memory["MemTotal:"] - memory["MemAvailable:"], MemCache: memory["Cached:"],
-			DiskTotal: disk.Blocks * uint64(disk.Bsize), DiskUsed: (disk.Blocks - disk.Bavail) * uint64(disk.Bsize),
-		}
-		a.busy, a.total = busy, total
-		a.mu.Lock()
-		a.Samples = keepLast(a.Samples, sample, guest.MaxSamples)
-		a.mu.Unlock()
+		a.sample()
 	}
+}
+
+// sample records the present use of resources, and the use of the CPU since the last call.
+func (a *activity) sample() {
+	busy, total := cpuTicks()
+	memory := memoryInfo()
+	var disk unix.Statfs_t
+	_ = unix.Statfs("/", &disk) // on failure the sample has zeros
+	sample := guest.Sample{
+		Unix: time.Now().Unix(), CPUs: runtime.NumCPU(), CPUUsedPct: float64(10000*(busy-a.busy)/max(1, total-a.total)) / 100,
+		MemTotal: memory["MemTotal:"], MemUsed: memory["MemTotal:"] - memory["MemAvailable:"], MemCache: memory["Cached:"],
+		DiskTotal: disk.Blocks * uint64(disk.Bsize), DiskUsed: (disk.Blocks - disk.Bavail) * uint64(disk.Bsize),
+	}
+	a.busy = busy
+	a.total = total
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.Samples = keepLast(a.Samples, sample, guest.MaxSamples)
 }
 
 func cpuTicks() (busy, total uint64) {

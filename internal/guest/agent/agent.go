@@ -11,7 +11,10 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"os"
+	"os/signal"
 	"sync"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -25,11 +28,21 @@ type agent struct {
 	freezer   *freezer
 	processes *processTable
 	activity  activity
-	random    int // /dev/urandom, opened before the sandbox's root can replace it
+	// These change the kernel's clock and its random generator. Tests replace them.
+	setClock func(unixNano int64) error
+	reseed   func(entropy []byte) error
 
 	mu   sync.Mutex
 	root *guest.Root // nil until an image is mounted
 	env  map[string]string
+}
+
+// newAgent returns an agent that runs its commands in cgroups below the folder cgroup.
+func newAgent(n network, cgroup string, reseed func([]byte) error) *agent {
+	a := &agent{network: n, freezer: newFreezer(cgroup), setClock: setClock, reseed: reseed, env: map[string]string{}}
+	a.processes = newProcessTable(cgroup, a.freezer, &a.activity)
+	a.peers.open = map[net.Conn]context.CancelFunc{}
+	return a
 }
 
 // Run boots the guest and serves for as long as the VM lives.
@@ -38,12 +51,16 @@ func Run() error {
 	if err != nil {
 		return fmt.Errorf("boot: %w", err)
 	}
-	a := &agent{network: network, freezer: newFreezer(), env: map[string]string{}}
-	if a.random, err = unix.Open("/dev/urandom", unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
+	// Opened now, since the sandbox's root user could replace the file later.
+	random, err := unix.Open("/dev/urandom", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
 		return err
 	}
-	a.processes = newProcessTable(a.freezer, &a.activity)
-	a.peers.open = map[net.Conn]context.CancelFunc{}
+	a := newAgent(network, userCgroup, func(entropy []byte) error { return reseed(random, entropy) })
+	signals := make(chan os.Signal, 1)
+	// Only SIGCHLD is needed. Catching the others keeps a stray kill in the guest from ending init, and with it the VM.
+	signal.Notify(signals, syscall.SIGCHLD, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT)
+	go a.processes.reapOn(signals)
 
 	if err := a.serveVariables(); err != nil {
 		return err
@@ -54,17 +71,22 @@ func Run() error {
 		port    int
 		handler http.Handler
 	}{{guest.EnvdPort, a.envdHandler()}, {guest.ControlPort, a.controlHandler()}} {
-		// No keep-alive probes: the host is next door, and an idle guest should stay idle.
+		// No keep-alive probes: they would wake an idle guest, and the host is the only peer.
 		config := net.ListenConfig{KeepAlive: -1}
 		config.SetMultipathTCP(false)
 		l, err := config.Listen(context.Background(), "tcp4", netip.AddrPortFrom(network.address.Addr(), uint16(service.port)).String())
 		if err != nil {
 			return err
 		}
-		server := &http.Server{Handler: service.handler, ConnContext: a.peers.add, ConnState: a.peers.changed}
+		server := a.newServer(service.handler)
 		go func() { failed <- server.Serve(hostOnly{l, network.gateway}) }()
 	}
 	return <-failed
+}
+
+// newServer returns a server whose connections are dropped when the guest wakes.
+func (a *agent) newServer(h http.Handler) *http.Server {
+	return &http.Server{Handler: h, ConnContext: a.peers.add, ConnState: a.peers.changed}
 }
 
 func (a *agent) envdHandler() http.Handler {

@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"io"
 	"net/http"
 	"path/filepath"
 	"strconv"
@@ -28,8 +27,7 @@ func (a *agent) sendArchive(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (a *agent) receiveArchive(w http.ResponseWriter, r *http.Request) error {
-	// A client that is still sending would see a reset instead of the reason.
-	defer func() { _, _ = io.Copy(io.Discard, r.Body) }()
+	defer drainBody(r)
 	query := r.URL.Query()
 	acct, err := a.account(query.Get("username"))
 	if err != nil {

@@ -44,14 +44,14 @@ type mountPoint struct {
 	options                string
 }
 
-const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+const restricted = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 
 var kernelMounts = []mountPoint{
 	{"devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, "mode=755"},
-	{"proc", "/proc", "proc", inert, ""},
-	{"sysfs", "/sys", "sysfs", inert, ""},
+	{"proc", "/proc", "proc", restricted, ""},
+	{"sysfs", "/sys", "sysfs", restricted, ""},
 	// favordynmods spares each new process an RCU grace period.
-	{"cgroup2", cgroupRoot, "cgroup2", inert, "favordynmods"},
+	{"cgroup2", cgroupRoot, "cgroup2", restricted, "favordynmods"},
 }
 
 func mountAll(mounts []mountPoint) error {
@@ -104,13 +104,14 @@ func (n network) configure() error {
 	if err != nil {
 		return fmt.Errorf("find eth0: %w", err)
 	}
-	index, gateway := link.Attrs().Index, n.gateway.AsSlice()
+	index := link.Attrs().Index
+	gateway := n.gateway.AsSlice()
 	address := &net.IPNet{IP: n.address.Addr().AsSlice(), Mask: net.CIDRMask(n.address.Bits(), 32)}
 	return errors.Join(
 		netlink.LinkSetUp(loopback),
 		netlink.AddrAdd(link, &netlink.Addr{IPNet: address}),
 		netlink.LinkSetUp(link),
-		// Set, not added: the host is already knocking, so a dynamic entry may have come first.
+		// Set, not added: the host is already trying to connect, which may have made a dynamic entry.
 		netlink.NeighSet(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: gateway, HardwareAddr: n.gatewayMAC}),
 		netlink.RouteAdd(&netlink.Route{LinkIndex: index, Gw: gateway}),
 	)

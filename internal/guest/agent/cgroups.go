@@ -21,8 +21,8 @@ const (
 	userCgroup = cgroupRoot + "/commands"
 	// agentReserve is the memory that commands cannot take from the agent and the kernel.
 	agentReserve = 24 << 20
-	// freezeLimit bounds the wait for processes that are stuck in the kernel. They stop when they leave it.
-	freezeLimit = time.Second
+	// freezeTimeout bounds the wait for processes that are stuck in the kernel. They stop when they leave it.
+	freezeTimeout = time.Second
 )
 
 func writeControl(path, value string) error { return os.WriteFile(path, []byte(value), 0) }
@@ -39,9 +39,9 @@ func setUpCgroups() error {
 	)
 }
 
-// oomKills counts the processes that the kernel has ended for lack of memory.
-func oomKills() int {
-	events, _ := os.ReadFile(userCgroup + "/memory.events")
+// oomKills counts the processes in a cgroup and below it that the kernel has ended for lack of memory.
+func oomKills(cgroup string) int {
+	events, _ := os.ReadFile(cgroup + "/memory.events")
 	_, rest, _ := strings.Cut(string(events), "oom_kill ")
 	count, _, _ := strings.Cut(rest, "\n")
 	n, _ := strconv.Atoi(count)
@@ -50,43 +50,47 @@ func oomKills() int {
 
 // freezer stops and restarts all commands around a capture.
 type freezer struct {
-	// gate is held by one share during each spawn, and whole while frozen: a child born frozen
-	// would never reach exec, and would hold up the agent thread that waits for it.
+	cgroup string
+	// Each spawn holds one unit of gate, and a freeze holds all of it. A child that is born frozen
+	// would never reach exec, and would block the agent's thread that waits for it.
 	gate *semaphore.Weighted
 
-	mu        sync.Mutex
-	frozen    bool
-	abandoned string // the token of the last thaw
+	mu     sync.Mutex
+	frozen bool
+	// lastThawed is the token of the last thaw. A freeze with that token has arrived late, and is ignored.
+	lastThawed string
 }
 
 const wholeGate = 1 << 30
 
-func newFreezer() *freezer { return &freezer{gate: semaphore.NewWeighted(wholeGate)} }
+func newFreezer(cgroup string) *freezer {
+	return &freezer{cgroup: cgroup, gate: semaphore.NewWeighted(wholeGate)}
+}
 
 func (f *freezer) freeze(ctx context.Context, token string) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.frozen || token == f.abandoned {
+	if f.frozen || token == f.lastThawed {
 		return nil
 	}
 	if err := f.gate.Acquire(ctx, wholeGate); err != nil {
 		return err
 	}
 	f.frozen = true
-	if err := writeControl(userCgroup+"/cgroup.freeze", "1"); err != nil {
+	if err := writeControl(f.cgroup+"/cgroup.freeze", "1"); err != nil {
 		return err
 	}
-	return awaitFrozen()
+	return f.awaitFrozen()
 }
 
-func awaitFrozen() error {
-	fd, err := unix.Open(userCgroup+"/cgroup.events", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+func (f *freezer) awaitFrozen() error {
+	fd, err := unix.Open(f.cgroup+"/cgroup.events", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(fd)
 	buf := make([]byte, 128)
-	for deadline := time.Now().Add(freezeLimit); time.Now().Before(deadline); {
+	for deadline := time.Now().Add(freezeTimeout); time.Now().Before(deadline); {
 		n, err := unix.Pread(fd, buf, 0)
 		if err != nil || bytes.Contains(buf[:n], []byte("frozen 1")) {
 			return err
@@ -100,12 +104,12 @@ func (f *freezer) thaw(token string) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if token != "" {
-		f.abandoned = token
+		f.lastThawed = token
 	}
 	if !f.frozen {
 		return nil
 	}
 	f.frozen = false
 	defer f.gate.Release(wholeGate)
-	return writeControl(userCgroup+"/cgroup.freeze", "0")
+	return writeControl(f.cgroup+"/cgroup.freeze", "0")
 }

@@ -25,14 +25,14 @@ func plainErrors(fn func(http.ResponseWriter, *http.Request) error) http.Handler
 func control[In any](mux *http.ServeMux, path string, fn func(context.Context, In) error) {
 	mux.HandleFunc("POST "+path, plainErrors(func(w http.ResponseWriter, r *http.Request) error {
 		var in In
-		err := json.NewDecoder(r.Body).Decode(&in)
-		if err == nil {
-			err = fn(r.Context(), in)
+		if err := json.NewDecoder(r.Body).Decode(&in); err != nil {
+			return err
 		}
-		if err == nil {
-			w.WriteHeader(http.StatusNoContent)
+		if err := fn(r.Context(), in); err != nil {
+			return err
 		}
-		return err
+		w.WriteHeader(http.StatusNoContent)
+		return nil
 	}))
 }
 
@@ -43,9 +43,9 @@ func (a *agent) controlHandler() http.Handler {
 	control(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) error { return a.freezer.freeze(ctx, f.Token) })
 	control(mux, guest.CallFlush, func(context.Context, struct{}) error { unix.Sync(); return nil })
 	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error {
-		return errors.Join(setClock(f.UnixNano), a.freezer.thaw(f.Token))
+		return errors.Join(a.setClock(f.UnixNano), a.freezer.thaw(f.Token))
 	})
-	control(mux, guest.CallClock, func(_ context.Context, unixNano int64) error { return setClock(unixNano) })
+	control(mux, guest.CallClock, func(_ context.Context, unixNano int64) error { return a.setClock(unixNano) })
 	mux.HandleFunc("POST "+guest.CallPrepare, plainErrors(a.prepare))
 	mux.HandleFunc("POST "+guest.CallCopy, plainErrors(a.copyIn))
 	mux.HandleFunc("POST "+guest.CallTunnel, a.tunnel)
@@ -61,13 +61,13 @@ func (a *agent) controlHandler() http.Handler {
 }
 
 func (a *agent) wake(ctx context.Context, w guest.Wake) error {
-	if err := errors.Join(setClock(w.UnixNano), a.reseed(w.Entropy)); err != nil {
+	if err := errors.Join(a.setClock(w.UnixNano), a.reseed(w.Entropy)); err != nil {
 		return err
 	}
 	a.peers.dropOthers(ctx)
 	a.mu.Lock()
 	if w.Env[guest.IDVariable] != a.env[guest.IDVariable] {
-		a.activity.forget()
+		a.activity.reset()
 	}
 	maps.Copy(a.env, w.Env)
 	a.mu.Unlock()
@@ -84,17 +84,17 @@ func setClock(unixNano int64) error {
 
 // reseed makes the kernel's generator start afresh at once. Only adding entropy would leave
 // the copies of a VM with the same random bytes for up to a minute.
-func (a *agent) reseed(entropy []byte) error {
+func reseed(urandom int, entropy []byte) error {
 	info := struct {
 		bits, size int32
 		data       [64]byte
 	}{}
 	info.size = int32(copy(info.data[:], entropy))
 	info.bits = info.size * 8
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(a.random), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info))); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(urandom), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info))); errno != 0 {
 		return fmt.Errorf("add entropy: %w", errno)
 	}
-	if err := unix.IoctlSetInt(a.random, unix.RNDRESEEDCRNG, 0); err != nil {
+	if err := unix.IoctlSetInt(urandom, unix.RNDRESEEDCRNG, 0); err != nil {
 		return fmt.Errorf("reseed: %w", err)
 	}
 	return nil

@@ -59,13 +59,14 @@ func (d describer) describe(path string) (envd.Entry, error) {
 		IsSymlink:    info.Mode()&fs.ModeSymlink != 0, Metadata: readMetadata(path),
 	}
 	if entry.IsSymlink {
-		if entry.SymlinkTarget, err = filepath.EvalSymlinks(path); err != nil {
+		if entry.SymlinkTarget, err = filepath.EvalSymlinks(path); err != nil { // a broken link
 			entry.SymlinkTarget, _ = os.Readlink(path)
 		} else if target, err := os.Stat(path); err == nil {
 			info = target
 		}
 	}
-	switch entry.Mode = uint32(info.Mode().Perm()); {
+	entry.Mode = uint32(info.Mode().Perm())
+	switch {
 	case info.IsDir():
 		entry.Type = envd.TypeDirectory
 	case info.Mode()&fs.ModeSymlink != 0:

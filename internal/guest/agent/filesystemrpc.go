@@ -83,7 +83,8 @@ func (a *agent) move(_ context.Context, h http.Header, req *envd.MoveRequest) (o
 	if err != nil {
 		return out, err
 	}
-	source, destination := acct.resolve(req.Source), acct.resolve(req.Destination)
+	source := acct.resolve(req.Source)
+	destination := acct.resolve(req.Destination)
 	if _, err := stat(source); err != nil { // before any directory is made for it
 		return out, err
 	}
@@ -97,7 +98,8 @@ func (a *agent) move(_ context.Context, h http.Header, req *envd.MoveRequest) (o
 }
 
 func listDir(ctx context.Context, _ account, req *envd.PathRequest) (envd.ListDirResponse, error) {
-	out, files := envd.ListDirResponse{Entries: []envd.Entry{}}, newDescriber()
+	out := envd.ListDirResponse{Entries: []envd.Entry{}}
+	files := newDescriber()
 	var walk func(dir string, depth uint32) error
 	walk = func(dir string, depth uint32) error {
 		members, err := os.ReadDir(dir)
@@ -112,7 +114,8 @@ func listDir(ctx context.Context, _ account, req *envd.PathRequest) (envd.ListDi
 			if len(out.Entries) > maxListing {
 				return exhausted("the listing has more than %d entries; ask for less depth", maxListing)
 			}
-			if err = errors.Join(err, ctx.Err()); err != nil && !absent(err) { // a file may go while we look
+			err = errors.Join(err, ctx.Err())
+			if err != nil && !absent(err) { // a file may go while we look
 				return err
 			}
 		}

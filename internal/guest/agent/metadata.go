@@ -15,7 +15,8 @@ const (
 )
 
 func metadataFromHeader(header http.Header) (map[string]string, error) {
-	metadata, size := map[string]string{}, 0
+	metadata := map[string]string{}
+	size := 0
 	for name, values := range header {
 		if key, ok := strings.CutPrefix(name, metadataHeader); ok {
 			if key == "" || len(metadataXattr+key) > 255 {
@@ -41,7 +42,8 @@ func readMetadata(path string) map[string]string {
 	if size, err = unix.Listxattr(path, names); err != nil {
 		return nil
 	}
-	metadata, value := map[string]string{}, make([]byte, maxMetadata)
+	metadata := map[string]string{}
+	value := make([]byte, maxMetadata)
 	for name := range strings.SplitSeq(string(names[:size]), "\x00") {
 		if key, ok := strings.CutPrefix(name, metadataXattr); ok {
 			if n, err := unix.Getxattr(path, name, value); err == nil {

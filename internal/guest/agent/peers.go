@@ -35,8 +35,8 @@ func reset(conn net.Conn) {
 	_ = conn.Close()
 }
 
-// peers are the open connections. After a restore all but the newest lead nowhere, and
-// a process whose output waits on one would block for good.
+// peers are the open connections. After a restore, all but the one that wakes the guest are dead, and
+// a process whose output waits on one of them would block forever.
 type peers struct {
 	mu   sync.Mutex
 	open map[net.Conn]context.CancelFunc
@@ -71,7 +71,7 @@ func (p *peers) dropOthers(ctx context.Context) {
 	defer p.mu.Unlock()
 	for conn, cancel := range p.open {
 		if conn != ctx.Value(connKey{}) {
-			// In this order, or a cancelled handler could still send its last words.
+			// Reset first, or a cancelled handler could still send an error to the client.
 			reset(conn)
 			cancel()
 			delete(p.open, conn)

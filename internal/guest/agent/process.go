@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -26,14 +27,14 @@ const (
 type process struct {
 	info   envd.ProcessInfo
 	cgroup string
-	alone  bool
-	// Exactly one of these is set, or neither for a command without input.
+	alone  bool // whatever it has started is killed when it exits
+	// At most one of these is set. A command without input has neither.
 	stdin, terminal *os.File
 
 	reaped   chan struct{} // closed once status is set
 	status   syscall.WaitStatus
-	killed   atomic.Bool // by the agent, so not for lack of memory
-	oomKills int         // the count at the start
+	killed   atomic.Bool // set if the agent sent SIGKILL, which then does not mean a lack of memory
+	oomKills int         // the sandbox's count when it started
 	pumps    sync.WaitGroup
 	ended    chan struct{} // closed once end is set, after the last output
 	end      envd.End
@@ -99,17 +100,17 @@ func (p *process) finish(deadline time.Time) {
 	}
 	<-p.reaped
 	if p.alone {
-		_ = writeControl(p.cgroup+"/cgroup.kill", "1") // as in killTree
+		p.killCgroup()
 	}
 	drained := make(chan struct{})
 	go func() { p.pumps.Wait(); close(drained) }()
-	var patience <-chan time.Time
+	var giveUp <-chan time.Time
 	if p.status.Signaled() {
-		patience = time.After(drainAfterSignal)
+		giveUp = time.After(drainAfterSignal)
 	}
 	select {
 	case <-drained:
-	case <-patience:
+	case <-giveUp:
 	}
 	if p.stdin != nil {
 		_ = p.stdin.Close() // the client may have closed it
@@ -120,6 +121,10 @@ func (p *process) finish(deadline time.Time) {
 
 func (p *process) killTree() {
 	p.killed.Store(true)
+	p.killCgroup()
+}
+
+func (p *process) killCgroup() {
 	_ = writeControl(p.cgroup+"/cgroup.kill", "1") // fails only if the cgroup is gone, and so empty
 }
 
@@ -134,7 +139,7 @@ func (p *process) describeEnd() envd.End {
 	}
 	// A shell reports a killed child as 128 plus the signal.
 	sigkill := p.status.Signal() == syscall.SIGKILL || end.ExitCode == 128+int(syscall.SIGKILL)
-	if sigkill && !p.killed.Load() && oomKills() > p.oomKills {
+	if sigkill && !p.killed.Load() && oomKills(filepath.Dir(p.cgroup)) > p.oomKills {
 		end.Error += " (the sandbox ran out of memory)"
 	}
 	return end
@@ -146,7 +151,7 @@ func (p *process) signal(ctx context.Context, sig syscall.Signal) error {
 	}
 	select {
 	case <-p.reaped:
-		// Only children that keep its output open are left, and its PID may be another's by now.
+		// The command has exited, and its PID may have been reused. Only children that keep its output open are left to kill.
 		if sig == syscall.SIGKILL {
 			p.killTree()
 		}
@@ -156,7 +161,7 @@ func (p *process) signal(ctx context.Context, sig syscall.Signal) error {
 	if err := syscall.Kill(p.info.PID, sig); err != nil || sig != syscall.SIGKILL {
 		return err
 	}
-	// Callers expect the PID to be gone when the answer comes, from the list too.
+	// Wait for the end, since callers expect a killed process to be gone from the list when the answer comes.
 	select {
 	case <-p.ended:
 	case <-ctx.Done():
@@ -172,9 +177,13 @@ var (
 
 // write sends input, waiting while the process does not read it.
 func (p *process) write(ctx context.Context, in envd.Input) error {
-	target, data, missing := p.stdin, in.Stdin, errNoStdin
+	target := p.stdin
+	data := in.Stdin
+	missing := errNoStdin
 	if in.PTY != nil {
-		target, data, missing = p.terminal, in.PTY, errNoTerminal
+		target = p.terminal
+		data = in.PTY
+		missing = errNoTerminal
 	}
 	if target == nil {
 		return missing

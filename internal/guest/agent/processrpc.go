@@ -22,14 +22,14 @@ func (a *agent) serveProcesses(mux *http.ServeMux) {
 		if err != nil {
 			return err
 		}
-		return relay(ctx, p, l, keepaliveInterval(h), send)
+		return streamEvents(ctx, p, l, keepaliveInterval(h), send)
 	})
 	streaming(mux, envd.ProcessConnect, func(ctx context.Context, h http.Header, req *envd.ProcessRequest, send func(*envd.EventResponse) error) error {
 		p, err := a.process(req.Process, true)
 		if err != nil {
 			return err
 		}
-		return relay(ctx, p, p.listen(), keepaliveInterval(h), send)
+		return streamEvents(ctx, p, p.listen(), keepaliveInterval(h), send)
 	})
 	unary(mux, envd.ProcessList, func(context.Context, http.Header, *envd.Empty) (envd.ListResponse, error) {
 		return envd.ListResponse{Processes: a.processes.running()}, nil
@@ -79,12 +79,13 @@ func (a *agent) process(sel envd.Selector, orEnded bool) (*process, error) {
 	return nil, connect.NewError(connect.CodeNotFound, fmt.Errorf("process with pid %d not found", sel.PID))
 }
 
-// relay streams a process's events to one client. The process outlives the stream.
-func relay(ctx context.Context, p *process, l *listener, keepalive time.Duration, send func(*envd.EventResponse) error) error {
+// streamEvents streams a process's events to one client. The process outlives the stream.
+func streamEvents(ctx context.Context, p *process, l *listener, keepalive time.Duration, send func(*envd.EventResponse) error) error {
 	defer p.leave(l)
 	silence := time.NewTimer(keepalive)
 	defer silence.Stop()
-	for event := (envd.Event{Start: &envd.Selector{PID: p.info.PID}}); ; {
+	event := envd.Event{Start: &envd.Selector{PID: p.info.PID}}
+	for {
 		if err := send(&envd.EventResponse{Event: event}); err != nil || event.End != nil {
 			return err
 		}

@@ -25,20 +25,20 @@ func (a *agent) mountRoot(root guest.Root) error {
 		return errors.New("an image is mounted already")
 	}
 	used, err := switchRoot()
-	if err == nil {
-		err = addDevices()
-	}
 	if err != nil {
+		return err
+	}
+	if err := addDevices(); err != nil {
 		return err
 	}
 	a.mu.Lock()
 	a.root = &root
 	a.mu.Unlock()
 	go a.activity.sampleForever()
-	if used { // the files are its user's now
+	if used { // the disk is that of an earlier sandbox, whose files must not be changed
 		return nil
 	}
-	if err := a.furnish(); err != nil {
+	if err := a.addRuntimeFiles(); err != nil {
 		return err
 	}
 	if err := addDefaultUser(); err != nil {
@@ -53,7 +53,7 @@ func (a *agent) mountRoot(root guest.Root) error {
 			return fmt.Errorf("the image's WORKDIR: %w", err)
 		}
 	}
-	// What is on the disk now is shared by every sandbox of the template, instead of written by each.
+	// Write the files out now, so that they are part of the template's disk. Otherwise each sandbox would write its own copy.
 	unix.Sync()
 	return nil
 }
@@ -102,8 +102,8 @@ func addDevices() error {
 	)...)
 }
 
-// furnish adds the files that a container runtime would. They land on the writable drive.
-func (a *agent) furnish() error {
+// addRuntimeFiles adds the files that a container runtime would. They are written to the writable drive.
+func (a *agent) addRuntimeFiles() error {
 	errs := []error{os.MkdirAll("/etc/profile.d", 0o755)}
 	if os.Mkdir("/tmp", 0o777) == nil {
 		errs = append(errs, os.Chmod("/tmp", 0o777|fs.ModeSticky))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net/http"
 	"strconv"
@@ -77,7 +78,7 @@ func streaming[In, Out any](mux *http.ServeMux, procedure string, fn func(contex
 	}, envd.HandlerOptions()))
 }
 
-// keepaliveInterval is how much silence the client of a stream wants broken.
+// keepaliveInterval is how long a stream may be silent before its client wants a keep-alive message.
 func keepaliveInterval(header http.Header) time.Duration {
 	if seconds, err := strconv.ParseUint(header.Get("Keepalive-Ping-Interval"), 10, 31); err == nil && seconds > 0 {
 		return time.Duration(seconds) * time.Second
@@ -105,3 +106,6 @@ func restHandler(fn func(http.ResponseWriter, *http.Request) error) http.Handler
 		writeJSON(w, status, map[string]any{"code": status, "message": coded.Message()})
 	}
 }
+
+// drainBody reads the rest of an upload. After an early error, a client that is still sending would otherwise see a reset and not the error.
+func drainBody(r *http.Request) { _, _ = io.Copy(io.Discard, r.Body) }

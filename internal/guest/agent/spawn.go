@@ -83,7 +83,7 @@ func (t *processTable) start(ctx context.Context, req *envd.StartRequest, acct a
 	}
 	defer t.freezer.gate.Release(1)
 	p := &process{
-		info: envd.ProcessInfo{Config: req.Process, Tag: req.Tag}, oomKills: oomKills(), alone: req.Alone,
+		info: envd.ProcessInfo{Config: req.Process, Tag: req.Tag}, oomKills: oomKills(t.cgroup), alone: req.Alone,
 		reaped: make(chan struct{}), ended: make(chan struct{}), listeners: map[*listener]struct{}{},
 	}
 	first := p.listen()
@@ -124,13 +124,14 @@ func (t *processTable) fork(p *process, program string, attr *syscall.ProcAttr) 
 	t.spawning.RLock()
 	defer t.spawning.RUnlock()
 	command := p.info.Config
-	if program == "/bin/sh" { // perhaps in place of bash, a name that BusyBox would refuse
+	if program == "/bin/sh" { // it may stand in for bash, and BusyBox refuses to run under that name
 		command.Cmd = program
 	}
-	p.info.PID, err = syscall.ForkExec(program, append([]string{command.Cmd}, command.Args...), attr)
+	p.info.PID, err = t.forkExec(program, append([]string{command.Cmd}, command.Args...), attr)
 	if errors.Is(err, syscall.EAGAIN) || errors.Is(err, syscall.ENOMEM) {
 		return fmt.Errorf("start %s: %w", program, err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return invalid("start %s: %v", program, err)
 	}
 	t.mu.Lock()
@@ -139,8 +140,8 @@ func (t *processTable) fork(p *process, program string, attr *syscall.ProcAttr) 
 	return nil
 }
 
-// openStreams starts the pumps and returns the child's stdin, stdout and stderr.
-// The user owns them, or it could not reopen them through /dev/stdout.
+// openStreams starts the pumps and returns the child's stdin, stdout and stderr, which the caller must close even after an error.
+// They belong to the command's user, who could otherwise not reopen them through /dev/stdout.
 func (p *process) openStreams(req *envd.StartRequest, acct account) (childEnds []*os.File, err error) {
 	if req.PTY != nil {
 		return p.openTerminal(req.PTY, acct)
@@ -148,25 +149,31 @@ func (p *process) openStreams(req *envd.StartRequest, acct account) (childEnds [
 	var in *os.File
 	if req.Stdin != nil && !*req.Stdin {
 		in, err = os.Open(os.DevNull)
-	} else if in, p.stdin, err = os.Pipe(); err == nil {
-		err = in.Chown(acct.uid, acct.gid)
+	} else {
+		in, p.stdin, err = os.Pipe()
+		if err == nil {
+			err = in.Chown(acct.uid, acct.gid)
+		}
 	}
 	childEnds = append(childEnds, in)
+	if err != nil {
+		return childEnds, err
+	}
 	for _, wrap := range []func([]byte) envd.Output{
 		func(b []byte) envd.Output { return envd.Output{Stdout: b} },
 		func(b []byte) envd.Output { return envd.Output{Stderr: b} },
 	} {
-		var r, w *os.File
-		if err == nil {
-			r, w, err = os.Pipe()
-		}
+		r, w, err := os.Pipe()
 		if err != nil {
-			break
+			return childEnds, err
 		}
 		p.pump(r, wrap)
-		childEnds, err = append(childEnds, w), w.Chown(acct.uid, acct.gid)
+		childEnds = append(childEnds, w)
+		if err := w.Chown(acct.uid, acct.gid); err != nil {
+			return childEnds, err
+		}
 	}
-	return childEnds, err
+	return childEnds, nil
 }
 
 func (p *process) openTerminal(want *envd.Terminal, acct account) ([]*os.File, error) {
@@ -196,7 +203,8 @@ func (p *process) resize(want *envd.Terminal) error {
 		return err
 	}
 	size := &unix.Winsize{Col: want.Size.Cols, Row: want.Size.Rows}
-	return errors.Join(conn.Control(func(fd uintptr) { err = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, size) }), err)
+	closedErr := conn.Control(func(fd uintptr) { err = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, size) })
+	return errors.Join(closedErr, err)
 }
 
 func closeAll(files ...*os.File) {

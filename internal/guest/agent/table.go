@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
-	"os/signal"
 	"slices"
 	"strings"
 	"sync"
@@ -21,9 +19,12 @@ const resultLife = 30 * time.Second
 
 // processTable knows the agent's commands, and as init reaps every orphan too.
 type processTable struct {
+	cgroup   string // the parent of each command's cgroup
 	freezer  *freezer
 	activity *activity
-	// spawning is held shared from a fork until its PID is in the table.
+	// forkExec is syscall.ForkExec, except in tests, which can neither change the user nor join a cgroup.
+	forkExec func(program string, argv []string, attr *syscall.ProcAttr) (pid int, err error)
+	// spawning is read-locked from a fork until its PID is in the table.
 	spawning sync.RWMutex
 
 	mu          sync.Mutex
@@ -32,17 +33,15 @@ type processTable struct {
 	idleCgroups []string // of ended commands, until they are empty
 }
 
-func newProcessTable(f *freezer, a *activity) *processTable {
-	t := &processTable{freezer: f, activity: a, byPID: map[int]*process{}}
-	deaths := make(chan os.Signal, 1)
-	// Catching the others keeps a stray kill in the guest from ending init, and with it the VM.
-	signal.Notify(deaths, syscall.SIGCHLD, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT)
-	go func() {
-		for range deaths {
-			t.reap()
-		}
-	}()
-	return t
+func newProcessTable(cgroup string, f *freezer, a *activity) *processTable {
+	return &processTable{cgroup: cgroup, freezer: f, activity: a, forkExec: syscall.ForkExec, byPID: map[int]*process{}}
+}
+
+// reapOn reaps the children that have ended at each signal, until the channel is closed.
+func (t *processTable) reapOn(signals <-chan os.Signal) {
+	for range signals {
+		t.reap()
+	}
 }
 
 func (t *processTable) reap() {
@@ -57,6 +56,7 @@ func (t *processTable) reap() {
 		}
 		p := t.unreaped(pid)
 		if p == nil {
+			// It is an orphan, or a command that ended before its spawn had put it in the table. Wait for the spawns to find out.
 			t.spawning.Lock()
 			p = t.unreaped(pid)
 			t.spawning.Unlock()
@@ -108,7 +108,7 @@ func (t *processTable) running() []envd.ProcessInfo {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	list := []envd.ProcessInfo{}
-	for p := range maps.Values(t.byPID) {
+	for _, p := range t.byPID {
 		if !closed(p.ended) {
 			list = append(list, p.info)
 		}
@@ -120,12 +120,12 @@ func (t *processTable) running() []envd.ProcessInfo {
 func (t *processTable) newCgroup() (string, error) {
 	t.mu.Lock()
 	t.lastCgroup++
-	dir := fmt.Sprintf("%s/%d", userCgroup, t.lastCgroup)
+	dir := fmt.Sprintf("%s/%d", t.cgroup, t.lastCgroup)
 	t.mu.Unlock()
 	return dir, os.Mkdir(dir, 0o755)
 }
 
-// retireCgroup removes dir and earlier ones, except those that a daemon still lives in.
+// retireCgroup removes the cgroup of an ended command. One that still has processes, such as a daemon, is tried again at each later call.
 func (t *processTable) retireCgroup(dir string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -134,7 +134,7 @@ func (t *processTable) retireCgroup(dir string) {
 	})
 }
 
-// supervise sees a started process to its end and forgets it a while later.
+// supervise waits for a started process to end, and removes it from the table resultLife later.
 func (t *processTable) supervise(p *process, deadline time.Time) {
 	command := p.info.Config
 	t.activity.log("process %d started: %.200s", p.info.PID, strings.Join(append([]string{command.Cmd}, command.Args...), " "))

@@ -24,7 +24,8 @@ func (a *agent) download(w http.ResponseWriter, r *http.Request) error {
 	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if absent(err) {
 		return notFound(path)
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	defer f.Close()
@@ -37,16 +38,16 @@ func (a *agent) download(w http.ResponseWriter, r *http.Request) error {
 	}
 	w.Header().Set("Content-Type", cmp.Or(mime.TypeByExtension(filepath.Ext(path)), "application/octet-stream"))
 	w.Header().Set("Content-Disposition", mime.FormatMediaType("inline", map[string]string{"filename": info.Name()}))
-	// Files of /proc and /sys have no blocks, and sizes that mean nothing.
+	// ServeContent needs the size. Files of /proc and /sys report a wrong one, and are told by having no blocks.
 	if stat, ok := info.Sys().(*syscall.Stat_t); ok && stat.Blocks > 0 {
 		http.ServeContent(w, r, "", info.ModTime(), f)
-	} else if n, err := io.Copy(w, f); err != nil {
-		if n == 0 {
-			return err
-		}
+		return nil
+	}
+	n, err := io.Copy(w, f)
+	if err != nil && n > 0 {
 		panic(http.ErrAbortHandler) // a clean end would pass for the whole file
 	}
-	return nil
+	return err
 }
 
 type uploaded struct {
@@ -60,8 +61,7 @@ type uploaded struct {
 func (a *agent) upload(w http.ResponseWriter, r *http.Request) error {
 	results, err := a.receive(r)
 	if err != nil {
-		// A client that is still sending would see a reset instead of the reason.
-		_, _ = io.Copy(io.Discard, r.Body)
+		drainBody(r)
 		return err
 	}
 	writeJSON(w, http.StatusOK, results)
@@ -116,9 +116,18 @@ func (a *agent) receive(r *http.Request) ([]uploaded, error) {
 
 func eachFilePart(r *http.Request, fn func(filename string, content io.Reader) error) error {
 	parts, err := r.MultipartReader()
-	for err == nil {
-		part, next := parts.NextPart()
-		if err = next; err != nil || part.FormName() != "file" {
+	if err != nil {
+		return invalid("malformed multipart body: %v", err)
+	}
+	for {
+		part, err := parts.NextPart()
+		if err == io.EOF { //nolint:errorlint // a wrapped EOF is a body cut short
+			return nil
+		}
+		if err != nil {
+			return invalid("malformed multipart body: %v", err)
+		}
+		if part.FormName() != "file" {
 			continue
 		}
 		// Part.FileName would cut the path to its last element.
@@ -127,10 +136,6 @@ func eachFilePart(r *http.Request, fn func(filename string, content io.Reader) e
 			return err
 		}
 	}
-	if err != io.EOF { //nolint:errorlint // a wrapped EOF is a body cut short
-		return invalid("malformed multipart body: %v", err)
-	}
-	return nil
 }
 
 func writeFile(acct account, path string, content io.Reader, metadata map[string]string) error {

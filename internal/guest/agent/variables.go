@@ -18,25 +18,38 @@ func (a *agent) serveVariables() error {
 	}
 	go func() {
 		for {
-			if conn, err := l.AcceptUnix(); err == nil {
-				go a.tellVariables(conn)
-			} else {
+			conn, err := l.AcceptUnix()
+			if err != nil {
 				time.Sleep(time.Second) // out of descriptors
+				continue
 			}
+			go a.sendVariables(conn)
 		}
 	}()
 	return nil
 }
 
-func (a *agent) tellVariables(conn *net.UnixConn) {
+func (a *agent) sendVariables(conn *net.UnixConn) {
 	defer conn.Close()
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return
+	}
 	var peer *unix.Ucred
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { peer, _ = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	_ = raw.Control(func(fd uintptr) { peer, _ = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if peer == nil || !a.mayReadVariables(int(peer.Uid)) {
+		return
 	}
-	if owner, err := a.account(defaultUser); peer != nil && (peer.Uid == 0 || err == nil && int(peer.Uid) == owner.uid) {
-		_, env := a.defaults()
-		_ = conn.SetWriteDeadline(time.Now().Add(time.Minute))
-		_ = json.NewEncoder(conn).Encode(env) // its reader notices
+	_, env := a.defaults()
+	_ = conn.SetWriteDeadline(time.Now().Add(time.Minute))
+	_ = json.NewEncoder(conn).Encode(env) // after a failure the reader gets malformed JSON
+}
+
+// mayReadVariables is true of root and the default user. The variables may hold secrets that the sandbox's other accounts should not see.
+func (a *agent) mayReadVariables(uid int) bool {
+	if uid == 0 {
+		return true
 	}
+	owner, err := a.account(defaultUser)
+	return err == nil && uid == owner.uid
 }

@@ -15,7 +15,7 @@ import (
 	"agentenv/internal/guest/envd"
 )
 
-// Changes that others make to these are never seen.
+// networkFilesystems are those on which inotify misses the changes that other hosts make.
 var networkFilesystems = []int64{unix.NFS_SUPER_MAGIC, unix.CIFS_SUPER_MAGIC, unix.SMB_SUPER_MAGIC, unix.SMB2_SUPER_MAGIC, unix.FUSE_SUPER_MAGIC}
 
 var eventTypes = []struct {
@@ -59,7 +59,7 @@ func startWatch(ctx context.Context, req envd.PathRequest) (*watch, error) {
 	return w, nil
 }
 
-// add watches dir and, for a recursive watch, all below it, which it also shows to found.
+// add watches dir. For a recursive watch it also watches all directories below, and calls found with every path below.
 func (w *watch) add(dir string, found func(path string) error) error {
 	err := w.notify.Add(dir)
 	if errors.Is(err, syscall.ENOSPC) {
@@ -71,7 +71,8 @@ func (w *watch) add(dir string, found func(path string) error) error {
 	}
 	for _, member := range members {
 		path := filepath.Join(dir, member.Name())
-		if err = found(path); err == nil && member.IsDir() {
+		err = found(path)
+		if err == nil && member.IsDir() {
 			err = w.add(path, found)
 		}
 		if err != nil {
@@ -112,13 +113,15 @@ func (w *watch) handle(ctx context.Context, event fsnotify.Event) error {
 			}
 		}
 	}
-	err := w.emit(ctx, event)
+	if err := w.emit(ctx, event); err != nil {
+		return err
+	}
 	for _, path := range inside {
-		if err == nil {
-			err = w.emit(ctx, fsnotify.Event{Name: path, Op: fsnotify.Create})
+		if err := w.emit(ctx, fsnotify.Event{Name: path, Op: fsnotify.Create}); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }
 
 func (w *watch) emit(ctx context.Context, event fsnotify.Event) error {

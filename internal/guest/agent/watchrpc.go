@@ -54,7 +54,8 @@ func (a *agent) streamWatch(ctx context.Context, h http.Header, req *envd.PathRe
 	if err != nil {
 		return err
 	}
-	for message := (envd.WatchResponse{Start: &envd.Empty{}}); ; {
+	message := envd.WatchResponse{Start: &envd.Empty{}}
+	for {
 		if err := send(&message); err != nil {
 			return err
 		}
@@ -77,7 +78,8 @@ func (all *polledWatches) create(_ context.Context, _ account, req *envd.PathReq
 		stop()
 		return envd.Watcher{}, err
 	}
-	id, p := rand.Text(), &polledWatch{watch: w, stop: stop, pending: make(chan envd.FileEvent, maxPending)}
+	id := rand.Text()
+	p := &polledWatch{watch: w, stop: stop, pending: make(chan envd.FileEvent, maxPending)}
 	go func() {
 		defer close(p.pending)
 		for event := range w.events {
@@ -110,18 +112,22 @@ func (all *polledWatches) find(id string, remove bool) (*polledWatch, error) {
 func (all *polledWatches) poll(_ context.Context, _ http.Header, req *envd.Watcher) (envd.WatcherEvents, error) {
 	out := envd.WatcherEvents{Events: []envd.FileEvent{}}
 	p, err := all.find(req.ID, false)
-	for err == nil && len(out.Events) < maxPending {
+	if err != nil {
+		return out, err
+	}
+	for len(out.Events) < maxPending {
 		select {
 		case event, open := <-p.pending:
-			if open {
-				out.Events = append(out.Events, event)
-				continue
-			} else if len(out.Events) == 0 {
-				err = p.watch.err
+			if !open && len(out.Events) == 0 {
+				return out, p.watch.err
 			}
+			if !open {
+				return out, nil
+			}
+			out.Events = append(out.Events, event)
 		default:
+			return out, nil
 		}
-		break
 	}
-	return out, err
+	return out, nil
 }

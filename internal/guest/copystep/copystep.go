@@ -28,6 +28,8 @@ type copier struct {
 	base, pattern string
 	// placed has where each file went, for the hard links to it.
 	placed map[string]string
+	// single is the name of the last entry if it was placed as the target itself, as Docker places a single file. Another entry undoes that.
+	single string
 }
 
 // Unpack reads a tar, gzipped or not, whose names are relative to the build's context. A folder's content is merged into
@@ -36,14 +38,13 @@ func Unpack(r io.Reader, spec guest.Copy, uid, gid int) error {
 	c := copier{Copy: spec, uid: uid, gid: gid, base: path.Clean(spec.Source), placed: map[string]string{}}
 	if wild := strings.IndexAny(c.base, "*?[{"); wild >= 0 {
 		dir, _ := path.Split(c.base[:wild])
-		c.base, c.pattern = path.Clean(dir), c.base[len(dir):]
+		c.pattern = c.base[len(dir):]
+		c.base = path.Clean(dir)
 	}
 	archive, err := open(r)
 	if err != nil {
 		return err
 	}
-	// alone is the name of a first file that has become the target, as it would in Docker if nothing followed.
-	var alone string
 	for n := 0; ; n++ {
 		h, err := archive.Next()
 		switch {
@@ -56,23 +57,33 @@ func Unpack(r io.Reader, spec guest.Copy, uid, gid int) error {
 		case n == maxEntries:
 			return fmt.Errorf("the archive has more than %d entries", maxEntries)
 		}
-		below, err := c.below(h.Name)
-		if err == nil && alone != "" {
-			err, alone = c.intoFolder(alone), ""
-		}
-		target := path.Join(c.Target, below)
-		if err == nil && h.Typeflag != tar.TypeDir && (below == "." || n == 0 && strings.Trim(c.pattern, "*/") != "" && !strings.Contains(below, "/")) {
-			if target = path.Join(c.Target, path.Base(h.Name)); !strings.HasSuffix(c.Target, "/") && !isFolder(c.Target) {
-				target, alone = c.Target, path.Clean(h.Name)
-			}
-		}
-		if err == nil {
-			err = c.place(target, h, archive)
-		}
-		if err != nil {
+		if err := c.copyEntry(h, archive, n == 0); err != nil {
 			return fmt.Errorf("copy %.200q: %w", h.Name, err)
 		}
 	}
+}
+
+func (c *copier) copyEntry(h *tar.Header, content io.Reader, first bool) error {
+	below, err := c.below(h.Name)
+	if err != nil {
+		return err
+	}
+	if c.single != "" {
+		if err := c.intoFolder(c.single); err != nil {
+			return err
+		}
+		c.single = ""
+	}
+	// The source may name just this file: literally, or by a pattern of which it is the first match.
+	named := below == "." || first && strings.Trim(c.pattern, "*/") != "" && !strings.Contains(below, "/")
+	switch {
+	case h.Typeflag == tar.TypeDir || !named:
+		return c.place(path.Join(c.Target, below), h, content)
+	case strings.HasSuffix(c.Target, "/") || isFolder(c.Target):
+		return c.place(path.Join(c.Target, path.Base(h.Name)), h, content)
+	}
+	c.single = path.Clean(h.Name)
+	return c.place(c.Target, h, content)
 }
 
 func open(r io.Reader) (*tar.Reader, error) {
@@ -87,8 +98,10 @@ func open(r io.Reader) (*tar.Reader, error) {
 	return tar.NewReader(unzipped), nil
 }
 
+// below returns an entry's path relative to the fixed part of the source.
 func (c *copier) below(name string) (string, error) {
-	if name = path.Clean(name); !path.IsAbs(name) && name != ".." && !strings.HasPrefix(name, "../") {
+	name = path.Clean(name)
+	if !path.IsAbs(name) && name != ".." && !strings.HasPrefix(name, "../") {
 		if rest, ok := strings.CutPrefix(name+"/", c.base+"/"); ok || c.base == "." {
 			return path.Clean(rest), nil
 		}
@@ -96,7 +109,7 @@ func (c *copier) below(name string) (string, error) {
 	return "", fmt.Errorf("it lies outside %q", c.Source)
 }
 
-// intoFolder makes the target a folder after all, with the file that had become it inside.
+// intoFolder turns the target, which is the file name, into a folder that holds that file.
 func (c *copier) intoFolder(name string) error {
 	aside := c.Target + ".agentenv"
 	c.placed[name] = path.Join(c.Target, path.Base(name))
@@ -140,7 +153,8 @@ func (c *copier) place(target string, h *tar.Header, content io.Reader) (err err
 	case tar.TypeDir:
 		err = os.Mkdir(target, 0o755)
 	case tar.TypeReg:
-		c.placed[path.Clean(h.Name)], err = target, writeFile(target, content)
+		c.placed[path.Clean(h.Name)] = target
+		err = writeFile(target, content)
 	case tar.TypeLink:
 		if first := c.placed[path.Clean(h.Linkname)]; first != "" {
 			return os.Link(first, target)

@@ -12,7 +12,7 @@ import (
 // MaxMessage bounds one request or event. Files travel over /files instead.
 const MaxMessage = 32 << 20
 
-// jsonCodec lets Connect carry plain structs. It keeps generated code out of the agent, every page of which a guest must wake.
+// jsonCodec lets Connect carry plain structs. That keeps generated protobuf code out of the agent, whose size adds to the page faults of every restore.
 type jsonCodec string
 
 func (c jsonCodec) Name() string                     { return string(c) }
@@ -40,7 +40,8 @@ func decodeEnum(data []byte, names []string) (int, error) {
 	}
 	var name string
 	if json.Unmarshal(data, &name) == nil && name != "" {
-		if number = slices.Index(names, name); number >= 0 {
+		number = slices.Index(names, name)
+		if number >= 0 {
 			return number, nil
 		}
 	}

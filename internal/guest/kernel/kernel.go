@@ -43,7 +43,8 @@ func Prepare(ctx context.Context, deb, shellDeb, kernelsDir string, moduleTar io
 		return "", err
 	}
 	defer os.RemoveAll(work)
-	root, out := filepath.Join(work, "root"), filepath.Join(work, "out")
+	root := filepath.Join(work, "root")
+	out := filepath.Join(work, "out")
 	if err := run(ctx, "dpkg-deb", "--extract", deb, root); err != nil {
 		return "", err
 	}

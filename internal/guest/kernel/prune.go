@@ -19,8 +19,12 @@ const (
 func Prune(kernelsDir string, needed func(id string) bool) error {
 	entries, err := os.ReadDir(kernelsDir)
 	for _, entry := range entries {
-		info, gone := entry.Info()
-		if gone == nil && !needed(entry.Name()) && (!strings.HasPrefix(entry.Name(), workPrefix) || time.Since(info.ModTime()) > workLife) {
+		info, statErr := entry.Info()
+		if statErr != nil || needed(entry.Name()) {
+			continue
+		}
+		inProgress := strings.HasPrefix(entry.Name(), workPrefix) && time.Since(info.ModTime()) <= workLife
+		if !inProgress {
 			err = errors.Join(err, os.RemoveAll(filepath.Join(kernelsDir, entry.Name())))
 		}
 	}

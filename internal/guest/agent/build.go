@@ -2,7 +2,6 @@ package agent
 
 import (
 	"encoding/json"
-	"io"
 	"net/http"
 	"regexp"
 	"strings"
@@ -26,32 +25,35 @@ func (a *agent) prepare(w http.ResponseWriter, r *http.Request) error {
 		}
 	}
 	acct, err := a.account(p.User)
-	if err == nil && p.Dir != "" {
-		err = acct.mkdirAll(p.Dir)
+	if err != nil {
+		return err
+	}
+	if p.Dir != "" {
+		if err := acct.mkdirAll(p.Dir); err != nil {
+			return err
+		}
 	}
 	var disk unix.Statfs_t
-	if err == nil {
-		err = unix.Statfs("/", &disk)
+	if err := unix.Statfs("/", &disk); err != nil {
+		return err
 	}
-	if err == nil {
-		writeJSON(w, http.StatusOK, guest.Prepared{Home: acct.home, FreeBytes: disk.Bavail * uint64(disk.Bsize)})
-	}
-	return err
+	writeJSON(w, http.StatusOK, guest.Prepared{Home: acct.home, FreeBytes: disk.Bavail * uint64(disk.Bsize)})
+	return nil
 }
 
 func (a *agent) copyIn(w http.ResponseWriter, r *http.Request) error {
-	// A host that is still sending would see a reset instead of the reason.
-	defer func() { _, _ = io.Copy(io.Discard, r.Body) }()
+	defer drainBody(r)
 	var spec guest.Copy
 	if err := json.Unmarshal([]byte(r.URL.Query().Get("spec")), &spec); err != nil {
 		return err
 	}
 	owner, err := a.account(spec.Owner)
-	if err == nil {
-		err = copystep.Unpack(r.Body, spec, owner.uid, owner.gid)
+	if err != nil {
+		return err
 	}
-	if err == nil {
-		w.WriteHeader(http.StatusNoContent)
+	if err := copystep.Unpack(r.Body, spec, owner.uid, owner.gid); err != nil {
+		return err
 	}
-	return err
+	w.WriteHeader(http.StatusNoContent)
+	return nil
 }
