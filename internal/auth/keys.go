@@ -37,7 +37,8 @@ func hash(secret string) string {
 	return hex.EncodeToString(sum[:])
 }
 
-func (t *Teams) swapKey(hash string, now *Key) {
+// applyKey updates the indexes after a key has been stored, or deleted if now is nil.
+func (t *Teams) applyKey(hash string, now *Key) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	old := t.byHash[hash]
@@ -50,13 +51,17 @@ func (t *Teams) swapKey(hash string, now *Key) {
 	if t.byTeam[now.Team] == nil {
 		t.byTeam[now.Team] = map[string]bool{}
 	}
-	t.byHash[hash], t.byID[now.ID], t.byTeam[now.Team][hash] = *now, hash, true
+	t.byHash[hash] = *now
+	t.byID[now.ID] = hash
+	t.byTeam[now.Team][hash] = true
 }
 
-// CreateKey completes a key that has its team and role, and returns its secret, in the form that older E2B clients insist on.
+// CreateKey fills in and stores a key whose team and role are set. It returns the secret, in the form that older E2B clients require.
 func (t *Teams) CreateKey(k Key) (_ Key, secret string, err error) {
 	secret = "e2b_" + ids.Hex(20)
-	k.ID, k.Hint, k.CreatedAt = ids.New(), secret[len(secret)-4:], time.Now().UTC()
+	k.ID = ids.New()
+	k.Hint = secret[len(secret)-4:]
+	k.CreatedAt = time.Now().UTC()
 	if err := t.keys.Change(func() (string, *Key, error) { return hash(secret), &k, t.checkKey(k) }); err != nil {
 		return k, "", err
 	}
@@ -77,7 +82,7 @@ func (t *Teams) checkKey(k Key) error {
 	return nil
 }
 
-// Keys lists a team's, oldest first.
+// Keys lists a team's keys, oldest first.
 func (t *Teams) Keys(team string) []Key {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
@@ -95,7 +100,7 @@ func (t *Teams) find(id string) (hash string, k Key) {
 	return t.byID[id], t.byHash[t.byID[id]]
 }
 
-// Revoke deletes a key of the caller's team, or for an operator of any. No request is let in with it afterwards.
+// Revoke deletes a key of the caller's team. An operator may revoke any team's. No request is accepted with it afterwards.
 func (t *Teams) Revoke(who Caller, id string) error {
 	return t.keys.Change(func() (string, *Key, error) {
 		hash, k := t.find(id)
@@ -109,7 +114,8 @@ func (t *Teams) Revoke(who Caller, id string) error {
 func (k Key) caller() (Caller, error) {
 	if k.ID == "" {
 		return Caller{}, fmt.Errorf("the API key is %w", errNotValid)
-	} else if k.expired() {
+	}
+	if k.expired() {
 		return Caller{}, fmt.Errorf("the API key is %w: it expired at %s", errNotValid, k.ExpiresAt.Format(time.RFC3339))
 	}
 	return Caller{Team: k.Team, KeyID: k.ID, Role: k.Role}, nil

@@ -73,24 +73,26 @@ func OpenWith(teams records.Keeper[Team], keys records.Keeper[Key]) (*Teams, err
 		teams: teams, keys: keys, byName: map[string]Team{DefaultTeam: {Name: DefaultTeam}},
 		byHash: map[string]Key{}, byID: map[string]string{}, byTeam: map[string]map[string]bool{},
 	}
-	return t, errors.Join(teams.Follow(t.swapTeam), keys.Follow(t.swapKey))
+	return t, errors.Join(teams.Follow(t.applyTeam), keys.Follow(t.applyKey))
 }
 
-func (t *Teams) swapTeam(name string, now *Team) {
+func (t *Teams) applyTeam(name string, now *Team) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if delete(t.byName, name); now != nil {
+	delete(t.byName, name)
+	if now != nil {
 		t.byName[name] = *now
 	}
 }
 
-// Absorb moves what a host had on its own to its cluster. A team that both have keeps the cluster's quota, if it has one, and the keys of both.
+// Absorb moves the teams and keys of a host that joins a cluster into the cluster. A team that both have keeps the cluster's quota, if it has one, and the keys of both.
 func (t *Teams) Absorb(db *records.DB) error {
 	if err := records.Drain(TeamTable(db), func(name string, own Team) error {
 		return t.teams.Change(func() (string, *Team, error) {
 			team := own
 			if theirs, err := t.Get(name); err == nil {
-				team, team.Quota = theirs, cmp.Or(theirs.Quota, own.Quota)
+				team = theirs
+				team.Quota = cmp.Or(theirs.Quota, own.Quota)
 			}
 			return name, &team, nil
 		})
@@ -115,7 +117,7 @@ func (t *Teams) Get(name string) (Team, error) {
 	return Team{}, NoTeam(name)
 }
 
-// Quota returns a team's.
+// Quota returns a team's quota, which is zero if there is no such team.
 func (t *Teams) Quota(name string) Quota {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
@@ -129,14 +131,15 @@ func (t *Teams) List() []Team {
 	return slices.SortedFunc(maps.Values(t.byName), func(a, b Team) int { return cmp.Compare(a.Name, b.Name) })
 }
 
-// A dot would make the team's name a registry's in a reference.
+// validTeam has no dot, since "team/template" would then read as a reference to a registry.
 var validTeam = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
 
 // Create adds a team.
 func (t *Teams) Create(name string, quota Quota) (Team, error) {
 	team := Team{name, quota, time.Now().UTC()}
 	return team, t.teams.Change(func() (string, *Team, error) {
-		switch _, missing := t.Get(name); {
+		_, missing := t.Get(name)
+		switch {
 		case !validTeam.MatchString(name) || name == SharedTeam || name == "localhost":
 			return "", nil, fmt.Errorf("%w team name %.64q: use up to 63 lower-case letters, digits, hyphens and underscores, but not %q or %q", ErrInvalid, name, SharedTeam, "localhost")
 		case missing == nil:
@@ -148,7 +151,7 @@ func (t *Teams) Create(name string, quota Quota) (Team, error) {
 	})
 }
 
-// SetQuota replaces a team's. What runs already is not stopped.
+// SetQuota replaces a team's quota. Sandboxes that run already are not stopped.
 func (t *Teams) SetQuota(name string, quota Quota) (team Team, err error) {
 	err = t.teams.Change(func() (_ string, _ *Team, err error) {
 		team, err = t.Get(name)

@@ -33,7 +33,9 @@ func issue(template *x509.Certificate, life time.Duration, issuer *tls.Certifica
 	if err != nil {
 		return nil, err
 	}
-	template.NotBefore, template.NotAfter, template.BasicConstraintsValid = time.Now().Add(-24*time.Hour), time.Now().Add(life), true
+	template.NotBefore = time.Now().Add(-24 * time.Hour)
+	template.NotAfter = time.Now().Add(life)
+	template.BasicConstraintsValid = true
 	if issuer == nil {
 		issuer = &tls.Certificate{Leaf: template, PrivateKey: key}
 	}
@@ -49,7 +51,7 @@ func asPEM(c *tls.Certificate) []byte {
 	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: c.Certificate[0]})
 }
 
-// makeCA makes one that can vouch for this domain alone, so that trusting it gives the host no power over other names.
+// makeCA makes a CA that can sign only for this domain, so that trusting it gives the host no power over other names.
 func makeCA(dir, domain string) error {
 	ca, err := issue(&x509.Certificate{
 		Subject: pkix.Name{CommonName: "agentenv CA", OrganizationalUnit: []string{domain[:min(len(domain), 64)]}},
@@ -61,8 +63,11 @@ func makeCA(dir, domain string) error {
 		return err
 	}
 	key, err := x509.MarshalPKCS8PrivateKey(ca.PrivateKey)
-	if _, dirErr := durable.OpenDir(dir); err != nil || dirErr != nil {
-		return errors.Join(err, dirErr)
+	if err != nil {
+		return err
+	}
+	if _, err := durable.OpenDir(dir); err != nil {
+		return err
 	}
 	return durable.WriteFile(caFile(dir, domain), append(asPEM(ca), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), 0o600)
 }

@@ -15,10 +15,10 @@ import (
 // Source is for tls.Config's GetCertificate.
 type Source func(*tls.ClientHelloInfo) (*tls.Certificate, error)
 
-// renewing calls renew at once, and later at most once a second. One that fails leaves the certificate as it was.
+// renewing calls renew at once, and then during handshakes, at most once a second. If a later call fails, the old certificate stays in use.
 func renewing(renew func(old *tls.Certificate) (*tls.Certificate, error)) (Source, error) {
 	var mu sync.Mutex
-	var complaint string
+	var lastLogged string
 	current, err := renew(nil)
 	checked := time.Now()
 	return func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
@@ -29,9 +29,9 @@ func renewing(renew func(old *tls.Certificate) (*tls.Certificate, error)) (Sourc
 		}
 		checked = time.Now()
 		if fresh, err := renew(current); err == nil {
-			current, complaint = fresh, ""
-		} else if complaint != err.Error() {
-			complaint = err.Error()
+			current, lastLogged = fresh, ""
+		} else if lastLogged != err.Error() {
+			lastLogged = err.Error()
 			slog.Warn("going on with the old certificate", "error", err)
 		}
 		return current, nil
@@ -46,7 +46,8 @@ func FromFiles(domain, certFile, keyFile string) (Source, error) {
 		key, err2 := os.ReadFile(keyFile)
 		if err := errors.Join(err1, err2); err != nil {
 			return nil, fmt.Errorf("read the certificate: %w", err)
-		} else if bytes.Equal(chain, last) {
+		}
+		if bytes.Equal(chain, last) {
 			return old, nil
 		}
 		cert, err := tls.X509KeyPair(chain, key)

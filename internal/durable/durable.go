@@ -22,7 +22,7 @@ func NewKind(name string) Kind {
 	return Kind{fault.New(name + ".create"), fault.New(name + ".sync"), fault.New(name + ".rename"), fault.New(name + ".syncdir")}
 }
 
-// WriteFile is that of the zero Kind.
+// WriteFile is Kind.WriteFile without fault points.
 func WriteFile(path string, data []byte, perm fs.FileMode) error {
 	return Kind{}.WriteFile(path, data, perm)
 }
@@ -49,7 +49,7 @@ func (k Kind) WriteFile(path string, data []byte, perm fs.FileMode) error {
 	return k.SyncDir(filepath.Dir(path))
 }
 
-// Step does something unless a fault is injected before it.
+// Step calls do, unless a fault is injected at the point before it.
 func Step(at fault.Point, do func() error) error {
 	if err := at.Reach(); err != nil {
 		return err

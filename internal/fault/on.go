@@ -19,8 +19,8 @@ import (
 // Point is one step.
 type Point struct{ name string }
 
-// order arms a point for its next Times passes. An empty one disarms.
-type order struct {
+// injection arms a point for the next Times times that it is reached. The zero value disarms.
+type injection struct {
 	Point string `json:"point"`
 	Kill  bool   `json:"kill"`
 	Times int64  `json:"times"`
@@ -28,7 +28,7 @@ type order struct {
 
 var (
 	points = map[string]bool{}
-	armed  atomic.Pointer[order]
+	armed  atomic.Pointer[injection]
 	left   atomic.Int64
 )
 
@@ -54,7 +54,7 @@ func (p Point) Reach() error {
 
 // Serve adds the call that lists and arms the points.
 func Serve(mux *http.ServeMux) {
-	localrpc.Query(mux, "/v1/fault", func(o order) ([]string, error) {
+	localrpc.Query(mux, "/v1/fault", func(o injection) ([]string, error) {
 		left.Store(o.Times)
 		armed.Store(&o)
 		return slices.Sorted(maps.Keys(points)), nil

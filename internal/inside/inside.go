@@ -1,4 +1,4 @@
-// Package inside tells the addresses that are not the internet, which neither guests nor callers may make the host reach.
+// Package inside recognises internal addresses: those that are not on the internet, and that neither guests nor API callers may make the host reach.
 package inside
 
 import (
@@ -14,13 +14,13 @@ func prefixes(texts ...string) (list []netip.Prefix) {
 	return list
 }
 
-// IPv4 has the private, shared, loopback, link-local and reserved ranges, and the one public address at which a cloud serves its own hosts.
+// IPv4 has the private, shared, loopback, link-local and reserved ranges, and the public address at which Azure serves its own hosts.
 var IPv4 = prefixes("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "168.63.129.16/32", "169.254.0.0/16",
 	"172.16.0.0/12", "192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3")
 
 var (
 	globalIPv6 = netip.MustParsePrefix("2000::/3")
-	// These two carry an IPv4 address.
+	// Addresses in these ranges embed an IPv4 address: Teredo, 6to4 and NAT64.
 	tunnels = prefixes("2001::/32", "2002::/16")
 	nat64   = netip.MustParsePrefix("64:ff9b::/96")
 )
@@ -32,7 +32,8 @@ func Within(ranges []netip.Prefix, a netip.Addr) bool {
 
 // Range reports whether an address is in a range that is not the internet.
 func Range(a netip.Addr) bool {
-	if a = a.Unmap(); nat64.Contains(a) {
+	a = a.Unmap()
+	if nat64.Contains(a) {
 		a, _ = netip.AddrFromSlice(a.AsSlice()[12:])
 	}
 	if a.Is4() {
@@ -41,7 +42,7 @@ func Range(a netip.Addr) bool {
 	return !globalIPv6.Contains(a) || Within(tunnels, a)
 }
 
-// Own reports whether an address is this host's. It sends nothing: the kernel picks an own address as the source for itself.
+// Own reports whether an address is this host's. It sends nothing: for a local destination, the kernel picks that same address as the source.
 func Own(a netip.Addr) bool {
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(a, 9)))
 	if err != nil {

@@ -39,7 +39,8 @@ func (l *Locks) Enter(ctx context.Context, name string, width int64) (leave func
 	forget := func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		if it.users--; it.users == 0 {
+		it.users--
+		if it.users == 0 {
 			delete(l.open, name)
 		}
 	}
@@ -47,5 +48,8 @@ func (l *Locks) Enter(ctx context.Context, name string, width int64) (leave func
 		forget()
 		return nil, err
 	}
-	return func() { it.Release(1); forget() }, nil
+	return func() {
+		it.Release(1)
+		forget()
+	}, nil
 }

@@ -77,7 +77,7 @@ func Handle[In, Out any](mux *http.ServeMux, path string, fn func(context.Contex
 			Reply(w, nil, Invalid("decode %s: %v", path, err))
 			return
 		}
-		_, _ = io.Copy(io.Discard, r.Body) // only then does the server notice a caller that leaves
+		_, _ = io.Copy(io.Discard, r.Body) // net/http notices a caller that leaves only once the body has been read
 		out, err := fn(r.Context(), in)
 		Reply(w, out, err)
 	})
@@ -205,7 +205,8 @@ func Upload[Out any](ctx context.Context, c *Client, path string, in io.Reader) 
 	if err != nil {
 		return out, fmt.Errorf("call the %s: %w: %w", c.peer, ErrUnavailable, err)
 	}
-	return out, json.Unmarshal(data, &out)
+	err = json.Unmarshal(data, &out)
+	return out, err
 }
 
 // Do is Call for a function without a result.

@@ -47,7 +47,8 @@ func (db *DB) update(table []byte, change func(*bbolt.Bucket) error) error {
 		db.mu.Unlock()
 		err := db.commit(batch)
 		for _, w := range batch {
-			w.done, w.err = true, err
+			w.done = true
+			w.err = err
 		}
 	}
 	if w.err != nil {
@@ -56,14 +57,15 @@ func (db *DB) update(table []byte, change func(*bbolt.Bucket) error) error {
 	return nil
 }
 
-// commit returns an error only if nothing has changed. Callers act on that, for example by deleting the snapshot that the record would have named.
+// commit returns an error only if nothing has changed. Callers rely on that, for example to delete the snapshot that a record would have named.
+// So a transaction that failed after it became visible is repeated.
 func (db *DB) commit(batch []*write) error {
 	id, err := db.try(batch)
 	if err == nil || id == 0 || db.visible() < id {
 		return err
 	}
 	if _, err = db.try(batch); err != nil {
-		// The next process goes by whatever the disk has, and the VMs do not mind.
+		// Exit, so that the next process starts from whatever the disk has. The VMs keep running.
 		slog.Error("cannot tell whether a record is on disk; exiting", "error", err)
 		os.Exit(exitIOError)
 	}
@@ -73,7 +75,8 @@ func (db *DB) commit(batch []*write) error {
 func (db *DB) try(batch []*write) (id int, err error) {
 	var size int64
 	err = db.bolt.Update(func(tx *bbolt.Tx) error {
-		id, size = tx.ID(), tx.Size()
+		id = tx.ID()
+		size = tx.Size()
 		for _, w := range batch {
 			bucket, err := tx.CreateBucketIfNotExists(w.table)
 			if err == nil {
@@ -98,6 +101,7 @@ func (db *DB) visible() (id int) {
 	return id
 }
 
+// allocate keeps at least half of spare allocated beyond the database's size.
 func (db *DB) allocate(size int64) {
 	if size+spare/2 < db.allocated {
 		return

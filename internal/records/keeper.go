@@ -4,10 +4,10 @@ import "sync"
 
 // Keeper stores values that others may be changing too. A host on its own keeps them in a table, and a cluster in etcd.
 type Keeper[T any] interface {
-	// Follow, which is called once and first, has apply told of each value and then of each change. Nil is a deletion.
+	// Follow calls apply with each stored value, and later with each change, in which nil is a deletion. Call it once, before Change.
 	Follow(apply func(key string, value *T)) error
-	// Change stores what edit returns, and returns once that has been applied. edit runs after all earlier
-	// changes have been applied, and again if another comes between.
+	// Change stores what edit returns, and returns once apply has seen it. edit runs after apply has seen all
+	// earlier changes, and runs again if another writer gets in first.
 	Change(edit func() (key string, value *T, err error)) error
 }
 
@@ -33,27 +33,34 @@ func (k *tableKeeper[T]) Change(edit func() (string, *T, error)) error {
 	k.writing.Lock()
 	defer k.writing.Unlock()
 	key, value, err := edit()
-	if err == nil && value == nil {
+	if err != nil {
+		return err
+	}
+	if value == nil {
 		err = k.table.Delete(key)
-	} else if err == nil {
+	} else {
 		err = k.table.Put(key, *value)
 	}
-	if err == nil {
-		k.apply(key, value)
+	if err != nil {
+		return err
 	}
-	return err
+	k.apply(key, value)
+	return nil
 }
 
 // Drain hands each value of a table to move, and deletes it once that has succeeded.
 func Drain[T any](table Table[T], move func(key string, value T) error) error {
 	all, err := table.All()
+	if err != nil {
+		return err
+	}
 	for key, value := range all {
-		if err == nil {
-			err = move(key, value)
+		if err := move(key, value); err != nil {
+			return err
 		}
-		if err == nil {
-			err = table.Delete(key)
+		if err := table.Delete(key); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }

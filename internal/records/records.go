@@ -39,7 +39,7 @@ type DB struct {
 
 // Open opens or creates the database at path, for this process alone.
 func Open(path string) (db *DB, err error) {
-	defer blame(path, &err)()
+	defer recoverDamage(path, &err)()
 	bolt, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: 2 * time.Second, FreelistType: bbolt.FreelistMapType})
 	if errors.Is(err, bolterrors.ErrTimeout) {
 		err = ErrLocked
@@ -57,21 +57,25 @@ func Open(path string) (db *DB, err error) {
 // checkVersion writes only to a new database, so that a server can start on a full disk.
 func (db *DB) checkVersion() error {
 	var stored string
-	if err := db.bolt.View(func(tx *bbolt.Tx) error {
+	err := db.bolt.View(func(tx *bbolt.Tx) error {
 		if meta := tx.Bucket(metaBucket); meta != nil {
 			stored = string(meta.Get(versionKey))
 		}
 		return nil
-	}); err != nil || stored != "" {
-		version, _ := strconv.Atoi(stored)
-		return cmp.Or(err, durable.CheckVersion(db.bolt.Path(), version, formatVersion))
+	})
+	if err != nil {
+		return err
 	}
-	err := db.update(metaBucket, func(meta *bbolt.Bucket) error { return meta.Put(versionKey, []byte(strconv.Itoa(formatVersion))) })
+	if stored != "" {
+		version, _ := strconv.Atoi(stored)
+		return durable.CheckVersion(db.bolt.Path(), version, formatVersion)
+	}
+	err = db.update(metaBucket, func(meta *bbolt.Bucket) error { return meta.Put(versionKey, []byte(strconv.Itoa(formatVersion))) })
 	return errors.Join(err, durable.SyncDir(filepath.Dir(db.bolt.Path())))
 }
 
-// blame turns the panic with which bbolt meets a damaged page into an error. Its result is to be deferred.
-func blame(path string, err *error) func() {
+// recoverDamage turns bbolt's panic on a damaged page into an error. Defer its result.
+func recoverDamage(path string, err *error) func() {
 	before := debug.SetPanicOnFault(true)
 	return func() {
 		debug.SetPanicOnFault(before)
@@ -83,9 +87,9 @@ func blame(path string, err *error) func() {
 
 // Check reads every page.
 func (db *DB) Check() (err error) {
-	defer blame(db.bolt.Path(), &err)()
+	defer recoverDamage(db.bolt.Path(), &err)()
 	return db.bolt.View(func(tx *bbolt.Tx) (err error) {
-		// First here, since a panic in the goroutine of Check could not be caught.
+		// Read all pages here first, since a panic in the goroutine that tx.Check starts could not be recovered.
 		_ = tx.ForEach(func(_ []byte, b *bbolt.Bucket) error { return b.ForEach(func(_, _ []byte) error { return nil }) })
 		for damage := range tx.Check() {
 			err = cmp.Or(err, fmt.Errorf("the records' database is damaged (%w); restore the data folder from a backup", damage))

@@ -59,7 +59,7 @@ func (t Table[T]) All() (map[string]T, error) {
 
 // Salvage returns the values that are whole, and the keys of the rest.
 func (t Table[T]) Salvage() (all map[string]T, damaged []string, err error) {
-	defer blame(t.db.bolt.Path(), &err)()
+	defer recoverDamage(t.db.bolt.Path(), &err)()
 	all = map[string]T{}
 	err = t.db.bolt.View(func(tx *bbolt.Tx) error {
 		bucket := tx.Bucket(t.name)

@@ -23,9 +23,11 @@ func (s *Settings) complete() error {
 	if s.RunDir == "" {
 		s.RunDir = DefaultRunDir + s.Instance
 	}
-	s.VMM, s.Supervisor, s.LogLevel = strings.ToLower(s.VMM), strings.ToLower(s.Supervisor), strings.ToLower(s.LogLevel)
+	s.VMM = strings.ToLower(s.VMM)
+	s.Supervisor = strings.ToLower(s.Supervisor)
+	s.LogLevel = strings.ToLower(s.LogLevel)
 	subnet, dns := s.Network.Subnet, s.Network.DNS
-	return errors.Join(s.checkSharing(), s.locate(
+	return errors.Join(s.checkS3AndCluster(), s.addLines(
 		require(validListen.MatchString(s.Listen), "listen must be an address and a port, such as 127.0.0.1:8000, not %q", s.Listen),
 		ports("listen", s.Listen), ports("s3.url", s.S3.URL), ports("cluster.address", s.Cluster.Address), ports("cluster.etcd", s.Cluster.Etcd...),
 		absolute("data_dir", s.DataDir, true), absolute("run_dir", s.RunDir, true),
@@ -83,8 +85,8 @@ func isRange(text string) bool {
 const hostPattern = `^([a-zA-Z0-9][\w.-]*|\[[\w:.]+\])(:\d{1,5})?`
 
 var (
-	validHost  = regexp.MustCompile(hostPattern + `$`)
-	validPlace = regexp.MustCompile(hostPattern + `(/[a-z0-9._-]+)*$`)
+	validHost   = regexp.MustCompile(hostPattern + `$`)
+	validMirror = regexp.MustCompile(hostPattern + `(/[a-z0-9._-]+)*$`)
 )
 
 func hosts(name string, valid *regexp.Regexp, values ...string) error {
@@ -98,15 +100,15 @@ func hosts(name string, valid *regexp.Regexp, values ...string) error {
 
 func (s *Settings) checkMirrors() error {
 	for registry, places := range s.Registries.Mirrors {
-		if err := cmp.Or(hosts("registries.mirrors", validHost, registry), hosts("registries.mirrors", validPlace, places...)); err != nil {
+		if err := cmp.Or(hosts("registries.mirrors", validHost, registry), hosts("registries.mirrors", validMirror, places...)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// locate gives each error, which starts with the name of its setting, the line of that.
-func (s *Settings) locate(errs ...error) error {
+// addLines prefixes each error with the line of its setting, whose name is the error's first word, and joins them.
+func (s *Settings) addLines(errs ...error) error {
 	for i, err := range errs {
 		if err == nil {
 			continue
@@ -135,7 +137,7 @@ func (s *Settings) firstLineBelow(table string) (first int) {
 
 var portPart = regexp.MustCompile(`:(\d+)(/|$)`)
 
-// ports checks those of addresses and URLs.
+// ports checks the port numbers in addresses and URLs.
 func ports(name string, values ...string) error {
 	for _, value := range values {
 		if match := portPart.FindStringSubmatch(value); match != nil {
@@ -170,18 +172,19 @@ func between(name string, value, low, high int) error {
 	return require(low <= value && value <= high, "%s must be from %d to %d, not %d", name, low, high, value)
 }
 
-// proxy does not repeat the value, which may have a password.
+// proxy checks a proxy's URL. Its error leaves out the value, which may have a password.
 func proxy(name, value string) error {
-	u, err := url.Parse(value)
 	if value == "" {
 		return nil
-	} else if err != nil || !isServer(u.Scheme+"://"+u.Host+u.Path, "http", "https") {
+	}
+	u, err := url.Parse(value)
+	if err != nil || !isServer(u.Scheme+"://"+u.Host+u.Path, "http", "https") {
 		return fmt.Errorf("%s must be a URL such as http://proxy.internal:3128, with any login percent-encoded", name)
 	}
 	return ports(name, u.Host)
 }
 
-// mirror admits only what stays one word in a line of apt's sources.
+// mirror checks the URL of a Debian mirror, which must be a single word in a line of apt's sources.
 func mirror(name, value string) error {
 	u, err := url.Parse(value)
 	return cmp.Or(ports(name, value), require(err == nil && slices.Contains([]string{"http", "https", "file"}, u.Scheme) && !strings.ContainsAny(value, " \t#[]\""),

@@ -24,7 +24,7 @@ func parse(content []byte) (Settings, error) {
 		return s, explainSyntax(string(content), err)
 	}
 	s.lines = findLines(content)
-	if err := s.locate(checkTypes(written)...); err != nil {
+	if err := s.addLines(checkTypes(written)...); err != nil {
 		return s, err
 	}
 	err := toml.Unmarshal(content, &s)
@@ -81,7 +81,8 @@ func findLines(content []byte) map[string]int {
 		var key []string
 		var line int
 		for parts := p.Expression().Key(); parts.Next(); {
-			key, line = append(key, strings.ToLower(string(parts.Node().Data))), p.Shape(parts.Node().Raw).Start.Line
+			key = append(key, strings.ToLower(string(parts.Node().Data)))
+			line = p.Shape(parts.Node().Raw).Start.Line
 		}
 		if p.Expression().Kind != unstable.KeyValue {
 			table, key = key, nil

@@ -35,7 +35,7 @@ func (s *Settings) Run(name string) string { return filepath.Join(s.RunDir, name
 
 // Socket is where the process with a role listens: "admin", "store" or "images".
 func (s *Settings) Socket(role string) string {
-	if role == "images" { // the store, which cannot enter the folder above, keeps this one open
+	if role == "images" { // in a folder of its own, which the store keeps open, since its user cannot enter RunDir
 		return filepath.Join(s.RunDir, "shared", "images.sock")
 	}
 	return s.Run(role + ".sock")

@@ -126,18 +126,38 @@ type Settings struct {
 
 func defaults() Settings {
 	s := Settings{Listen: DefaultListen, DataDir: DefaultDataDir, VMM: "auto", Supervisor: "auto", LogLevel: "info"}
-	s.Sandbox.CPUs, s.Sandbox.MemoryMiB, s.Sandbox.DiskMiB = 2, 512, 20<<10
-	s.Sandbox.IdleSlots, s.Sandbox.MaxIdleSlots, s.Sandbox.GuestTimeoutSeconds = 4, 128, 20
-	s.Limits.MemoryOvercommit, s.Limits.QueueSeconds, s.Limits.PauseUnderPressure = 16, 5, true
-	s.Limits.MaxRunning, s.Limits.MaxTimeoutSeconds = 1024, 30*24*3600
-	s.Limits.MinFreeMemoryMiB, s.Limits.MinFreeDiskMiB = 256, 1024
-	s.Cache.MaxSize, s.Cache.MinFree, s.Registries.OutageSeconds = 50<<30, 2<<30, 120
-	s.Builds.Parallel, s.Builds.TimeoutSeconds, s.Builds.MaxCacheSize, s.Builds.MaxUploadsSize = 8, 2*3600, 20<<30, 10<<30
-	s.Limits.MaxConnections, s.Limits.RequestsPerSecond = 65536, 10000
-	s.Network.MaxMbit, s.Network.MaxConnections, s.Network.PassFirewall = 1000, 4096, true
-	s.S3.Region, s.S3.OutageSeconds, s.Cluster.Prefix, s.Cluster.LeaseSeconds = "us-east-1", 600, "/agentenv", 20
+	s.Sandbox.CPUs = 2
+	s.Sandbox.MemoryMiB = 512
+	s.Sandbox.DiskMiB = 20 << 10
+	s.Sandbox.IdleSlots = 4
+	s.Sandbox.MaxIdleSlots = 128
+	s.Sandbox.GuestTimeoutSeconds = 20
+	s.Limits.MemoryOvercommit = 16
+	s.Limits.QueueSeconds = 5
+	s.Limits.PauseUnderPressure = true
+	s.Limits.MaxRunning = 1024
+	s.Limits.MaxTimeoutSeconds = 30 * 24 * 3600
+	s.Limits.MinFreeMemoryMiB = 256
+	s.Limits.MinFreeDiskMiB = 1024
+	s.Cache.MaxSize = 50 << 30
+	s.Cache.MinFree = 2 << 30
+	s.Registries.OutageSeconds = 120
+	s.Builds.Parallel = 8
+	s.Builds.TimeoutSeconds = 2 * 3600
+	s.Builds.MaxCacheSize = 20 << 30
+	s.Builds.MaxUploadsSize = 10 << 30
+	s.Limits.MaxConnections = 65536
+	s.Limits.RequestsPerSecond = 10000
+	s.Network.MaxMbit = 1000
+	s.Network.MaxConnections = 4096
+	s.Network.PassFirewall = true
+	s.S3.Region = "us-east-1"
+	s.S3.OutageSeconds = 600
+	s.Cluster.Prefix = "/agentenv"
+	s.Cluster.LeaseSeconds = 20
 	s.Network.Subnet = netip.MustParsePrefix("10.213.0.0/16")
-	s.Setup.DebianMirror, s.Setup.DebianSecurityMirror = "http://deb.debian.org/debian", "http://deb.debian.org/debian-security"
+	s.Setup.DebianMirror = "http://deb.debian.org/debian"
+	s.Setup.DebianSecurityMirror = "http://deb.debian.org/debian-security"
 	return s
 }
 
@@ -152,9 +172,11 @@ func Load(file string) (Settings, error) {
 	}
 	s, err := parse(content)
 	if err == nil {
-		// The usual file describes the usual server, wherever it puts the data.
+		// With the default file this is the host's main server, wherever its data folder is. Any other gets an instance name.
 		usual := cmp.Or(file, DefaultFile) == DefaultFile && os.Getenv(DataDirVariable) == ""
-		if s.File, s.DataDir = file, cmp.Or(os.Getenv(DataDirVariable), s.DataDir); !usual {
+		s.File = file
+		s.DataDir = cmp.Or(os.Getenv(DataDirVariable), s.DataDir)
+		if !usual {
 			s.Instance = instanceOf(s.DataDir)
 		}
 		err = s.complete()

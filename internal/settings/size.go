@@ -12,7 +12,7 @@ import (
 // Size is a number of bytes, written with or without a unit.
 type Size int64
 
-// thousands matches the one use of commas that is taken. The library drops them all, and would read 1,5GiB as 15GiB.
+// thousands matches a size whose commas separate thousands. Other commas are refused: the library drops them, and would read 1,5GiB as 15GiB.
 var thousands = regexp.MustCompile(`^[1-9]\d{0,2}(,\d{3})+([^\d,][^,]*)?$`)
 
 // UnmarshalText reads a size such as 20GiB.

@@ -28,7 +28,8 @@ var kinds = map[reflect.Kind]string{
 }
 
 func checkTable(prefix string, table reflect.Type, written map[string]any) (errs []error) {
-	fields, seen := reflect.VisibleFields(table), map[string]bool{}
+	fields := reflect.VisibleFields(table)
+	seen := map[string]bool{}
 	for _, key := range slices.Sorted(maps.Keys(written)) {
 		name := strings.ToLower(key) // as the decoder matches them
 		i := slices.IndexFunc(fields, func(f reflect.StructField) bool { return f.Tag.Get("toml") == name })
@@ -62,13 +63,15 @@ func checkValue(name string, want reflect.Type, value any) (errs []error) {
 		if want.Kind() == reflect.Struct {
 			return checkTable(name+".", want, v)
 		}
-		if fits = want.Kind() == reflect.Map; fits {
+		fits = want.Kind() == reflect.Map
+		if fits {
 			for _, key := range slices.Sorted(maps.Keys(v)) {
 				errs = append(errs, checkValue(fmt.Sprintf("%s for %q", name, key), want.Elem(), v[key])...)
 			}
 		}
 	case []any:
-		if fits = want.Kind() == reflect.Slice; fits {
+		fits = want.Kind() == reflect.Slice
+		if fits {
 			for _, item := range v {
 				errs = append(errs, checkValue(name, want.Elem(), item)...)
 			}

@@ -38,8 +38,8 @@ func (h hostFiles) read(path string) string {
 	return strings.TrimSpace(string(content))
 }
 
-// cgroupAdvice is about KVM's thread for huge pages. Each new VM moves it into a cgroup, and so waits for an RCU grace
-// period, unless the cgroups favour moves or the thread is not made.
+// cgroupAdvice warns of cgroup settings that slow each start. KVM moves a thread for huge pages into each new VM's cgroup,
+// which waits for an RCU grace period, unless the cgroups have favordynmods or that thread is turned off.
 func (h hostFiles) cgroupAdvice() []string {
 	var options []string
 	for line := range strings.Lines(h.read("proc/self/mounts")) {

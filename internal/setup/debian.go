@@ -51,7 +51,8 @@ func output(cmd *exec.Cmd, debianPackage string) (string, error) {
 	out, err := cmd.CombinedOutput()
 	if errors.Is(err, exec.ErrNotFound) {
 		return "", fmt.Errorf("%s is missing; install the package %s", cmd.Args[0], debianPackage)
-	} else if err != nil {
+	}
+	if err != nil {
 		return "", fmt.Errorf("run %s: %w\n%s", cmd.Args[0], err, bytes.TrimSpace(out[max(0, len(out)-2000):]))
 	}
 	return string(out), nil
@@ -120,7 +121,8 @@ APT::Sandbox::User "root"; Acquire::Languages "none"; Acquire::Retries "3";
 	}
 	return func(tool string, args ...string) (string, error) {
 		cmd := exec.CommandContext(ctx, tool, args...)
-		cmd.Dir, cmd.Env = dir, append(d.Proxy.environ(), "APT_CONFIG=apt.conf", "LC_ALL=C")
+		cmd.Dir = dir
+		cmd.Env = append(d.Proxy.environ(), "APT_CONFIG=apt.conf", "LC_ALL=C")
 		return output(cmd, "apt")
 	}, errors.Join(errs...)
 }

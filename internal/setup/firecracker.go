@@ -81,7 +81,8 @@ func (r Release) Install(dir string, shelf firecracker.Shelf) error {
 		return err
 	}
 	want := fmt.Sprintf("release-%[1]s-x86_64/firecracker-%[1]s-x86_64", r.Version)
-	for members := tar.NewReader(unpacked); ; {
+	members := tar.NewReader(unpacked)
+	for {
 		header, err := members.Next()
 		if err != nil {
 			return fmt.Errorf("find %s in %s: %w", want, path, err)

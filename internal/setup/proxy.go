@@ -15,12 +15,13 @@ import (
 // Proxy is what downloads go through. The zero value is none.
 type Proxy httpproxy.Config
 
-// FindProxy takes the first that there is of the setting, the environment's variables and the proxy of the host's apt.
-// A unit inherits no variables from the shell that installed it, and apt's is what such a host is sure to have.
+// FindProxy returns the proxy of the setting, or else of the environment, or else of the host's apt. A systemd unit
+// inherits no variables from the shell that installed it, but a host behind a proxy is sure to have told apt.
 func FindProxy(ctx context.Context, setting string) Proxy {
 	p := Proxy(*httpproxy.FromEnvironment())
 	if setting != "" {
-		p.HTTPProxy, p.HTTPSProxy = setting, setting
+		p.HTTPProxy = setting
+		p.HTTPSProxy = setting
 	} else if p.HTTPProxy == "" && p.HTTPSProxy == "" {
 		p.HTTPProxy = aptProxy(ctx, "http")
 		p.HTTPSProxy = cmp.Or(aptProxy(ctx, "https"), p.HTTPProxy)
@@ -49,7 +50,8 @@ func (p Proxy) environ() []string {
 }
 
 func (p Proxy) client() *http.Client {
-	transport, choose := http.DefaultTransport.(*http.Transport).Clone(), (*httpproxy.Config)(&p).ProxyFunc()
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	choose := (*httpproxy.Config)(&p).ProxyFunc()
 	transport.Proxy = func(r *http.Request) (*url.URL, error) { return choose(r.URL) }
 	return &http.Client{Transport: transport}
 }

@@ -57,7 +57,8 @@ func Pack(w io.Writer, top string) error {
 		if err != nil {
 			return err
 		}
-		header.Name, header.Format = name, tar.FormatPAX
+		header.Name = name
+		header.Format = tar.FormatPAX
 		if err := archive.WriteHeader(header); err != nil || header.Typeflag != tar.TypeReg {
 			return err
 		}
@@ -118,7 +119,8 @@ func (t Target) Unpack(r io.Reader) error {
 func (t Target) unpackFolder(header *tar.Header, archive *tar.Reader) error {
 	var made []*tar.Header
 	if err := os.Mkdir(t.Path, 0o700); err == nil {
-		header.Name, made = ".", append(made, header)
+		header.Name = "."
+		made = append(made, header)
 	} else if !errors.Is(err, fs.ErrExist) {
 		return err
 	}
@@ -133,14 +135,15 @@ func (t Target) unpackFolder(header *tar.Header, archive *tar.Reader) error {
 		}
 		if header.Typeflag != tar.TypeDir {
 			err = t.replace(root, header.Name, header, archive)
-		} else if info, missing := root.Stat(header.Name); missing != nil || !info.IsDir() {
-			err, made = root.Mkdir(header.Name, 0o700), append(made, header)
+		} else if info, statErr := root.Stat(header.Name); statErr != nil || !info.IsDir() {
+			err = root.Mkdir(header.Name, 0o700)
+			made = append(made, header)
 		}
 	}
 	if err != io.EOF { //nolint:errorlint // a wrapped EOF is a stream cut short
 		return err
 	}
-	// Last, because a folder may be read-only, and filling it changes its time.
+	// Set the folders' modes and times last, because a folder may be read-only, and filling it changes its time.
 	for _, dir := range slices.Backward(made) {
 		if err := t.finish(root, dir.Name, dir); err != nil {
 			return err

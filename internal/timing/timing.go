@@ -13,7 +13,7 @@ import (
 // Part is something that a request waits for. What no part covers is our own work.
 type Part string
 
-// The parts. Frozen overlaps the others: it is how long a sandbox that goes on stood still.
+// The parts. Frozen overlaps the others: it is how long a sandbox was stopped for a snapshot or a fork.
 const (
 	VMM    Part = "vmm"
 	Guest  Part = "guest"
@@ -21,7 +21,7 @@ const (
 	Frozen Part = "frozen"
 )
 
-// Header is where an answer has its sheet.
+// Header is the response header that carries a Sheet.
 const Header = "Server-Timing"
 
 // Sheet is the times of one request.
@@ -59,7 +59,7 @@ func Of(ctx context.Context, part Part, call func() error) error {
 	return call()
 }
 
-// AddTo counts a sheet, to which nothing is added any more, in that of ctx.
+// AddTo adds the times of a finished sheet to the sheet of ctx.
 func (s *Sheet) AddTo(ctx context.Context) {
 	for part, d := range s.parts {
 		Add(ctx, part, d)

@@ -20,9 +20,11 @@ func isServer(text string, schemes ...string) bool {
 	return err == nil && slices.Contains(schemes, u.Scheme) && validHost.MatchString(u.Host) && strings.TrimSuffix(text, "/") == u.Scheme+"://"+u.Host
 }
 
-// checkSharing covers [s3] and [cluster], in which nothing may be set without the setting that turns each on.
-func (s *Settings) checkSharing() error {
-	b, c, unset := s.S3, s.Cluster, defaults()
+// checkS3AndCluster checks [s3] and [cluster]. In each, nothing may be set without the setting that turns it on.
+func (s *Settings) checkS3AndCluster() error {
+	b := s.S3
+	c := s.Cluster
+	unset := defaults()
 	errs := []error{require(b.URL != "" || b == unset.S3, "s3.url must be set, for the rest of [s3] to apply")}
 	if b.URL != "" {
 		errs = append(errs,
@@ -37,9 +39,9 @@ func (s *Settings) checkSharing() error {
 	}
 	if len(c.Etcd) == 0 {
 		c.Etcd = nil
-		return s.locate(append(errs, require(reflect.DeepEqual(c, unset.Cluster), "cluster.etcd must be set, for the rest of [cluster] to apply"))...)
+		return s.addLines(append(errs, require(reflect.DeepEqual(c, unset.Cluster), "cluster.etcd must be set, for the rest of [cluster] to apply"))...)
 	}
-	return s.locate(append(errs,
+	return s.addLines(append(errs,
 		require(b.URL != "", "cluster.etcd needs an [s3] section, through which nodes share snapshots"),
 		require(!slices.ContainsFunc(c.Etcd, func(e string) bool { return !isServer(e, "https") }), `cluster.etcd takes URLs such as "https://etcd.internal:2379"; it holds tokens, so TLS is needed`),
 		require(validPrefix.MatchString(c.Prefix) && strings.Trim(c.Prefix, "/") != "", "cluster.prefix must be a path such as /agentenv, not %q", c.Prefix),
