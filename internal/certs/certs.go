@@ -47,7 +47,7 @@ func FromFiles(domain, certFile, keyFile string) (Source, error) {
 		if err := errors.Join(err1, err2); err != nil {
 			return nil, fmt.Errorf("read the certificate: %w", err)
 		}
-		if bytes.Equal(chain, last) {
+		if old != nil && bytes.Equal(chain, last) {
 			return old, nil
 		}
 		cert, err := tls.X509KeyPair(chain, key)
