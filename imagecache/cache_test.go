@@ -192,7 +192,11 @@ func TestMerging(t *testing.T) {
 
 // TestRandomLayers compares with a model that keeps flat paths, on sizes around every boundary of the format.
 func TestRandomLayers(t *testing.T) {
-	for seed := range uint64(5) {
+	seeds := uint64(5)
+	if testing.Short() {
+		seeds = 1
+	}
+	for seed := range seeds {
 		r, want := rand.New(rand.NewPCG(seed, 0)), map[string]string{}
 		remove := func(name string) {
 			maps.DeleteFunc(want, func(p, _ string) bool { return p == name || strings.HasPrefix(p, name+"/") })
@@ -281,7 +285,11 @@ func TestAnUploadCutShortIsNoImage(t *testing.T) {
 		t.Fatal(err)
 	}
 	c := newCache(t)
-	for size := 0; size < bytes.LastIndex(stream, []byte(`"end"`)); size += 7 {
+	step := 7
+	if testing.Short() {
+		step = 97
+	}
+	for size := 0; size < bytes.LastIndex(stream, []byte(`"end"`)); size += step {
 		if _, err := c.Import(t.Context(), bytes.NewReader(stream[:size]), "lease"); err == nil {
 			t.Fatalf("the first %d of %d bytes were taken for an image", size, len(stream))
 		}

@@ -101,7 +101,7 @@ func layOut(t *tree) (metadata []byte, extents []extent, err error) {
 	end = alignUp(end, blockSize)
 	allocate := func(p *placed) {
 		p.dataBlk = end / blockSize
-		end = end + alignUp(p.size, blockSize)
+		end += alignUp(p.size, blockSize)
 	}
 	var files []*placed
 	for _, p := range order {

@@ -99,7 +99,8 @@ func parseTOC(r io.Reader, end int64) ([]entry, spans.Table, error) {
 			err = d.Decode(new(json.RawMessage))
 			continue
 		}
-		for _, err = d.Token(); err == nil && d.More(); {
+		_, err = d.Token() // the opening bracket
+		for err == nil && d.More() {
 			var e estargz.TOCEntry
 			if err = d.Decode(&e); err == nil {
 				err = toc.add(&e)

@@ -168,7 +168,8 @@ func (d *device) eachSpan(visit func(*remoteLayer, int) error) error {
 		if l != last {
 			last, next = l, 0
 		}
-		for next = max(next, l.Find(e.Offset)); next <= l.Find(e.Offset+e.Size-1); next++ {
+		next = max(next, l.Find(e.Offset)) // small files share spans, which are visited once
+		for ; next <= l.Find(e.Offset+e.Size-1); next++ {
 			if err := visit(l, next); err != nil {
 				return err
 			}

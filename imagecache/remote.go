@@ -53,7 +53,8 @@ func (l *remoteLayer) lastWithin(i int, bytes int64) int {
 	// More would evict what has been fetched and not yet read.
 	bytes = min(bytes, maxAhead, l.fetcher.settings.maxBytes()/bounded.PassingShare/4)
 	for i+1 < len(l.Spans) && bytes >= int64(l.Spans[i+1].Size) {
-		i, bytes = i+1, bytes-int64(l.Spans[i+1].Size)
+		i++
+		bytes -= int64(l.Spans[i].Size)
 	}
 	return i
 }

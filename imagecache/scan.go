@@ -227,6 +227,6 @@ func (u *unpacked) Read(p []byte) (int, error) {
 	}
 	n := copy(p, u.rest)
 	u.rest = u.rest[n:]
-	u.offset = u.offset + int64(n)
+	u.offset += int64(n)
 	return n, nil
 }

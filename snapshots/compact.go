@@ -98,7 +98,7 @@ func (c *compactor) compactStack(ctx context.Context, o *owner, stack int) error
 }
 
 // upperRun picks the layers to merge: the upper part of the stack, and below it each layer
-// that is no larger than those taken so remote. Big shared layers such as a template's thus stay shared.
+// that is no larger than those taken so far. Big shared layers such as a template's thus stay shared.
 func upperRun(layers []*layer) []*layer {
 	var taken int64
 	start := len(layers)

@@ -122,7 +122,7 @@ func (p Patch) steps(mappings []mapping) (steps [][]unix.RemoteIovec, err error)
 			}
 			steps[len(steps)-1] = append(steps[len(steps)-1], unix.RemoteIovec{Base: address, Len: int(n)})
 			part = Range{part.Offset + n, part.Size - n}
-			done = done + n
+			done += n
 		}
 	}
 	return steps, nil

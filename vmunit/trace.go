@@ -43,8 +43,11 @@ func seize(p *Process) (*tracee, error) {
 // wait waits for the next stop, and reports whether that is at either end of a system call.
 func (t *tracee) wait() (inCall bool, err error) {
 	var status unix.WaitStatus
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+	for {
 		_, err = unix.Wait4(t.pid, &status, unix.WALL, nil)
+		if !errors.Is(err, unix.EINTR) {
+			break
+		}
 	}
 	if err != nil || !status.Stopped() {
 		return false, errExited
@@ -86,7 +89,7 @@ func (t *tracee) untilMapped(file os.FileInfo, size int64) (mappings []mapping, 
 		}
 		if mapped, err := os.Stat(fmt.Sprintf("/proc/%d/fd/%d", t.pid, fd)); err == nil && os.SameFile(mapped, file) {
 			mappings = append(mappings, mapping{Range{offset, length}, uintptr(result)})
-			size = size - length
+			size -= length
 		}
 	}
 	return mappings, nil

@@ -43,8 +43,8 @@ func (d *Draft) reserve(size int64) error {
 	if err := f.makeRoom(more); err != nil {
 		return err
 	}
-	f.used = f.used + more
-	d.reserved = d.reserved + more
+	f.used += more
+	d.reserved += more
 	return nil
 }
 
@@ -96,7 +96,7 @@ func (d *Draft) Discard() {
 	}
 	d.folder.mu.Lock()
 	defer d.folder.mu.Unlock()
-	d.folder.used = d.folder.used - d.reserved
+	d.folder.used -= d.reserved
 	d.reserved = 0
 	d.file = nil
 }

@@ -13,7 +13,7 @@ const (
 	Once
 	// Hot has been read again.
 	Hot
-	// Index is the dearest to make again, since that takes the download of a whole layer.
+	// Index costs the most to make again: the download of a whole layer.
 	Index
 
 	classes

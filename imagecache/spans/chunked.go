@@ -35,12 +35,12 @@ func (c *Chunker) Add(p Piece, sum []byte) (int64, error) {
 	}
 	span := &c.spans[len(c.spans)-1]
 	c.sums.Write(sum)
-	span.Size = span.Size + p.Size
+	span.Size += p.Size
 	span.Pieces = append(span.Pieces, p)
 	span.End = 0
 	span.Sum = c.sums.Sum(nil)
 	c.last = p
-	c.size = c.size + int64(p.Size)
+	c.size += int64(p.Size)
 	return c.size - int64(p.Size), nil
 }
 

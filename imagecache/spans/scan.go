@@ -105,7 +105,7 @@ func (s *Scanner) Next() (Span, []byte, error) {
 	}
 	content := s.data[:span.Size:span.Size]
 	s.data = s.data[span.Size:]
-	s.offset = s.offset + int64(span.Size)
+	s.offset += int64(span.Size)
 	span.End = s.in.offset()
 	return span, content, nil
 }

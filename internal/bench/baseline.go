@@ -38,7 +38,7 @@ type baseline struct {
 
 func newBaseline(r *runner) (b *baseline, err error) {
 	var snapshot string
-	if _, err := r.Call(r.ctx, http.MethodGet, httpapi.AdminSnapshot+"?template="+url.QueryEscape(r.Config.Template), nil, &snapshot); err != nil {
+	if _, err := r.Call(r.ctx, http.MethodGet, httpapi.AdminSnapshot+"?template="+url.QueryEscape(r.Template), nil, &snapshot); err != nil {
 		return nil, err
 	}
 	platform, err := r.Store.Describe(r.ctx, snapshot)
@@ -106,7 +106,8 @@ func copySparse(from, to string) (*os.File, error) {
 	}
 	defer in.Close()
 	var parts []snapshots.Range
-	for end := int64(0); ; {
+	var end int64
+	for {
 		start, err := in.Seek(end, unix.SEEK_DATA)
 		if err != nil { // there is no more
 			return copyParts(from, to, parts)

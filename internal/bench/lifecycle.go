@@ -113,7 +113,7 @@ func measurePool(t *steps) (err error) {
 	defer func() { err = errors.Join(err, set(context.WithoutCancel(r.ctx), status.Pools)) }()
 	sizes := map[string]int{}
 	maps.Copy(sizes, status.Pools)
-	sizes[r.Config.Template]++
+	sizes[r.Template]++
 	t.do(func() error { return set(r.ctx, sizes) })
 	const name = "create from a pool"
 	defer t.report.compare(name+toOutput, bareStart+toOutput)

@@ -120,7 +120,7 @@ func describeServer(r *runner, report *Report) error {
 	s, _, err := r.create(nil)
 	report.VMM = status.VMM
 	report.Supervisor = status.Supervisor
-	report.Template = fmt.Sprintf("template %s, with %d CPUs and %d MiB", r.Config.Template, s.CPUCount, s.MemoryMB)
+	report.Template = fmt.Sprintf("template %s, with %d CPUs and %d MiB", r.Template, s.CPUCount, s.MemoryMB)
 	if err != nil {
 		return err
 	}
@@ -151,7 +151,7 @@ func (r *runner) timed(call func() (map[timing.Part]time.Duration, error)) (spli
 	after, err3 := r.Store.Stats(r.ctx)
 	waited := after.Busy - before.Busy
 	ofVMM := min(waited, s.vmm)
-	s.vmm = s.vmm - ofVMM
+	s.vmm -= ofVMM
 	s.guest = max(0, s.guest-(waited-ofVMM))
 	return s, errors.Join(err1, err2, err3)
 }
@@ -168,7 +168,7 @@ const lifetime = 3600
 type options = map[string]any
 
 func (r *runner) request(extra options) options {
-	request := options{"templateID": r.Config.Template, "timeout": lifetime, "metadata": options{"bench": r.mark}}
+	request := options{"templateID": r.Template, "timeout": lifetime, "metadata": options{"bench": r.mark}}
 	maps.Copy(request, extra)
 	return request
 }

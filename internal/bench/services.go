@@ -26,7 +26,7 @@ func (t *steps) serviceUsage() (bytes int64, cpu time.Duration) {
 			_, _ = fmt.Sscan(string(statm), new(int64), &resident, &files)
 			bytes = bytes + resident - files
 			program = max(program, files)
-			cpu = cpu + CPUTime(pid)
+			cpu += CPUTime(pid)
 		}
 		bytes = (bytes + program) * int64(os.Getpagesize())
 		return err

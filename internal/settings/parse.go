@@ -77,7 +77,8 @@ func findLines(content []byte) map[string]int {
 	lines := map[string]int{}
 	var p unstable.Parser
 	var table []string
-	for p.Reset(content); p.NextExpression(); {
+	p.Reset(content)
+	for p.NextExpression() {
 		var key []string
 		var line int
 		for parts := p.Expression().Key(); parts.Next(); {

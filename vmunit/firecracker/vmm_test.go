@@ -122,9 +122,9 @@ func TestTheShelfKeepsEachVersion(t *testing.T) {
 const versionMark = "\nversion:"
 
 // TestMain lets a copy of this program, with a version appended, stand in for Firecracker.
-func TestMain(v *testing.M) {
+func TestMain(m *testing.M) {
 	if os.Args[len(os.Args)-1] != "--version" {
-		os.Exit(v.Run())
+		os.Exit(m.Run())
 	}
 	self, _ := os.ReadFile("/proc/self/exe")
 	_, version, _ := strings.Cut(string(self[len(self)-20:]), versionMark)

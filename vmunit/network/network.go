@@ -177,8 +177,8 @@ func removeLink(n int) {
 // addresses returns the host's end and the slot's end of link n.
 func (h *Host) addresses(n int) (host, slot netip.Addr) {
 	a := h.Subnet.Addr().As4()
-	a[2] = a[2] | byte(2*n>>8)
-	a[3] = a[3] | byte(2*n)
+	a[2] |= byte(2 * n >> 8)
+	a[3] |= byte(2 * n)
 	host = netip.AddrFrom4(a)
 	return host, host.Next()
 }

@@ -121,7 +121,7 @@ func eachFilePart(r *http.Request, fn func(filename string, content io.Reader) e
 	}
 	for {
 		part, err := parts.NextPart()
-		if err == io.EOF { //nolint:errorlint // a wrapped EOF is a body cut short
+		if err == io.EOF { // a wrapped EOF is a body cut short
 			return nil
 		}
 		if err != nil {

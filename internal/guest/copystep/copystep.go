@@ -48,9 +48,9 @@ func Unpack(r io.Reader, spec guest.Copy, uid, gid int) error {
 	for n := 0; ; n++ {
 		h, err := archive.Next()
 		switch {
-		case err == io.EOF && n > 0: //nolint:errorlint // a wrapped EOF is a stream cut short
+		case err == io.EOF && n > 0: // a wrapped EOF is a stream cut short
 			return nil
-		case err == io.EOF: //nolint:errorlint // likewise
+		case err == io.EOF:
 			return fmt.Errorf("the archive has no file for %q", spec.Source)
 		case err != nil:
 			return fmt.Errorf("read the archive: %w", err)
