@@ -30,8 +30,8 @@ func noRoute(w http.ResponseWriter, r *http.Request) {
 }
 
 func (rt route) serve(w http.ResponseWriter, r *http.Request, name string) {
-	ctx, sheet := timing.With(r.Context())
-	if err := rt.handle(timed{w, sheet}, r.WithContext(ctx), name); err != nil {
+	ctx, timings := timing.With(r.Context())
+	if err := rt.handle(timed{w, timings}, r.WithContext(ctx), name); err != nil {
 		writeError(w, r, err)
 	}
 }
@@ -39,13 +39,13 @@ func (rt route) serve(w http.ResponseWriter, r *http.Request, name string) {
 // timed tells the client where the time went.
 type timed struct {
 	http.ResponseWriter
-	sheet *timing.Sheet
+	timings *timing.Timings
 }
 
 func (w timed) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func (w timed) WriteHeader(status int) {
-	if parts := w.sheet.String(); parts != "" {
+	if parts := w.timings.String(); parts != "" {
 		w.Header().Set(timing.Header, parts)
 	}
 	w.ResponseWriter.WriteHeader(status)

@@ -67,7 +67,7 @@ func (h uploadRoutes) receive(w http.ResponseWriter, r *http.Request) (err error
 	}
 	info.who = auth.Root
 	if parts[3] != "" {
-		if info.who, err = h.teams.Recall(parts[3]); err != nil {
+		if info.who, err = h.teams.IdentifyByID(parts[3]); err != nil {
 			return refuse(http.StatusUnauthorized, "%v", err)
 		}
 	}

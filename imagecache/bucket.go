@@ -21,8 +21,8 @@ import (
 // sharedPath matches the files of an image, as paths in the service's folder.
 var sharedPath = regexp.MustCompile(`^((local|cache)/(images|layers)/[a-z0-9]{1,64}\.[a-z]+|logins/[a-z0-9]{1,64})$`)
 
-// IsLazy reports whether a stub can stand in for a file of an image: the tar of an imported layer.
-func IsLazy(path string) bool {
+// CanBeStub reports whether a stub can stand in for a file of an image: the tar of an imported layer.
+func CanBeStub(path string) bool {
 	return strings.HasPrefix(path, localDir+"/"+layersDir+"/") && strings.HasSuffix(path, dataSuffix)
 }
 
@@ -87,7 +87,7 @@ func (bi *bucketImages) adopt(ctx context.Context, s Shared, lease string) (Imag
 		defer folder.Release(name)
 		switch {
 		case folder.Has(name):
-		case IsLazy(path):
+		case CanBeStub(path):
 			err = folder.Put(name, bounded.Index, s.Files[path].Stub())
 		default:
 			err = fill(folder, name, func(w io.Writer) error { return b.Download(ctx, w, s.Files[path]) })
@@ -131,7 +131,7 @@ func fill(folder *bounded.Folder, name string, write func(io.Writer) error) erro
 func (bi *bucketImages) evict(files map[string]bucket.File) (err error) {
 	for path, file := range files {
 		name := strings.TrimPrefix(path, localDir+"/")
-		if sharedPath.MatchString(path) && IsLazy(path) && bi.folders.local.Has(name) {
+		if sharedPath.MatchString(path) && CanBeStub(path) && bi.folders.local.Has(name) {
 			err = errors.Join(err, bi.folders.local.Put(name, bounded.Index, file.Stub()))
 		}
 	}

@@ -117,8 +117,8 @@ func (c *Client) SetReserve(ctx context.Context, bytes int64) error {
 	return c.rpc.Do(ctx, callReserve, bytes)
 }
 
-// Attend answers the service's requests for logins, until ctx or the service ends.
-func (c *Client) Attend(ctx context.Context, logins registry.Keychain) error {
+// ServeLogins answers the service's requests for logins, until ctx or the service ends.
+func (c *Client) ServeLogins(ctx context.Context, logins registry.Keychain) error {
 	var last loginReply
 	for {
 		q, err := localrpc.Call[loginRequest](ctx, c.rpc, callAttend, last)

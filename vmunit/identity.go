@@ -63,8 +63,8 @@ func (i Identity) Runs(booted Identity) bool {
 	return i.VMM == booted.VMM && i.Version == booted.Version && i.CheckCPU(booted) == nil
 }
 
-// Keeps reports whether a template that was made for the identity madeFor can stay in use, and need not be made again for this host.
-func (i Identity) Keeps(madeFor string) bool {
+// AcceptsTemplate reports whether a template that was made for the identity madeFor can stay in use, and need not be made again for this host.
+func (i Identity) AcceptsTemplate(madeFor string) bool {
 	booted := ParseIdentity(madeFor)
 	return i.Runs(booted) && i.Template == booted.Template
 }

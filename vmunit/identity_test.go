@@ -33,7 +33,7 @@ func TestWhichHostContinuesAGuest(t *testing.T) {
 		if (err == nil) != (c.refusal == "") || !strings.Contains(fmt.Sprint(err), c.refusal) || c.on.Runs(c.booted) != (err == nil) {
 			t.Errorf("%s: %v", name, err)
 		}
-		if got := c.on.Keeps(c.booted.String()); got != c.keeps {
+		if got := c.on.AcceptsTemplate(c.booted.String()); got != c.keeps {
 			t.Errorf("%s: keeps its templates: %t", name, got)
 		}
 		if got := vmunit.ParseIdentity(c.booted.String()); got != c.booted {

@@ -47,7 +47,7 @@ func (p *Pool) programOf(ctx context.Context, version string) (program Program, 
 	if err != nil || version == "" || version == identity.Version {
 		return program, true, err
 	}
-	program, found := p.Driver.Kept(ctx, version)
+	program, found := p.Driver.FindVersion(ctx, version)
 	if !found {
 		err = ErrNoVersion
 	}

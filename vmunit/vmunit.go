@@ -91,8 +91,8 @@ func (e Endpoint) HostPath(inside string) string { return path.Join(e.VMDir, pat
 type Driver interface {
 	// Probe finds the VMM. It fails, saying what to do, while that is not installed.
 	Probe(ctx context.Context) (Identity, Program, error)
-	// Kept finds an installed version of the VMM other than the one that Probe finds, for a snapshot that was taken with it.
-	Kept(ctx context.Context, version string) (program Program, found bool)
+	// FindVersion finds an installed version of the VMM other than the one that Probe finds, for a snapshot that was taken with it.
+	FindVersion(ctx context.Context, version string) (program Program, found bool)
 	// VMM returns the controls of a slot's VMM, which may be running a VM already.
 	VMM(Endpoint) VMM
 }

@@ -40,7 +40,7 @@ func (c *Client) restrictToPublic() {
 }
 
 func (c *Client) forbids(a netip.Addr) bool {
-	return !inside.Within(c.ranges, a) && (inside.Range(a) || inside.Own(a))
+	return !inside.Within(c.ranges, a) && (inside.IsInternal(a) || inside.IsLocal(a))
 }
 
 // send picks the transport for a request. A registry that the operator has listed may redirect to any address.

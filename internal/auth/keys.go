@@ -128,8 +128,8 @@ func (t *Teams) Identify(secret string) (Caller, error) {
 	return t.byHash[hash(secret)].caller()
 }
 
-// Recall is Identify for a key that is known by its ID.
-func (t *Teams) Recall(id string) (Caller, error) {
+// IdentifyByID is Identify for a key that is known by its ID.
+func (t *Teams) IdentifyByID(id string) (Caller, error) {
 	_, k := t.find(id)
 	return k.caller()
 }

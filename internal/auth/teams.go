@@ -85,8 +85,8 @@ func (t *Teams) applyTeam(name string, now *Team) {
 	}
 }
 
-// Absorb moves the teams and keys of a host that joins a cluster into the cluster. A team that both have keeps the cluster's quota, if it has one, and the keys of both.
-func (t *Teams) Absorb(db *records.DB) error {
+// MergeFrom moves the teams and keys of a host that joins a cluster into the cluster. A team that both have keeps the cluster's quota, if it has one, and the keys of both.
+func (t *Teams) MergeFrom(db *records.DB) error {
 	if err := records.Drain(TeamTable(db), func(name string, own Team) error {
 		return t.teams.Change(func() (string, *Team, error) {
 			team := own

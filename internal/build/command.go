@@ -31,7 +31,7 @@ func (e exitError) Error() string { return string(e) }
 // run gives its errors in the words of E2B, which clients may look for.
 func (c command) run(ctx context.Context, agent *guest.Client) error {
 	stdout, stderr := &lines{log: c.log}, &lines{log: c.log}
-	end, err := agent.Processes().Attend(ctx, envd.Session{
+	end, err := agent.Processes().RunSession(ctx, envd.Session{
 		StartRequest: envd.StartRequest{
 			Process: envd.Command{Cmd: "/bin/bash", Args: []string{"-l", "-c", c.prelude + c.text}, Envs: c.scope.Env, Cwd: c.scope.Dir},
 			Stdin:   new(false), Alone: c.alone,

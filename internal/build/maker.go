@@ -114,9 +114,9 @@ func (m *Maker) rebuild(ctx context.Context, of templates.Template, stale templa
 	return err
 }
 
-// Absorb moves the templates that a host had on its own to its cluster, as Catalog.Merge describes.
+// MergeFrom moves the templates that a host had on its own to its cluster, as Catalog.Merge describes.
 // Those that setup made are dropped if the cluster has its own.
-func (m *Maker) Absorb(ctx context.Context, db *records.DB, suffix string) error {
+func (m *Maker) MergeFrom(ctx context.Context, db *records.DB, suffix string) error {
 	return records.Drain(templates.Table(db), func(_ string, own templates.Template) error {
 		madeBySetup := own.Team == auth.SharedTeam && (own.Name == templates.Base || own.Name == templates.Interpreter)
 		if madeBySetup && m.Catalog.Owned(own.AsRoot()).ID != "" {

@@ -26,10 +26,10 @@ func (c *client) attend(ctx context.Context, start envd.StartRequest, user strin
 	agent := c.processes()
 	start.Stdin = new(input != nil)
 	stopWaiting := context.AfterFunc(ctx, func() { abandon(context.Cause(ctx)) })
-	end, err := agent.Attend(session, envd.Session{StartRequest: start, User: user, Stdout: os.Stdout, Stderr: os.Stderr, Started: func(p envd.Selector) {
+	end, err := agent.RunSession(session, envd.Session{StartRequest: start, User: user, Stdout: os.Stdout, Stderr: os.Stderr, Started: func(p envd.Selector) {
 		stopWaiting()
 		context.AfterFunc(ctx, func() {
-			_ = agent.Tell(session, envd.ProcessSendSignal, envd.ProcessRequest{Process: p, Signal: envd.Signal(syscall.SIGINT)}) // it may have ended
+			_ = agent.Call(session, envd.ProcessSendSignal, envd.ProcessRequest{Process: p, Signal: envd.Signal(syscall.SIGINT)}) // it may have ended
 		})
 		if start.PTY != nil {
 			go followSize(session, agent, p)
@@ -71,15 +71,15 @@ func feed(ctx context.Context, agent *envd.Client, p envd.Selector, input io.Rea
 		var err error
 		switch {
 		case n > 0 && terminal:
-			err = agent.Tell(ctx, envd.ProcessSendInput, envd.ProcessRequest{Process: p, Input: envd.Input{PTY: buf[:n]}})
+			err = agent.Call(ctx, envd.ProcessSendInput, envd.ProcessRequest{Process: p, Input: envd.Input{PTY: buf[:n]}})
 		case n > 0:
-			err = agent.Tell(ctx, envd.ProcessSendInput, envd.ProcessRequest{Process: p, Input: envd.Input{Stdin: buf[:n]}})
+			err = agent.Call(ctx, envd.ProcessSendInput, envd.ProcessRequest{Process: p, Input: envd.Input{Stdin: buf[:n]}})
 		case errors.Is(readErr, io.EOF) && !terminal:
-			err = agent.Tell(ctx, envd.ProcessCloseStdin, envd.ProcessRequest{Process: p})
+			err = agent.Call(ctx, envd.ProcessCloseStdin, envd.ProcessRequest{Process: p})
 		case readErr != nil && !terminal:
 			return fmt.Errorf("read the input: %w", readErr)
 		}
-		if err != nil && !envd.IsDeaf(err) {
+		if err != nil && !envd.IsInputClosed(err) {
 			return fmt.Errorf("send the input: %w", err)
 		}
 		if err != nil || n == 0 && readErr != nil {
@@ -102,7 +102,7 @@ func followSize(ctx context.Context, agent *envd.Client, p envd.Selector) {
 	for {
 		select {
 		case <-resized:
-			_ = agent.Tell(ctx, envd.ProcessUpdate, envd.ProcessRequest{Process: p, PTY: terminalSize()}) // the session reports a broken link
+			_ = agent.Call(ctx, envd.ProcessUpdate, envd.ProcessRequest{Process: p, PTY: terminalSize()}) // the session reports a broken link
 		case <-ctx.Done():
 			return
 		}

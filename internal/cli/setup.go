@@ -153,7 +153,7 @@ func (a *app) install(ctx context.Context, files string, todo parts) error {
 	}
 	if todo.firecracker {
 		if err := step("Installing Firecracker", func() error {
-			if err := setup.Firecracker.Install(files, daemon.Shelf(&a.settings)); err != nil {
+			if err := setup.Firecracker.Install(files, daemon.VersionDir(&a.settings)); err != nil {
 				return err
 			}
 			return a.admin().do(ctx, http.MethodPost, httpapi.AdminVMM, nil)

@@ -220,6 +220,7 @@ func TestARequestWaitsForANodeThatIsRestarting(t *testing.T) {
 	runCluster(t, func(c nodes) {
 		box, owner, _ := c.create()
 		owner.Stop()
+		c.Pass(0) // until the other nodes have seen their connections close
 		status := make(chan int)
 		go func() { status <- box.Post("pause", nil).Status }()
 		c.Pass(2 * time.Second)

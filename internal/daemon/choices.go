@@ -28,11 +28,13 @@ type Choices struct {
 	Resolvers   []netip.Addr
 }
 
-// Shelf returns the folder that keeps the versions of Firecracker.
-func Shelf(s *settings.Settings) firecracker.Shelf { return firecracker.Shelf(s.Data("firecracker")) }
+// VersionDir returns the folder that keeps the versions of Firecracker.
+func VersionDir(s *settings.Settings) firecracker.VersionDir {
+	return firecracker.VersionDir(s.Data("firecracker"))
+}
 
 func firecrackerDriver(s *settings.Settings, binary string) (d *firecracker.Driver, err error) {
-	d = firecracker.NewDriver(binary, Shelf(s))
+	d = firecracker.NewDriver(binary, VersionDir(s))
 	if d.Template, err = firecracker.ReadCPUTemplate(s.Firecracker.CPUTemplate); err != nil {
 		err = fmt.Errorf("read firecracker.cpu_template: %w", err)
 	}
@@ -54,7 +56,7 @@ func Choose(s *settings.Settings) (c Choices, err error) {
 	case s.VMM == "qemu" || c.NoKVM != nil:
 		c.Driver = qemu.NewDriver(c.Self, QEMUCommand)
 	default:
-		c.Firecracker = cmp.Or(s.Firecracker.Binary, setup.Firecracker.Binary(Shelf(s)))
+		c.Firecracker = cmp.Or(s.Firecracker.Binary, setup.Firecracker.Binary(VersionDir(s)))
 		if c.Driver, err = firecrackerDriver(s, c.Firecracker); err != nil {
 			return c, err
 		}

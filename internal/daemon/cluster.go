@@ -71,8 +71,8 @@ func (n *Node) member() *membership.Member {
 	return &membership.Member{
 		Name: c.name, Address: n.Settings.Cluster.Address, Session: c.session, Fencing: c.fencing, Owner: c.owner, Archive: n.Archive,
 		Room: n.Admission.Room, VMM: n.vmm,
-		Absorb: func(ctx context.Context) error {
-			return errors.Join(n.Teams.Absorb(n.DB), n.Resolver.Maker.Absorb(ctx, n.DB, "-"+c.name))
+		MergeOwn: func(ctx context.Context) error {
+			return errors.Join(n.Teams.MergeFrom(n.DB), n.Resolver.Maker.MergeFrom(ctx, n.DB, "-"+c.name))
 		},
 		Entered: func(ctx context.Context) {
 			n.Holds.Wake()

@@ -50,12 +50,12 @@ func (s *server) configureImages(ctx context.Context) error {
 	return s.images.Configure(ctx, s.imageConfig)
 }
 
-// attendImages answers the image service's questions for logins, and tells each new one what is in use.
-func (s *server) attendImages(ctx context.Context) {
+// serveLogins answers the image service's questions for logins, and tells each new one what is in use.
+func (s *server) serveLogins(ctx context.Context) {
 	for ctx.Err() == nil {
 		if s.images.Configure(ctx, s.imageConfig) == nil {
 			s.node.Holds.Wake()
-			_ = s.images.Attend(ctx, imagecache.DockerLogin) // it ends with the service, which is logged
+			_ = s.images.ServeLogins(ctx, imagecache.DockerLogin) // it ends with the service, which is logged
 		}
 		pace.Sleep(ctx, 200*time.Millisecond)
 	}

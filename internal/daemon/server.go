@@ -112,7 +112,7 @@ func (s *server) keepFirecracker(ctx context.Context) error {
 	if s.Firecracker == "" || s.settings.Firecracker.Binary == "" {
 		return nil
 	}
-	kept, err := Shelf(s.settings).Keep(ctx, s.Firecracker)
+	kept, err := VersionDir(s.settings).Keep(ctx, s.Firecracker)
 	if err == nil {
 		s.Driver, err = firecrackerDriver(s.settings, kept)
 	}
@@ -218,8 +218,8 @@ func (s *server) startBackground(starting context.Context) error {
 	var wg sync.WaitGroup
 	wg.Go(func() { s.imageService.keep(ctx, func() {}) })
 	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
-	wg.Go(func() { s.attendImages(ctx) })
-	wg.Go(func() { s.mendNetwork(ctx) })
+	wg.Go(func() { s.serveLogins(ctx) })
+	wg.Go(func() { s.keepNetworkRules(ctx) })
 	s.onClose(func() { cancel(); wg.Wait() })
 	if s.node.Kernels.Installed() {
 		s.pool.Refill(0)
@@ -228,10 +228,10 @@ func (s *server) startBackground(starting context.Context) error {
 	return nil
 }
 
-// mendNetwork checks the rules at intervals, since a firewall tells nobody that it has been reloaded.
-func (s *server) mendNetwork(ctx context.Context) {
+// keepNetworkRules checks the rules at intervals, since a firewall tells nobody that it has been reloaded.
+func (s *server) keepNetworkRules(ctx context.Context) {
 	for failing := false; pace.Sleep(ctx, 2*time.Second); {
-		err := s.pool.Network.Mend()
+		err := s.pool.Network.RestoreRules()
 		if err != nil && !failing {
 			slog.Warn("cannot put the network rules back", "error", err)
 		}

@@ -30,8 +30,8 @@ func Within(ranges []netip.Prefix, a netip.Addr) bool {
 	return slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return p.Contains(a.Unmap().WithZone("")) })
 }
 
-// Range reports whether an address is in a range that is not the internet.
-func Range(a netip.Addr) bool {
+// IsInternal reports whether an address is in a range that is not the internet.
+func IsInternal(a netip.Addr) bool {
 	a = a.Unmap()
 	if nat64.Contains(a) {
 		a, _ = netip.AddrFromSlice(a.AsSlice()[12:])
@@ -42,8 +42,8 @@ func Range(a netip.Addr) bool {
 	return !globalIPv6.Contains(a) || Within(tunnels, a)
 }
 
-// Own reports whether an address is this host's. It sends nothing: for a local destination, the kernel picks that same address as the source.
-func Own(a netip.Addr) bool {
+// IsLocal reports whether an address is this host's. It sends nothing: for a local destination, the kernel picks that same address as the source.
+func IsLocal(a netip.Addr) bool {
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(a, 9)))
 	if err != nil {
 		return false

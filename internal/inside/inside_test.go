@@ -11,7 +11,7 @@ func TestRange(t *testing.T) {
 		"203.0.113.1": false, "2001:db8::1": false, "64:ff9b::203.0.113.1": false, "10.1.2.3": true, "0.0.0.0": true, "::": true, "::1": true,
 		"::ffff:127.0.0.1": true, "fd00::1": true, "fe80::1%lo": true, "64:ff9b::10.0.0.1": true, "2002:a00:1::": true, "2001:db8::1%lo": true,
 	} {
-		if Range(netip.MustParseAddr(text)) != want {
+		if IsInternal(netip.MustParseAddr(text)) != want {
 			t.Errorf("%s: want %v", text, want)
 		}
 	}

@@ -54,11 +54,11 @@ func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.D
 	source.Request = ""
 	children := make([]Child, count)
 	var wg sync.WaitGroup
-	var slowest atomic.Pointer[timing.Sheet]
+	var slowest atomic.Pointer[timing.Timings]
 	for i := range children {
 		wg.Go(func() {
-			ctx, sheet := timing.With(ctx)
-			defer slowest.Store(sheet)
+			ctx, timings := timing.With(ctx)
+			defer slowest.Store(timings)
 			children[i].Sandbox, children[i].Err = m.startChild(ctx, snapshot.ID(), Sandbox{Spec: source.Spec, ParentID: id}, timeout)
 		})
 	}

@@ -59,7 +59,7 @@ func (r *Resolver) ofTemplate(ctx context.Context, who auth.Caller, reference st
 		return t, held, err
 	}
 	identity, err := r.Engine.Identity(ctx)
-	if err == nil && identity.Keeps(held.VMM) {
+	if err == nil && identity.AcceptsTemplate(held.VMM) {
 		return t, held, nil
 	}
 	defer held.Hold.Close()

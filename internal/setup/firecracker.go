@@ -30,7 +30,9 @@ var Firecracker = Release{
 }
 
 // Binary is where Install puts the release.
-func (r Release) Binary(shelf firecracker.Shelf) string { return shelf.Binary(r.Version[1:]) }
+func (r Release) Binary(versions firecracker.VersionDir) string {
+	return versions.Binary(r.Version[1:])
+}
 
 func (r Release) verify(archive []byte) error {
 	if sum := sha256.Sum256(archive); hex.EncodeToString(sum[:]) != r.SHA256 {
@@ -66,8 +68,8 @@ func (r Release) Fetch(ctx context.Context, proxy Proxy, dir string) error {
 	})
 }
 
-// Install checks the archive in dir and unpacks its Firecracker onto the shelf.
-func (r Release) Install(dir string, shelf firecracker.Shelf) error {
+// Install checks the archive in dir and unpacks its Firecracker onto the versions.
+func (r Release) Install(dir string, versions firecracker.VersionDir) error {
 	path := filepath.Join(dir, FirecrackerFile)
 	archive, err := os.ReadFile(path)
 	if err != nil {
@@ -92,7 +94,7 @@ func (r Release) Install(dir string, shelf firecracker.Shelf) error {
 			if err != nil {
 				return err
 			}
-			return shelf.Put(r.Version[1:], binary)
+			return versions.Put(r.Version[1:], binary)
 		}
 	}
 }

@@ -35,7 +35,7 @@ func standInRelease(t *testing.T) Release {
 }
 
 func TestFetchAndInstall(t *testing.T) {
-	release, files, data := standInRelease(t), t.TempDir(), firecracker.Shelf(t.TempDir())
+	release, files, data := standInRelease(t), t.TempDir(), firecracker.VersionDir(t.TempDir())
 	if err := errors.Join(release.Fetch(t.Context(), Proxy{}, files), release.Install(files, data)); err != nil {
 		t.Fatal(err)
 	}
@@ -45,7 +45,7 @@ func TestFetchAndInstall(t *testing.T) {
 }
 
 func TestAnArchiveWithAnotherHashIsRefused(t *testing.T) {
-	release, files, data := standInRelease(t), t.TempDir(), firecracker.Shelf(t.TempDir())
+	release, files, data := standInRelease(t), t.TempDir(), firecracker.VersionDir(t.TempDir())
 	pinned := release
 	pinned.SHA256 = Firecracker.SHA256
 	err := pinned.Fetch(t.Context(), Proxy{}, files)

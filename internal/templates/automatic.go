@@ -85,7 +85,7 @@ func (as *Automatics) Use(id string, vmm vmunit.Identity) (Held, bool) {
 	as.mu.Lock()
 	defer as.mu.Unlock()
 	a, found := as.byID[id]
-	if !found || !vmm.Keeps(a.VMM) {
+	if !found || !vmm.AcceptsTemplate(a.VMM) {
 		return Held{}, false
 	}
 	a.UsedAt = time.Now()

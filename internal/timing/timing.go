@@ -21,26 +21,26 @@ const (
 	Frozen Part = "frozen"
 )
 
-// Header is the response header that carries a Sheet.
+// Header is the response header that carries a Timings.
 const Header = "Server-Timing"
 
-// Sheet is the times of one request.
-type Sheet struct {
+// Timings is the times of one request.
+type Timings struct {
 	mu    sync.Mutex
 	parts map[Part]time.Duration
 }
 
 type key struct{}
 
-// With returns a context whose measurements go to a new sheet.
-func With(ctx context.Context) (context.Context, *Sheet) {
-	s := &Sheet{parts: map[Part]time.Duration{}}
+// With returns a context whose measurements go to a new timings.
+func With(ctx context.Context) (context.Context, *Timings) {
+	s := &Timings{parts: map[Part]time.Duration{}}
 	return context.WithValue(ctx, key{}, s), s
 }
 
 // Add counts a time that was measured elsewhere.
 func Add(ctx context.Context, part Part, d time.Duration) {
-	if s, ok := ctx.Value(key{}).(*Sheet); ok {
+	if s, ok := ctx.Value(key{}).(*Timings); ok {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.parts[part] += d
@@ -59,14 +59,14 @@ func Of(ctx context.Context, part Part, call func() error) error {
 	return call()
 }
 
-// AddTo adds the times of a finished sheet to the sheet of ctx.
-func (s *Sheet) AddTo(ctx context.Context) {
+// AddTo adds the times of a finished timings to the timings of ctx.
+func (s *Timings) AddTo(ctx context.Context) {
 	for part, d := range s.parts {
 		Add(ctx, part, d)
 	}
 }
 
-func (s *Sheet) String() string {
+func (s *Timings) String() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var fields []string

@@ -18,14 +18,16 @@ import (
 
 // Driver runs the Firecracker at a path.
 type Driver struct {
-	binary string
-	shelf  Shelf
+	binary   string
+	versions VersionDir
 	// Template, if set before any use, applies to the guests that it boots.
 	Template CPUTemplate
 }
 
-// NewDriver returns a driver for the Firecracker at binary. While that does not exist, it runs the newest on the shelf.
-func NewDriver(binary string, shelf Shelf) *Driver { return &Driver{binary: binary, shelf: shelf} }
+// NewDriver returns a driver for the Firecracker at binary. While that does not exist, it runs the newest on the versions.
+func NewDriver(binary string, versions VersionDir) *Driver {
+	return &Driver{binary: binary, versions: versions}
+}
 
 const oldestMinor = 16
 
@@ -35,19 +37,19 @@ var versionLine = regexp.MustCompile(`Firecracker v(1\.(\d+)\.[\w.+-]+)`)
 func (d *Driver) Probe(ctx context.Context) (vmunit.Identity, vmunit.Program, error) {
 	binary := d.binary
 	if _, err := os.Stat(binary); err != nil { // as after an upgrade, until setup has fetched the new release
-		binary = cmp.Or(d.shelf.newest(), binary)
+		binary = cmp.Or(d.versions.newest(), binary)
 	}
 	identity, program, err := probe(ctx, binary)
 	identity.Template = d.Template.hash()
 	return identity, program, err
 }
 
-// Kept implements vmunit.Driver.
-func (d *Driver) Kept(ctx context.Context, version string) (vmunit.Program, bool) {
-	if d.shelf == "" || strings.Contains(version, "/") {
+// FindVersion implements vmunit.Driver.
+func (d *Driver) FindVersion(ctx context.Context, version string) (vmunit.Program, bool) {
+	if d.versions == "" || strings.Contains(version, "/") {
 		return vmunit.Program{}, false
 	}
-	identity, program, err := probe(ctx, d.shelf.Binary(version))
+	identity, program, err := probe(ctx, d.versions.Binary(version))
 	return program, err == nil && identity.Version == version
 }
 

@@ -95,7 +95,7 @@ func TestProbeRefusesWhatItCannotDrive(t *testing.T) {
 }
 
 func TestTheShelfKeepsEachVersion(t *testing.T) {
-	shelf, own := Shelf(t.TempDir()), filepath.Join(t.TempDir(), "firecracker")
+	versions, own := VersionDir(t.TempDir()), filepath.Join(t.TempDir(), "firecracker")
 	self, err := os.ReadFile("/proc/self/exe")
 	if err != nil {
 		t.Fatal(err)
@@ -104,17 +104,17 @@ func TestTheShelfKeepsEachVersion(t *testing.T) {
 		if err := os.WriteFile(own, append(self[:len(self):len(self)], versionMark+version...), 0o755); err != nil {
 			t.Fatal(err)
 		}
-		if _, err := shelf.Keep(t.Context(), own); err != nil {
+		if _, err := versions.Keep(t.Context(), own); err != nil {
 			t.Fatal(err)
 		}
 	}
-	d := NewDriver(shelf.Binary("1.101.0"), shelf)
+	d := NewDriver(versions.Binary("1.101.0"), versions)
 	if identity, _, err := d.Probe(t.Context()); identity.Version != "1.100.0" {
 		t.Errorf("without the wanted release it runs %+v, %v", identity, err)
 	}
 	for version, want := range map[string]bool{"1.17.2": true, "1.17.3": false, "1.17.2/../v1.17.2": false} {
-		if _, found := d.Kept(t.Context(), version); found != want {
-			t.Errorf("Kept(%s) = %v", version, found)
+		if _, found := d.FindVersion(t.Context(), version); found != want {
+			t.Errorf("FindVersion(%s) = %v", version, found)
 		}
 	}
 }

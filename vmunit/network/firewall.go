@@ -25,8 +25,8 @@ func ofIptables(c *nftables.Chain, name string) bool {
 	return c.Table.Family == nftables.TableFamilyIPv4 && c.Table.Name == "filter" && c.Name == name
 }
 
-// Mend puts back what a reload of the host's firewall has undone.
-func (h *Host) Mend() error {
+// RestoreRules puts back what a reload of the host's firewall has undone.
+func (h *Host) RestoreRules() error {
 	chains, err := new(nftables.Conn).ListChainsOfTableFamily(nftables.TableFamilyINet)
 	if err == nil && !slices.ContainsFunc(chains, func(c *nftables.Chain) bool { return c.Table.Name == tableName }) {
 		err = h.setRules()

@@ -42,8 +42,10 @@ func (d *Driver) Probe(ctx context.Context) (identity vmunit.Identity, program v
 	}, nil
 }
 
-// Kept implements vmunit.Driver. QEMU is the system's, which has one version.
-func (*Driver) Kept(context.Context, string) (vmunit.Program, bool) { return vmunit.Program{}, false }
+// FindVersion implements vmunit.Driver. QEMU is the system's, which has one version.
+func (*Driver) FindVersion(context.Context, string) (vmunit.Program, bool) {
+	return vmunit.Program{}, false
+}
 
 // arguments describes the VM's hardware. It is part of the snapshot format: a saved VM loads only into the same devices.
 func arguments(size vmunit.Size) []string {

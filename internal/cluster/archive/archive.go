@@ -158,7 +158,7 @@ func (a *Archive) remember(id string, stored Stored) {
 		}
 		p := a.parts[key]
 		p.refs++
-		p.onDisk = isLazy(p.Path)
+		p.onDisk = canBeStub(p.Path)
 		if stored.At.After(p.usedAt) {
 			p.usedAt = stored.At
 		}

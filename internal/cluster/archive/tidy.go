@@ -49,7 +49,7 @@ func (a *Archive) release(ctx context.Context, id string) error {
 	var alone []string
 	a.mu.Lock()
 	for _, p := range a.held[id] {
-		if p.refs == 1 && isLazy(p.Path) {
+		if p.refs == 1 && canBeStub(p.Path) {
 			alone = append(alone, p.Path)
 		}
 	}

@@ -47,8 +47,8 @@ func splitPath(path string) (folder, name string) {
 	return folder, name
 }
 
-func isLazy(path string) bool {
-	return strings.HasPrefix(path, layersFolder) || imagecache.IsLazy(strings.TrimPrefix(path, imagesFolder))
+func canBeStub(path string) bool {
+	return strings.HasPrefix(path, layersFolder) || imagecache.CanBeStub(strings.TrimPrefix(path, imagesFolder))
 }
 
 func (a *Archive) readDocument(ctx context.Context, file bucket.File) (d document, err error) {

@@ -45,8 +45,8 @@ type Member struct {
 	Room    func() admission.Room
 	// VMM returns what the node runs, or why it can start nothing.
 	VMM func(context.Context) (string, error)
-	// Absorb moves to the cluster what the host had on its own, besides its sandboxes.
-	Absorb func(context.Context) error
+	// MergeOwn moves to the cluster what the host had on its own, besides its sandboxes.
+	MergeOwn func(context.Context) error
 	// Entered is called each time that the node has entered the cluster.
 	Entered func(context.Context)
 }
@@ -98,7 +98,7 @@ func (m *Member) enter(ctx context.Context, lease int64) error {
 	} else if err != nil {
 		return err
 	}
-	if err := m.Absorb(ctx); err != nil {
+	if err := m.MergeOwn(ctx); err != nil {
 		return err
 	}
 	if err := m.Owner.ReconcileAll(ctx, lease); err != nil {

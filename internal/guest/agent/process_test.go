@@ -80,7 +80,7 @@ func (f *fixture) finish(stream events) (string, envd.End) {
 }
 
 func (f *fixture) tell(procedure string, req envd.ProcessRequest) error {
-	return f.client().Tell(f.Context(), procedure, req)
+	return f.client().Call(f.Context(), procedure, req)
 }
 
 func TestACommandsOutputAndExit(t *testing.T) {

@@ -29,8 +29,8 @@ func prepare[In, Out any](c *Client, procedure string, in *In) (*connect.Client[
 	return connect.NewClient[In, Out](c.http, c.baseURL+procedure, connect.WithCodec(jsonCodec("json")), connect.WithReadMaxBytes(MaxMessage)), req
 }
 
-// Tell makes one of the calls on a running process.
-func (c *Client) Tell(ctx context.Context, procedure string, in ProcessRequest) error {
+// Call makes one of the calls on a running process.
+func (c *Client) Call(ctx context.Context, procedure string, in ProcessRequest) error {
 	client, req := prepare[ProcessRequest, Empty](c, procedure, &in)
 	_, err := client.CallUnary(ctx, req)
 	return err
@@ -49,11 +49,11 @@ type Session struct {
 
 // Run runs a command without input, as user or else the sandbox's default, and waits for its end.
 func (c *Client) Run(ctx context.Context, command Command, user string, stdout, stderr io.Writer) (End, error) {
-	return c.Attend(ctx, Session{StartRequest: StartRequest{Process: command, Stdin: new(false)}, User: user, Stdout: stdout, Stderr: stderr})
+	return c.RunSession(ctx, Session{StartRequest: StartRequest{Process: command, Stdin: new(false)}, User: user, Stdout: stdout, Stderr: stderr})
 }
 
-// Attend starts a session and waits for its end.
-func (c *Client) Attend(ctx context.Context, s Session) (End, error) {
+// RunSession starts a session and waits for its end.
+func (c *Client) RunSession(ctx context.Context, s Session) (End, error) {
 	client, req := prepare[StartRequest, EventResponse](c, ProcessStart, &s.StartRequest)
 	if s.User != "" {
 		req.Header().Set("Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(s.User+":")))
@@ -86,7 +86,7 @@ func (c *Client) Attend(ctx context.Context, s Session) (End, error) {
 // IsRefusal reports whether Run failed because the guest could not start that command.
 func IsRefusal(err error) bool { return connect.CodeOf(err) == connect.CodeInvalidArgument }
 
-// IsDeaf reports whether Tell failed because the process has ended or has closed its input.
-func IsDeaf(err error) bool {
+// IsInputClosed reports whether Call failed because the process has ended or has closed its input.
+func IsInputClosed(err error) bool {
 	return connect.CodeOf(err) == connect.CodeNotFound || connect.CodeOf(err) == connect.CodeFailedPrecondition
 }

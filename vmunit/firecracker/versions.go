@@ -12,16 +12,16 @@ import (
 	"agentenv/internal/durable"
 )
 
-// Shelf is a folder with every version of Firecracker that this host has run, because a snapshot loads only in the one that took it.
-type Shelf string
+// VersionDir is a folder with every version of Firecracker that this host has run, because a snapshot loads only in the one that took it.
+type VersionDir string
 
 // Binary is the place of a version, such as 1.16.1.
-func (s Shelf) Binary(version string) string {
+func (s VersionDir) Binary(version string) string {
 	return filepath.Join(string(s), "v"+version, "firecracker")
 }
 
-func (s Shelf) newest() (binary string) {
-	entries, _ := os.ReadDir(string(s)) // there may be no shelf yet
+func (s VersionDir) newest() (binary string) {
+	entries, _ := os.ReadDir(string(s)) // there may be no versions yet
 	var newest string
 	for _, entry := range entries {
 		path := filepath.Join(string(s), entry.Name(), "firecracker")
@@ -34,7 +34,7 @@ func (s Shelf) newest() (binary string) {
 }
 
 // Put stores a version's program, unless it is there.
-func (s Shelf) Put(version string, program []byte) error {
+func (s VersionDir) Put(version string, program []byte) error {
 	path := s.Binary(version)
 	if old, _ := os.ReadFile(path); bytes.Equal(old, program) {
 		return nil
@@ -48,8 +48,8 @@ func (s Shelf) Put(version string, program []byte) error {
 	return durable.SyncDir(string(s))
 }
 
-// Keep copies the operator's own binary to the shelf, where replacing the original cannot affect it, and returns the copy's path.
-func (s Shelf) Keep(ctx context.Context, binary string) (string, error) {
+// Keep copies the operator's own binary to the versions, where replacing the original cannot affect it, and returns the copy's path.
+func (s VersionDir) Keep(ctx context.Context, binary string) (string, error) {
 	program, err := os.ReadFile(binary)
 	if err != nil {
 		return "", fmt.Errorf("read firecracker.binary: %w", err)
