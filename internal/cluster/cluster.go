@@ -33,7 +33,8 @@ const (
 const (
 	FormatKey = metaTable + "/format"
 	// SweptKey is written as a sweep begins, and SweepingKey exists until it ends.
-	SweptKey, SweepingKey = metaTable + "/swept", metaTable + "/sweeping"
+	SweptKey    = metaTable + "/swept"
+	SweepingKey = metaTable + "/sweeping"
 )
 
 // Format is the value that founds a cluster. Its ID is also the owner of the bucket.

@@ -215,7 +215,7 @@ func (r *Router) locateForTraffic(ctx context.Context, id string, mayResume, cho
 		return r.locate(ctx, id, placement.Resume, chosen)
 	}
 	if r.has(id) && r.Session.Ready() != nil { // after a restart during an outage of etcd, the node's own record is all there is
-		return placement.Here, nil
+		return placement.Here, nil //nolint:nilerr // not being ready is no failure here
 	}
 	target, err := r.locate(ctx, id, placement.Look, chosen)
 	if err == nil && target.Self && !r.has(id) {

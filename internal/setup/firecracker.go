@@ -68,7 +68,7 @@ func (r Release) Fetch(ctx context.Context, proxy Proxy, dir string) error {
 	})
 }
 
-// Install checks the archive in dir and unpacks its Firecracker onto the versions.
+// Install checks the archive in dir and unpacks its Firecracker into the folder of versions.
 func (r Release) Install(dir string, versions firecracker.VersionDir) error {
 	path := filepath.Join(dir, FirecrackerFile)
 	archive, err := os.ReadFile(path)

@@ -24,7 +24,7 @@ type Driver struct {
 	Template CPUTemplate
 }
 
-// NewDriver returns a driver for the Firecracker at binary. While that does not exist, it runs the newest on the versions.
+// NewDriver returns a driver for the Firecracker at binary. While that does not exist, it runs the newest in the folder of versions.
 func NewDriver(binary string, versions VersionDir) *Driver {
 	return &Driver{binary: binary, versions: versions}
 }

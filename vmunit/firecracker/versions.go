@@ -21,7 +21,7 @@ func (s VersionDir) Binary(version string) string {
 }
 
 func (s VersionDir) newest() (binary string) {
-	entries, _ := os.ReadDir(string(s)) // there may be no versions yet
+	entries, _ := os.ReadDir(string(s)) // the folder may not exist yet
 	var newest string
 	for _, entry := range entries {
 		path := filepath.Join(string(s), entry.Name(), "firecracker")
@@ -48,7 +48,7 @@ func (s VersionDir) Put(version string, program []byte) error {
 	return durable.SyncDir(string(s))
 }
 
-// Keep copies the operator's own binary to the versions, where replacing the original cannot affect it, and returns the copy's path.
+// Keep copies the operator's own binary into the folder, where replacing the original cannot affect it, and returns the copy's path.
 func (s VersionDir) Keep(ctx context.Context, binary string) (string, error) {
 	program, err := os.ReadFile(binary)
 	if err != nil {

@@ -104,7 +104,7 @@ func (f *Fencing) candidates() (chosen, published []cluster.Witness) {
 	f.view.RLock()
 	defer f.view.RUnlock()
 	state := f.view.State
-	others := []cluster.Witness{}
+	var others []cluster.Witness
 	for _, n := range state.Nodes {
 		if n.Alive() && n.ID != state.Self {
 			others = append(others, cluster.Witness{ID: n.ID, Address: n.Address})
@@ -112,8 +112,11 @@ func (f *Fencing) candidates() (chosen, published []cluster.Witness) {
 	}
 	slices.SortFunc(others, func(a, b cluster.Witness) int { return cmp.Compare(a.ID, b.ID) })
 	next, _ := slices.BinarySearchFunc(others, state.Self, func(w cluster.Witness, id string) int { return cmp.Compare(w.ID, id) })
-	ring := append(others[next:], others[:next]...)
-	return ring[:min(len(ring), maxWitnesses)], state.Nodes[state.Self].Witnesses
+	chosen = []cluster.Witness{} // not nil, which would mean that none have been chosen yet
+	for i := range min(len(others), maxWitnesses) {
+		chosen = append(chosen, others[(next+i)%len(others)])
+	}
+	return chosen, state.Nodes[state.Self].Witnesses
 }
 
 // chooseWitnesses records them in etcd and on disk, which must agree.
