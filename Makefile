@@ -10,7 +10,7 @@ PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-harbor bench bench-images fuzz test-install test-lab test-package test-density deps clean
+.PHONY: build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-harbor bench bench-images fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
 .NOTPARALLEL:
 
 build:
@@ -35,8 +35,19 @@ demo:
 	scripts/install-deps server python
 	scripts/with-server $(VENV)/python examples/demo.py
 
-test: lint test-go test-e2e
-	$(MAKE) --no-print-directory soak MINUTES=1
+test: lint test-go test-e2e test-sample
+
+test-fast:
+	scripts/install-deps go
+	scripts/test-fast
+
+# A little of each of the slow suites that guard against losing data: systemd, a cluster, and the fault points.
+test-sample: build-faults
+	scripts/install-deps server python registry cluster nfpm nspawn
+	scripts/test-sample
+
+test-all:
+	scripts/test-all
 
 # As build has them, so that the dependencies are compiled once for both.
 lint: export CGO_ENABLED := 0
@@ -58,9 +69,12 @@ test-e2e: deps
 	scripts/test-e2e -m 'not (slow or images or interpreter or harbor)'
 	scripts/with-server npm --prefix e2e/js test
 
-test-faults:
-	scripts/install-deps server python registry cluster
+build-faults:
+	scripts/install-deps go
 	CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w' -tags faults -o bin/faults/ ./cmd/...
+
+test-faults: build-faults
+	scripts/install-deps server python registry cluster
 	WITH_SERVER_BIN=$(CURDIR)/bin/faults scripts/test-e2e e2e/faults.py e2e/cluster/faults_of_bucket.py
 
 soak:
@@ -78,6 +92,10 @@ soak-cluster:
 test-slow: deps
 	scripts/install-deps rollouts
 	scripts/test-e2e -m slow
+
+test-upgrade:
+	scripts/install-deps server python released
+	scripts/with-server $(VENV)/pytest e2e/upgrade.py
 
 test-images:
 	scripts/install-deps server python registry images

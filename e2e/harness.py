@@ -245,8 +245,10 @@ class OwnServer(Server):
 
 
 @contextlib.contextmanager
-def own_server(settings: str = "", set_up: bool = True, disk_mib: int = 0) -> Iterator[OwnServer]:
-    """With disk_mib its data folder is a filesystem of that size."""
+def own_server(
+    settings: str = "", set_up: bool = True, disk_mib: int = 0, programs: Path | None = None
+) -> Iterator[OwnServer]:
+    """With disk_mib its data folder is a filesystem of that size. programs is a folder with another release."""
     with contextlib.ExitStack() as undo:
         work = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=Path(os.environ["AGENTENV_CONFIG"]).parent)))
         if disk_mib:
@@ -256,6 +258,8 @@ def own_server(settings: str = "", set_up: bool = True, disk_mib: int = 0) -> It
         if set_up:
             shutil.copytree(os.environ["AGENTENV_PREPARED"], work / "data", dirs_exist_ok=True)
         server = OwnServer(work, settings)
+        if programs:
+            server.env["PATH"] = f"{programs}:{server.env['PATH']}"
         undo.enter_context(server.listener)
         server.start()
         undo.callback(server.stop)
