@@ -143,7 +143,8 @@ def test_something_else_fills_the_disk(registry):
     reference, verify = noisy(registry, "used", 16 * MIB)
     other, _ = noisy(registry, "other", MIB)
     settings = 'cache.min_free = "64MiB"\nlimits.min_free_disk_mib = 32\nregistries.plain_http = ["127.0.0.1"]'
-    with own_server(settings, disk_mib=1024) as server:
+    # The disk has room for the reserve, which alone is over 512 MiB once a guest runs.
+    with own_server(settings, disk_mib=2048) as server:
         inside = ["nsenter", f"--target={server.process.pid}", "--net"]
         subprocess.run([*inside, "ip", "link", "set", "lo", "up"], check=True)
         with Registry(registry.folder, inside, registry.address):
