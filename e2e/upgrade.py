@@ -28,7 +28,9 @@ def build(server):
     log = []
     recipe = Template().from_template("base").run_cmd("echo built >mark")
     recipe = recipe.set_start_cmd("echo started >/dev/shm/up; sleep infinity", "test -e /dev/shm/up")
-    Template.build(recipe, "built", memory_mb=512, on_build_logs=lambda entry: log.append(entry.message), **server.options)
+    Template.build(
+        recipe, "built", memory_mb=512, on_build_logs=lambda entry: log.append(entry.message), **server.options
+    )
     return "\n".join(log)
 
 

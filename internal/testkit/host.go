@@ -103,8 +103,15 @@ func (h *Host) Start() {
 	h.Must(err)
 	p.api = p.node.API(monitor{p.node}, slog.New(slog.NewTextHandler(&h.Audit, nil)))
 	p.admin, p.public = memnet.Serve(p.api.Admin()), memnet.Serve(p.api.Public())
+	// As in the real service, a node's calls wait in the listener's backlog until the start is over.
+	started := make(chan struct{})
+	defer close(started)
 	if p.etcd != nil {
-		p.peers = memnet.Serve(p.api.Peers())
+		peers := p.api.Peers()
+		p.peers = memnet.Serve(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			<-started
+			peers.ServeHTTP(w, r)
+		}))
 	}
 	p.crash = sync.OnceFunc(func() { h.cutOff(p) })
 	h.current.Store(p)
