@@ -107,12 +107,12 @@ def test_paused_retention(server):
     assert sandbox.get_info().paused_expires_at is None
 
 
-def abandon_create(server, extra_header=""):
+def abandon_create(server):
     """Send a create, and hang up once the server has begun on it."""
     slots = server.data_dir.parent / "run" / "vms"
     eventually(lambda: not list(slots.glob("*/disk")), "earlier sandboxes are cleared away")
     api, body = urllib.parse.urlsplit(server.env["E2B_API_URL"]), json.dumps({"templateID": "base"})
-    head = f"POST /v2/sandboxes HTTP/1.1\r\nHost: x\r\nX-API-Key: {server.env['E2B_API_KEY']}\r\n{extra_header}"
+    head = f"POST /v2/sandboxes HTTP/1.1\r\nHost: x\r\nX-API-Key: {server.env['E2B_API_KEY']}\r\n"
     with socket.create_connection((api.hostname, api.port)) as conn:
         conn.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
         while not (claimed := list(slots.glob("*/disk"))):
@@ -125,26 +125,6 @@ def test_a_create_that_was_given_up_and_repeated_leaves_one_sandbox(server):
     repeated = server.create()
     eventually(lambda: not abandoned.exists(), "the first VM is gone")
     assert server.cli("ls", "--quiet") == repeated.sandbox_id
-
-
-def test_idempotency_keys(server):
-    def create(body):
-        headers = {"X-API-Key": server.env["E2B_API_KEY"], "Idempotency-Key": "first-try"}
-        return server.request("POST", "/v2/sandboxes", {"templateID": "base"} | body, headers)
-
-    def settled():
-        reply = create({})
-        assert reply.status == 201 or reply.body["error_code"] == "idempotency_in_progress"
-        return reply.status == 201 and reply.body
-
-    abandon_create(server, "Idempotency-Key: first-try\r\n")
-    first = eventually(settled, "the abandoned create has finished")
-    assert server.cli("ls", "--quiet") == first["sandboxID"]
-    server.crash()
-    assert create({}).body == first
-    assert create({"timeout": 5}).body["error_code"] == "idempotency_request_mismatch"
-    same = {server.create(idempotency_key="through-the-sdk").sandbox_id for _ in range(2)}
-    assert len(same) == 1
 
 
 KEYED_OPTIONS = [

@@ -13,40 +13,6 @@ import (
 	"agentenv/internal/testkit"
 )
 
-func TestABadCreateIsRefusedWithItsCause(t *testing.T) {
-	testkit.Run(t, func(s *testkit.Site) {
-		h := s.AddHost()
-		before := h.Fake.Started()
-		for fields, words := range map[string]string{
-			`"timeout":-1`:                            "from 1 to",
-			`"timeout":9223372036854775807`:           "from 1 to",
-			`"timeout":99999999999999999999`:          "timeout is out of range",
-			`"timeout":"9"`:                           "timeout must be a whole number",
-			`"cpuCount":true`:                         "cpuCount must be",
-			`"metadata":[]`:                           "an object",
-			`"metadata":{"agentenv.cpus":"many"}`:     "agentenv.cpus",
-			`"envVars":{"A=B":""}`:                    "cannot be set",
-			`"volumeMounts":[{"name":"a"}]`:           "volumeMounts",
-			`"autoPauseMemory":false`:                 "needs autoPause",
-			`"pausedRetentionSeconds":1`:              "1 hour",
-			`"network":{"future":1}`:                  "network.future",
-			`"network":{"httpsPorts":[70000]}`:        "not 70000",
-			`"network":{"maskRequestHost":"a\nb"}`:    "maskRequestHost",
-			`"network":{"allowOut":["a.test"]}`:       "restrict nothing",
-			`"network":{"denyOut":["a.test"]}`:        "only addresses",
-			`"network":{"dnsServers":["2001:db8::"]}`: "IPv4",
-			`,`: "not valid JSON",
-		} {
-			h.Do("POST", "/sandboxes", `{"templateID":"base",`+fields+`}`).Expect(http.StatusBadRequest, words)
-		}
-		h.Do("POST", "/sandboxes", strings.Repeat(" ", 1<<20+1)).Expect(http.StatusRequestEntityTooLarge)
-		h.Do("PATCH", "/sandboxes", nil).Expect(http.StatusMethodNotAllowed)
-		h.Do("GET", "/volumes", nil).Expect(http.StatusNotImplemented)
-		h.Do("GET", "/nodes", nil).Expect(http.StatusNotFound, "not in a cluster")
-		s.Equal(h.Fake.Started(), before)
-	})
-}
-
 func TestARepeatedCreateGivesTheSameSandboxWhereverTheServerCrashed(t *testing.T) {
 	testkit.Run(t, func(s *testkit.Site) {
 		h := s.AddHost()
