@@ -76,7 +76,7 @@ type scripts struct {
 var linuxScripts = scripts{
 	put:    "echo $WORD >>/dev/shm/words; dd if=/dev/shm/words of=/words bs=4k conv=sync oflag=direct",
 	read:   `cat /dev/shm/words; echo /; dd if=/words bs=4k iflag=direct status=none | tr -d '\0'`,
-	reboot: "echo r >/proc/sysrq-trigger",
+	reboot: "echo b >/proc/sysrq-trigger",
 	check:  `test "$(nproc) $(cat /sys/block/vd?/ro | xargs)" = "2 1 0 1"`, // the CPUs, and the drives' read-only flags
 }
 
