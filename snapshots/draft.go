@@ -4,18 +4,11 @@ import (
 	"bytes"
 	"maps"
 	"slices"
-	"sync/atomic"
 
 	"agentenv/internal/bucket"
-
-	"golang.org/x/sys/unix"
 )
 
-const (
-	tableSize = 512
-	// writeBehind is how many bytes may gather before writeback starts. It bounds what a pause must wait for.
-	writeBehind = 4 << 20
-)
+const tableSize = 512
 
 // draft is a layer being written over a stack: the top of a running VM's disk, or a memory
 // capture as it arrives. Writes must not run alongside other calls.
@@ -27,10 +20,9 @@ type draft struct {
 	// so only a draft that is discarded after any failure may have a buffer.
 	buffered []byte
 
-	layer    *layer                        // nil until a block is stored
-	tables   map[uint32]*[tableSize]uint32 // block to position+1 or zeroPos; 0 where absent
-	unsynced int
-	flushing atomic.Bool
+	layer  *layer                        // nil until a block is stored
+	tables map[uint32]*[tableSize]uint32 // block to position+1 or zeroPos; 0 where absent
+	behind writeBehind
 }
 
 func newDraft(below *stack) *draft {
@@ -204,17 +196,7 @@ func (d *draft) store(data []byte, block, pos uint32, sums []uint32) error {
 		}
 		d.place(block+uint32(i), pos+uint32(i))
 	}
-	d.unsynced += n
-	if d.unsynced >= writeBehind && d.flushing.CompareAndSwap(false, true) {
-		d.unsynced = 0
-		// Control keeps the descriptor valid even if the layer is dropped meanwhile.
-		if conn, err := l.file.SyscallConn(); err == nil {
-			go func() {
-				defer d.flushing.Store(false)
-				_ = conn.Control(func(fd uintptr) { _ = unix.SyncFileRange(int(fd), 0, 0, unix.SYNC_FILE_RANGE_WRITE) })
-			}()
-		}
-	}
+	d.behind.wrote(l, n)
 	return err
 }
 
