@@ -16,7 +16,6 @@ from pathlib import Path
 import pytest
 
 DOCS = Path(__file__).parents[1] / "docs"
-GUIDE = (DOCS / "guide.md").read_text()
 
 ID = re.compile(r"\b[a-z2-7]{20}\b")
 TIME = re.compile(r"\b\d{4}-\d\d-\d\d \d\d:\d\d(:\d\d)?\b")
@@ -85,8 +84,13 @@ def follow(steps: list[Step], folder: Path, env: dict[str, str]) -> list[Step]:
     return followed
 
 
-def test_the_guides_commands_print_what_it_shows(server, tmp_path):
-    shown = steps_of(GUIDE)
+@pytest.fixture
+def guide() -> str:
+    return (DOCS / "guide.md").read_text()
+
+
+def test_the_guides_commands_print_what_it_shows(server, guide, tmp_path):
+    shown = steps_of(guide)
     assert shown
     printed = transcript(follow(shown, tmp_path, server.env))
     print(printed)  # pytest shows this after a failure, ready to be pasted into the guide
@@ -95,9 +99,9 @@ def test_the_guides_commands_print_what_it_shows(server, tmp_path):
     assert server.request("GET", "/snapshots").body == []
 
 
-def test_the_guide_installs_as_the_page_on_installing_does():
-    (section,) = (part for part in GUIDE.split("\n## ") if part.startswith("Install\n"))
-    not_run = [block for block in code_blocks(GUIDE) if block[0] == "sh"]
+def test_the_guide_installs_as_the_page_on_installing_does(guide):
+    (section,) = (part for part in guide.split("\n## ") if part.startswith("Install\n"))
+    not_run = [block for block in code_blocks(guide) if block[0] == "sh"]
     assert not_run
     assert not_run == code_blocks(section), "the section Install has all the sh blocks, and no others"
     for block in not_run:
