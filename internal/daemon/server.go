@@ -26,7 +26,7 @@ import (
 )
 
 // RecordsFile is the database in the data folder.
-const RecordsFile = "records.adapters.DB"
+const RecordsFile = "records.db"
 
 const kernelsDir = "kernels"
 
