@@ -18,8 +18,10 @@ def test_only_the_right_patch_passes_the_tests_of_a_real_project(server, tmp_pat
     system = Path(os.environ["AGENTENV_CACHE"]) / "toolz.tar"
     if not system.exists():
         pytest.skip("scripts/install-deps rollouts makes the image")
-    server.cli("pull", Image(packed(system.read_bytes())).as_layout(tmp_path / "toolz"), "--name", "toolz")
-    command = [sys.executable, EXAMPLE, "--task", "toolz", "--template", "toolz"]
+    # In the lab host, several busy guests on its one emulated CPU get almost nothing done.
+    layout = Image(packed(system.read_bytes())).as_layout(tmp_path / "toolz")
+    server.cli("pull", layout, "--name", "toolz", "--cpus", "1")
+    command = [sys.executable, EXAMPLE, "--task", "toolz", "--template", "toolz", "--parallel", str(os.cpu_count())]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     print(done.stdout)
     assert done.returncode == 0

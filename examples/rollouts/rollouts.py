@@ -111,12 +111,12 @@ def roll_out(task: Task, number: int, sandbox: Sandbox) -> Attempt:
     return Attempt(number, sandbox, float(result.stdout))
 
 
-def main(task: Task, template: str, count: int) -> None:
+def main(task: Task, template: str, count: int, parallel: int) -> None:
     with Sandbox.create(template, timeout=SECONDS, request_timeout=SECONDS) as source:
         run(source, task.prepare)
         sandboxes = fork(source, count)
     try:
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(parallel) as pool:
             attempts = list(pool.map(partial(roll_out, task), range(count), sandboxes))
         for attempt in attempts:
             print(f"attempt {attempt.number}: reward {attempt.reward:.2f}")
@@ -132,5 +132,6 @@ if __name__ == "__main__":
     parser.add_argument("count", metavar="N", type=int, nargs="?", default=4, help="the number of attempts")
     parser.add_argument("--task", choices=TASKS, default="median")
     parser.add_argument("--template", default="base", help="a template's name or an image's reference")
+    parser.add_argument("--parallel", type=int, default=8, help="how many attempts are run and graded at once")
     arguments = parser.parse_args()
-    main(TASKS[arguments.task], arguments.template, arguments.count)
+    main(TASKS[arguments.task], arguments.template, arguments.count, arguments.parallel)
