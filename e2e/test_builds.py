@@ -142,6 +142,7 @@ def test_a_failed_or_interrupted_rebuild_leaves_the_old_build(server, small):
     assert not Template.exists("app")
 
 
+@pytest.mark.slow
 def test_an_image_with_broken_apt_sources_builds(server, bare_registry):
     broken = layer(("etc/apt/sources.list", b"deb nonsense", {}))
     build(Template().from_image(Image(bash_layer(), broken).push(bare_registry.address, "apt")).run_cmd("id"), "app")

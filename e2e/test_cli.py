@@ -68,6 +68,7 @@ def test_with_server_passes_on_input_and_status_and_leaves_nothing():
     assert not [p for p in Path("/proc").glob("[0-9]*/mountinfo") if str(Path(data_dir).parent) in p.read_text()]
 
 
+@pytest.mark.slow
 def test_the_demo(server):
     output = subprocess.check_output([sys.executable, REPO / "examples/demo.py"], text=True)
     assert re.findall(r"count 4 -> (\d+)", output) == ["104", "204", "304"]

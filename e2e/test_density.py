@@ -53,6 +53,7 @@ def host_memory(tmp_path):
         subprocess.run(["umount", "--lazy", "/proc/meminfo"], check=True)
 
 
+@pytest.mark.slow
 def test_a_peak_queues_and_pauses_sandboxes(server, tmp_path):
     def state(sandbox):
         return server.listed()[sandbox.sandbox_id]["state"]

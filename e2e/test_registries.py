@@ -76,6 +76,7 @@ def test_tokens_expire_and_cached_images_need_no_registry(server, registry, gate
     verify(server.create(reference, metadata={"agentenv.disk_mib": "300"}), "a")
 
 
+@pytest.mark.slow
 def test_a_stalled_registry_holds_up_only_its_readers(server, registry, gateway):
     reference = gateway.reference(push(registry))
     doomed, waiting, beside, other = (server.create(it) for it in (reference, reference, reference, "base"))
@@ -95,6 +96,7 @@ def test_a_stalled_registry_holds_up_only_its_readers(server, registry, gateway)
         read.result()
 
 
+@pytest.mark.slow
 def test_an_outage_fails_the_read_with_a_reason_unless_the_image_is_pinned(server, registry):
     reference = push(registry)
     with server.settings("registries.outage_seconds = 1"):

@@ -69,6 +69,7 @@ def test_teams_share_only_what_setup_has_made(server, team):
     ours.cli("template", "rm", "base")
 
 
+@pytest.mark.slow
 def test_build_caches_and_private_images_stay_with_their_team(server, team, registry, gateway):
     ours, theirs = team(), team()
     gateway.password = "hunter2"
@@ -177,6 +178,7 @@ def test_quotas(server, team):
     assert member.request("GET", "/health").status == 204
 
 
+@pytest.mark.slow
 def test_the_quota_of_builds(team):
     member = team("--builds", "1", "--cpus", "2")
 
