@@ -13,6 +13,7 @@ import sys
 import termios
 from pathlib import Path
 
+import pytest
 from harness import MIB, PATIENCE, Server, eventually, fork, sh
 
 REPO = Path(__file__).parent.parent
