@@ -239,6 +239,8 @@ func TestSandboxesRunOnWhileEtcdIsAwayAndAKillIsNotForgotten(t *testing.T) {
 		c.Equal(box.Run("echo alive"), "alive")
 		other.TryCreate().Expect(http.StatusServiceUnavailable, "etcd")
 		killed.Kill()
+		killed.Through(owner).Do("GET", "", nil).Expect(http.StatusNotFound)
+		c.Equal(len(owner.List("")), 2)
 		paused.Pause()
 		owner.Restart()
 		c.Equal(box.Run("echo alive"), "alive")

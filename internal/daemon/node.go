@@ -226,7 +226,7 @@ func (n *Node) makeServices() {
 	share := func(context.Context, string) error { return nil }
 	if c := n.cluster; c != nil {
 		share = n.Archive.Upload
-		n.Directory = ownership.Directory{View: c.view, Manager: n.Manager, Name: c.name}
+		n.Directory = ownership.Directory{View: c.view, Manager: n.Manager, Publisher: c.publisher, Name: c.name}
 		c.owner = &ownership.Owner{Publisher: c.publisher, Manager: n.Manager, Fencing: c.fencing, Archive: n.Archive}
 	}
 	maker := &build.Maker{Launcher: n.Launcher, Catalog: n.Catalog, Share: share, Timeout: seconds(s.Builds.TimeoutSeconds)}

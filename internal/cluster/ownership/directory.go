@@ -11,23 +11,32 @@ import (
 
 // Directory answers for the sandboxes of all nodes together. Those of other nodes lack their variables and logs.
 type Directory struct {
-	View    *cluster.View
-	Manager *sandbox.Manager
+	View      *cluster.View
+	Manager   *sandbox.Manager
+	Publisher *Publisher
 	// Name is this node's.
 	Name string
 }
 
-// Get prefers this node's own record, which is ahead of etcd during an outage.
+// Get returns a sandbox, or why it is missing.
 func (d Directory) Get(id string) (sandbox.Sandbox, error) {
+	s := d.latest(id)
+	return s, s.Missing()
+}
+
+// latest prefers this node's own records and kills, which are ahead of etcd during an outage.
+func (d Directory) latest(id string) sandbox.Sandbox {
 	s, here := d.Manager.Registry.Record(id)
+	if !here && d.Publisher.kills.has(id) {
+		return sandbox.Sandbox{ID: id}
+	}
 	d.View.RLock()
 	defer d.View.RUnlock()
 	if here && (!d.View.LoadedLocked() || d.View.State.Owns(s)) {
 		s.Node = d.Name
-	} else {
-		s = d.reportLocked(id)
+		return s
 	}
-	return s, s.Missing()
+	return d.reportLocked(id)
 }
 
 func (d Directory) reportLocked(id string) sandbox.Sandbox {
@@ -64,9 +73,7 @@ func (d Directory) Select(q sandbox.Query) iter.Seq[*sandbox.Sandbox] {
 			stored.States = nil
 		}
 		for indexed := range d.View.State.Index.Select(stored) {
-			d.View.RLock()
-			s := d.reportLocked(indexed.ID)
-			d.View.RUnlock()
+			s := d.latest(indexed.ID)
 			s.StartedAt = indexed.StartedAt // one that has just been resumed keeps its place in this list
 			if !s.Gone() && q.Matches(&s) && !yield(&s) {
 				return

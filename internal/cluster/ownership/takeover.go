@@ -68,13 +68,14 @@ type sighting struct {
 // look returns nil for a sandbox that is this node's already.
 func (o *Owner) look(id string) (*sighting, error) {
 	record, here := o.Manager.Registry.Record(id)
+	killed := o.Publisher.kills.has(id) // its entry stays until etcd hears of the kill
 	view := o.Publisher.view
 	view.RLock()
 	defer view.RUnlock()
 	switch e := view.State.Sandboxes[id]; {
 	case here && view.State.Owns(record):
 		return nil, nil
-	case e == nil:
+	case e == nil || killed:
 		return nil, sandbox.NotFound(id)
 	case !view.State.Movable(e):
 		return nil, sandbox.ErrMoved
