@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from building import build
 from e2b import Sandbox, Template
 from harness import fork, own_server, sh, spawn
 
@@ -20,17 +21,14 @@ def fill(server):
     assert sh(sandbox, "head -1 /tmp/count") == "1"
     sandbox.create_snapshot(name="counting")
     sandbox.pause()
-    build(server)
+    build_template(server)
     return sandbox.sandbox_id
 
 
-def build(server):
-    log = []
+def build_template(server):
     recipe = Template().from_template("base").run_cmd("echo built >mark")
     recipe = recipe.set_start_cmd("echo started >/dev/shm/up; sleep infinity", "test -e /dev/shm/up")
-    Template.build(
-        recipe, "built", memory_mb=512, on_build_logs=lambda entry: log.append(entry.message), **server.options
-    )
+    _, log = build(recipe, "built", memory_mb=512, **server.options)
     return "\n".join(log)
 
 
@@ -57,4 +55,4 @@ def test_the_data_folder_of_a_release_opens_and_resumes(release):
         resumed.pause()
         assert sh(resumed.connect(), "head -1 /tmp/count") == "3"
         assert sh(server.create("built"), "cat mark /dev/shm/up").split() == ["built", "started"]
-        assert "CACHED The template has this build already" in build(server)
+        assert "CACHED The template has this build already" in build_template(server)
