@@ -8,8 +8,9 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"agentenv/internal/testkit/fakeclock"
 )
 
 const domain = "sandboxes.example"
@@ -44,7 +45,7 @@ func TestAnUnusableCertificateIsRefusedAtTheStart(t *testing.T) {
 }
 
 func TestAReplacedCertificateIsServedAndABrokenOneIsNot(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		certFile, keyFile := filepath.Join(t.TempDir(), "cert"), filepath.Join(t.TempDir(), "key")
 		writeCertificate(t, domain, certFile, keyFile)
 		source, err := FromFiles(domain, certFile, keyFile)

@@ -7,8 +7,9 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"agentenv/internal/testkit/fakeclock"
 )
 
 // pipes is a listener that is given its connections.
@@ -28,7 +29,7 @@ func (p *pipes) Close() error   { p.once.Do(func() { close(p.conns) }); return n
 func (p *pipes) Addr() net.Addr { return new(net.UnixAddr) }
 
 func TestAConnectionAcceptedJustBeforeAStopGetsItsAnswer(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		l, server := &pipes{conns: make(chan net.Conn)}, newHTTPServer(http.NotFoundHandler())
 		server.start(l, make(chan error, 1))
 		dial := func() net.Conn {

@@ -15,6 +15,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"agentenv/internal/testkit/fakeclock"
 	"agentenv/internal/testkit/fakeetcd"
 	"agentenv/internal/testkit/fakes3"
 	"agentenv/internal/testkit/fakevm"
@@ -34,7 +35,7 @@ type Site struct {
 // Run calls test with a new site on a fake clock, on which a time.Sleep takes no time.
 func Run(t *testing.T, test func(*Site)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) { test(NewSite(t)) })
+	fakeclock.Run(t, func(t *testing.T) { test(NewSite(t)) })
 }
 
 var silenceLogs = sync.OnceFunc(func() {

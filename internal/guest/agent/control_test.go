@@ -17,11 +17,11 @@ import (
 	"syscall"
 	"testing"
 	"testing/fstest"
-	"testing/synctest"
 	"time"
 
 	"agentenv/internal/guest"
 	"agentenv/internal/guest/envd"
+	"agentenv/internal/testkit/fakeclock"
 )
 
 func (f *fixture) dialControl(ctx context.Context, _ int) (net.Conn, error) {
@@ -86,7 +86,7 @@ func TestNoCommandStartsWhileTheOthersAreFrozen(t *testing.T) {
 	f := newFixture(t)
 	acct, err := f.agent.account("")
 	f.must(err)
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		table := newProcessTable(f.cgroup, newFreezer(f.cgroup), new(activity))
 		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
 		defer cancel()
@@ -133,7 +133,7 @@ func TestTheLogKeepsItsLastLines(t *testing.T) {
 }
 
 func TestSamplesAreReportedByTime(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		var a activity
 		start := time.Now().Unix()
 		for range 4 {

@@ -14,13 +14,13 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"connectrpc.com/connect"
 
 	"agentenv/internal/guest"
 	"agentenv/internal/guest/envd"
+	"agentenv/internal/testkit/fakeclock"
 )
 
 func TestAKilledCommandIsNoLongerListed(t *testing.T) {
@@ -286,7 +286,7 @@ func TestWhenACommandsCgroupIsKilled(t *testing.T) {
 		"at its end if alone":    {timeout: time.Hour, alone: true, want: true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			fakeclock.Run(t, func(t *testing.T) {
 				p := &process{cgroup: t.TempDir(), alone: c.alone, reaped: make(chan struct{}), ended: make(chan struct{})}
 				time.AfterFunc(time.Minute, func() { close(p.reaped) })
 				p.finish(time.Now().Add(c.timeout))
@@ -300,7 +300,7 @@ func TestWhenACommandsCgroupIsKilled(t *testing.T) {
 }
 
 func TestASilentStreamGetsKeepalivesUntilItsDeadline(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		p := &process{listeners: map[*listener]struct{}{}}
 		ctx, cancel := context.WithTimeout(t.Context(), 35*time.Second)
 		defer cancel()

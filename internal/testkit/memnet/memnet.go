@@ -3,20 +3,17 @@ package memnet
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"log"
 	"net"
 	"net/http"
 	"sync"
 	"syscall"
-
-	"google.golang.org/grpc/test/bufconn"
 )
 
 // Server is an HTTP server without a socket.
 type Server struct {
-	listener *bufconn.Listener
+	listener *listener
 	http     *http.Server
 	mu       sync.Mutex
 	conns    []net.Conn
@@ -24,9 +21,30 @@ type Server struct {
 
 // Serve answers until Close.
 func Serve(h http.Handler) *Server {
-	s := &Server{listener: bufconn.Listen(16 << 10), http: &http.Server{Handler: h, ErrorLog: log.New(panicsOnly{}, "", 0)}}
+	s := &Server{listener: &listener{dialed: make(chan net.Conn)}, http: &http.Server{Handler: h, ErrorLog: log.New(panicsOnly{}, "", 0)}}
+	s.listener.open, s.listener.close = context.WithCancel(context.Background())
 	go func() { _ = s.http.Serve(s.listener) }()
 	return s
+}
+
+// listener accepts the ends of pipes. In gRPC's bufconn, a deadline that has been lifted can still end a read,
+// and net/http sets and lifts one after each request.
+type listener struct {
+	dialed chan net.Conn
+	open   context.Context
+	close  context.CancelFunc
+}
+
+func (l *listener) Addr() net.Addr { return &net.UnixAddr{} }
+func (l *listener) Close() error   { l.close(); return nil }
+
+func (l *listener) Accept() (net.Conn, error) {
+	select {
+	case conn := <-l.dialed:
+		return conn, nil
+	case <-l.open.Done():
+		return nil, net.ErrClosed
+	}
 }
 
 // panicsOnly ends the test if a handler has panicked, which the server would survive.
@@ -44,9 +62,13 @@ func (s *Server) Dial(ctx context.Context) (net.Conn, error) {
 	if s == nil {
 		return nil, syscall.ECONNREFUSED
 	}
-	conn, err := s.listener.DialContext(ctx)
-	if err != nil {
-		return nil, cmp.Or(context.Cause(ctx), error(syscall.ECONNREFUSED))
+	conn, theirs := net.Pipe()
+	select {
+	case s.listener.dialed <- theirs:
+	case <-s.listener.open.Done():
+		return nil, syscall.ECONNREFUSED
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

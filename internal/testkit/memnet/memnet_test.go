@@ -1,0 +1,23 @@
+package memnet
+
+import (
+	"context"
+	"net"
+	"net/http"
+	"testing"
+)
+
+func TestAConnectionOutlastsManyRequests(t *testing.T) {
+	server := Serve(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusNoContent) }))
+	defer server.Close()
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) { return server.Dial(ctx) }
+	client := http.Client{Transport: &http.Transport{DialContext: dial}}
+	for range 5000 {
+		// The client would repeat a GET that failed.
+		response, err := client.Post("http://server", "", nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		_ = response.Body.Close()
+	}
+}
