@@ -63,7 +63,7 @@ lint: deps
 	npm --prefix e2e/js run --silent lint
 
 test-go: deps
-	scripts/with-server go test -race -count=1 ./...
+	scripts/with-server go test -race -short -count=1 ./...
 
 test-e2e: deps
 	scripts/test-e2e -m 'not (slow or images or interpreter or harbor)'
@@ -91,6 +91,7 @@ soak-cluster:
 
 test-slow: deps
 	scripts/install-deps rollouts
+	CGO_ENABLED=0 scripts/with-server go test -trimpath -count=1 ./imagecache/... ./snapshots
 	scripts/test-e2e -m slow
 
 test-upgrade:

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"agentenv/internal/testkit"
+	"agentenv/internal/testkit/fakeclock"
 	"agentenv/internal/testkit/fakevm"
 )
 
@@ -28,7 +29,7 @@ type tally struct {
 
 // TestRandomSchedules has several callers do everything at once to a few sandboxes, while calls to the host fail.
 func TestRandomSchedules(t *testing.T) {
-	for seed := range uint64(20) {
+	for seed := range fakeclock.Seeds(20) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			t.Parallel()
 			testkit.Run(t, func(s *testkit.Site) {

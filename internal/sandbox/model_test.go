@@ -13,6 +13,7 @@ import (
 
 	"agentenv/httpapi"
 	"agentenv/internal/testkit"
+	"agentenv/internal/testkit/fakeclock"
 )
 
 // modelBox is what a client may assume of one sandbox.
@@ -39,7 +40,7 @@ type model struct {
 // TestTheLifecycleAgainstAModel checks that a request which is answered has had its whole effect,
 // and that one which is not has had its whole effect or none.
 func TestTheLifecycleAgainstAModel(t *testing.T) {
-	for seed := range uint64(40) {
+	for seed := range fakeclock.Seeds(40) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			t.Parallel()
 			testkit.Run(t, func(s *testkit.Site) {

@@ -11,3 +11,13 @@ func Run(t *testing.T, test func(*testing.T)) {
 	t.Helper()
 	synctest.Test(t, test)
 }
+
+var raceDetector bool
+
+// Seeds returns how many of a random test's seeds to run. The race detector is about eight times slower, so it gets a quarter.
+func Seeds(all uint64) uint64 {
+	if raceDetector {
+		return all / 4
+	}
+	return all
+}
