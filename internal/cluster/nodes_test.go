@@ -242,6 +242,7 @@ func TestSandboxesRunOnWhileEtcdIsAwayAndAKillIsNotForgotten(t *testing.T) {
 		killed.Through(owner).Do("GET", "", nil).Expect(http.StatusNotFound)
 		c.Equal(len(owner.List("")), 2)
 		paused.Pause()
+		c.Equal([]int{len(owner.List("state=running")), len(owner.List("state=paused"))}, []int{1, 1})
 		owner.Restart()
 		c.Equal(box.Run("echo alive"), "alive")
 		c.Etcd.SetDown(false)

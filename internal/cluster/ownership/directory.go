@@ -69,7 +69,8 @@ func (d Directory) hasOrphans() bool {
 func (d Directory) Select(q sandbox.Query) iter.Seq[*sandbox.Sandbox] {
 	return func(yield func(*sandbox.Sandbox) bool) {
 		stored := q
-		if slices.Contains(q.States, sandbox.Lost) && d.hasOrphans() {
+		// While etcd is away, the index has this node's sandboxes under the states that they last published.
+		if d.View.CheckUp() != nil || slices.Contains(q.States, sandbox.Lost) && d.hasOrphans() {
 			stored.States = nil
 		}
 		for indexed := range d.View.State.Index.Select(stored) {
