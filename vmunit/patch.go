@@ -24,6 +24,8 @@ type Patch struct {
 	// Path is a file with the content of the parts, one after another.
 	Path  string
 	Parts []Range
+	// Wait, if set, is called before the patch is written, while the VMM is stopped.
+	Wait func()
 }
 
 const (
@@ -32,7 +34,7 @@ const (
 	maxPatchers = 8
 )
 
-// LoadPatched is like Load, but writes a patch over the VMM's private mapping of memory. It returns how long the writing took.
+// LoadPatched is like Load, but writes a patch over the VMM's private mapping of memory. It returns how long the VMM was stopped.
 // Firecracker maps the memory and reads from it in the same API call, so it is stopped in between with ptrace.
 func (s *Slot) LoadPatched(ctx context.Context, size Size, patch Patch) (time.Duration, error) {
 	vm, _ := s.pool.Files.SlotDirs(s.Name)
@@ -91,6 +93,9 @@ func traceAndPatch(p *Process, memory os.FileInfo, patch Patch, seized chan<- st
 		return 0, err
 	}
 	began := time.Now()
+	if patch.Wait != nil {
+		patch.Wait()
+	}
 	err = patch.write(p.PID, mappings)
 	took = time.Since(began)
 	if err != nil {

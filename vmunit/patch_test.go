@@ -86,6 +86,17 @@ func TestAPatchIsInPlaceBeforeTheVMMReadsItsMemory(t *testing.T) {
 	}
 }
 
+func TestAPatchIsNotReadBeforeItsWaitIsOver(t *testing.T) {
+	late := func(p *Patch) {
+		written := p.Path
+		p.Path += ".late"
+		p.Wait = func() { _ = os.Rename(written, written+".late") }
+	}
+	if got, want, err := patchLoader(t, 0, fmt.Sprintf("regions = [mapped(0, %d)]", memorySize), late); err != nil || got != want {
+		t.Errorf("the VMM read %q, not %s; %v", got, want, err)
+	}
+}
+
 func TestAVMMThatCannotBePatchedNeverGoesOn(t *testing.T) {
 	whole := fmt.Sprintf("regions = [mapped(0, %d)]", memorySize)
 	for name, c := range map[string]struct {

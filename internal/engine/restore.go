@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync"
 	"time"
 
 	"agentenv/internal/guest"
@@ -91,14 +92,14 @@ func (e *Engine) canPatch(identity vmunit.Identity) bool {
 // load has the store push the working set into the page cache while the VMM loads the snapshot.
 func (e *Engine) load(ctx context.Context, o RestoreOptions, a snapshots.Attachment) (*VM, error) {
 	return e.start(ctx, o.Description, a, func(ctx context.Context, vm *VM, attached snapshots.Attached) error {
-		warmed := make(chan error, 1)
-		go func() { warmed <- e.Store.Warm(ctx, vm.Name(), attached) }()
+		warmed := sync.OnceValue(func() error { return e.Store.Warm(ctx, vm.Name(), attached) })
+		go func() { _ = warmed() }()
 		err := vm.restrictEgress(o.Egress)
 		if err == nil {
-			err = orFault(vm.loadSnapshot(ctx, sizeOf(a.Platform), attached.Patch), atLoaded)
+			err = orFault(vm.loadSnapshot(ctx, sizeOf(a.Platform), attached.Patch, warmed), atLoaded)
 		}
 		// If both fail, the store's error says more about what is wrong with the snapshot.
-		if err := <-warmed; err != nil {
+		if err := warmed(); err != nil {
 			return err
 		}
 		if err == nil {
@@ -117,12 +118,13 @@ func (e *Engine) Warm(ctx context.Context, snapshot string) error {
 	return e.Store.Prepare(ctx, snapshots.Attachment{Snapshot: snapshot, WriteOpens: identity.Emulated, Patchable: e.canPatch(identity)})
 }
 
-func (vm *VM) loadSnapshot(ctx context.Context, size vmunit.Size, parts []snapshots.Range) error {
+func (vm *VM) loadSnapshot(ctx context.Context, size vmunit.Size, parts []snapshots.Range, warmed func() error) error {
 	defer timing.Begin(ctx, timing.VMM)()
 	if len(parts) == 0 {
 		return vm.slot.Load(ctx, size)
 	}
-	patch := vmunit.Patch{Path: vm.engine.Store.PatchPath(vm.Name())}
+	// The kernel reads a page before it is written over. If the cache lacks them, the store would read each one twice.
+	patch := vmunit.Patch{Path: vm.engine.Store.PatchPath(vm.Name()), Wait: func() { _ = warmed() }}
 	for _, part := range parts {
 		patch.Parts = append(patch.Parts, vmunit.Range(part))
 	}
