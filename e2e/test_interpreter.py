@@ -82,7 +82,8 @@ def test_variables_and_interrupts(sandbox, language):
 
 def test_contexts(sandbox):
     context = sandbox.create_code_context(cwd="/tmp", request_timeout=PATIENCE)
-    assert said(sandbox, "import os; x = 1; print(os.getcwd())", context=context) == "/tmp"
+    assert said(sandbox, "import os; print(os.getcwd())", context=context) == "/tmp"
+    said(sandbox, "x = b'x' * (100 << 20)", context=context)  # which makes the kernel slow to die
     assert sandbox.run_code("x").error.name == "NameError"
     sandbox.restart_code_context(context)
     assert sandbox.run_code("x", context=context).error.name == "NameError"

@@ -123,8 +123,12 @@ class Context:
 
     async def kill(self) -> None:
         """This also ends a cell that has the turn."""
+        manager = self.manager
         with contextlib.suppress(RuntimeError):  # it has been stopped
-            await self.manager.signal_kernel(9)
+            await manager.signal_kernel(9)
+        # A killed process counts as alive until it has freed its memory.
+        while await manager.is_alive():
+            await asyncio.sleep(0.01)
 
     async def stop(self) -> None:
         self.client.stop_channels()
