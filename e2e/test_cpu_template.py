@@ -1,6 +1,7 @@
 """A custom CPU template, which only Firecracker takes."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,8 @@ def test_a_cpu_template_hides_a_feature_before_and_after_a_pause(server, tmp_pat
     modifier = {"register": "ecx", "bitmap": "0b" + "x" * (31 - MOVBE) + "0" + "x" * MOVBE}
     leaf = {"leaf": "0x1", "subleaf": "0x0", "flags": 0, "modifiers": [modifier]}
     (tmp_path / "cpu.json").write_text(json.dumps({"cpuid_modifiers": [leaf]}))
-    with own_server(f'firecracker.cpu_template = "{tmp_path}/cpu.json"') as own:
+    binary = os.environ.get("FIRECRACKER_BIN", "")
+    with own_server(f'firecracker = {{ binary = "{binary}", cpu_template = "{tmp_path}/cpu.json" }}') as own:
         sandbox = own.create(metadata={"agentenv.cpus": "1", "agentenv.memory_mib": "256"})
         sandbox.pause()
         flags = sh(sandbox.connect(), "grep ^flags /proc/cpuinfo").split()
