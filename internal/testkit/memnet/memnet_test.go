@@ -14,7 +14,8 @@ func TestAConnectionOutlastsManyRequests(t *testing.T) {
 	client := http.Client{Transport: &http.Transport{DialContext: dial}}
 	for range 5000 {
 		// The client would repeat a GET that failed.
-		response, err := client.Post("http://server", "", nil)
+		request, _ := http.NewRequestWithContext(t.Context(), http.MethodPost, "http://server", nil)
+		response, err := client.Do(request)
 		if err != nil {
 			t.Fatal(err)
 		}
