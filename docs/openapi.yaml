@@ -78,7 +78,7 @@ paths:
             schema:
               properties:
                 timeout: &timeout { type: integer, minimum: 1, description: Seconds from now }
-                memory: { type: boolean, default: true, description: False starts afresh from the disk }
+                memory: { type: boolean, default: true, description: "False starts afresh from the disk, also a lost sandbox that has diskKept" }
       responses: { "200": *connection, "201": *connection, default: *error }
   /v2/sandboxes/{id}/connect: *connect
   /sandboxes/{id}/timeout:
@@ -366,6 +366,7 @@ components:
       properties:
         templateID: { type: string, x-agentenv-extension: An image reference that starts with its registry }
         timeout: *timeout
+        # The key agentenv.init chooses what starts in the guest: none, entrypoint or systemd.
         metadata: &pairs { type: object, additionalProperties: *text }
         envVars: *pairs
         cpuCount: { type: integer, description: A snapshot keeps its own. Also as the metadata agentenv.cpus }
@@ -411,6 +412,7 @@ components:
         team: { type: string, x-agentenv-extension: whose it is }
         parentID: { type: string, x-agentenv-extension: the sandbox that it was forked from }
         reason: { type: string, x-agentenv-extension: why it was lost }
+        diskKept: { type: boolean, x-agentenv-extension: whether a lost sandbox can start from its disk }
         savedAt: { type: string, format: date-time, x-agentenv-extension: the pause or snapshot that a rollback goes back to }
         uploaded: { type: boolean, x-agentenv-extension: whether that is whole in the bucket }
         node: { type: string, x-agentenv-extension: its node in a cluster }

@@ -93,7 +93,7 @@ func (h createRoutes) startHere(ctx context.Context, who auth.Caller, req *creat
 	if err != nil {
 		return Connection{}, err
 	}
-	s, err := h.Sandboxes.Create(ctx, who, req.TemplateID, size, timeout, func(spec *sandbox.Spec) error {
+	s, err := h.Sandboxes.Create(ctx, who, req.TemplateID, service.Want{Size: size, Init: req.Metadata[InitKey]}, timeout, func(spec *sandbox.Spec) error {
 		spec.Request = request
 		if req.AutoResume.Enabled {
 			spec.AutoResume = min(max(timeout, v2Timeout), h.MaxTimeout)

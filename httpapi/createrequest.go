@@ -8,11 +8,15 @@ import (
 	"time"
 
 	"agentenv/internal/engine"
+	"agentenv/internal/guest"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
 )
 
 const (
+	// InitKey is the key in a create's metadata that chooses the init.
+	InitKey = "agentenv.init"
+
 	v1Timeout = 15 * time.Second
 	v2Timeout = 300 * time.Second
 
@@ -108,6 +112,9 @@ func (req *createRequest) check() error {
 	}
 	if size := textSize(req.Metadata); size > maxMetadataBytes {
 		return badRequest("metadata has %d bytes, and the limit is %d", size, maxMetadataBytes)
+	}
+	if err := guest.CheckInit(req.Metadata[InitKey]); err != nil {
+		return badRequest("the metadata %s: %v", InitKey, err)
 	}
 	return checkEnv(req.EnvVars)
 }

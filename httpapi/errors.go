@@ -15,6 +15,7 @@ import (
 	"agentenv/internal/cluster"
 	"agentenv/internal/cluster/membership"
 	"agentenv/internal/engine"
+	"agentenv/internal/guest"
 	"agentenv/internal/localrpc"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
@@ -75,6 +76,7 @@ func toError(err error) *Error {
 		{membership.ErrState, http.StatusConflict},
 		{localrpc.ErrUnreachable, http.StatusBadGateway},
 		{templates.ErrInvalid, http.StatusBadRequest},
+		{guest.ErrInit, http.StatusBadRequest},
 		{build.ErrStarted, http.StatusConflict},
 		{build.ErrTooLarge, http.StatusRequestEntityTooLarge},
 		{templates.ErrInUse, http.StatusBadRequest},

@@ -115,8 +115,15 @@ func (g *gateway) routed(next handler, route func(r *http.Request, name string, 
 // atOwner is for a route on one sandbox.
 func (g *gateway) atOwner(intent placement.Intent, next handler) handler {
 	return g.routed(next, func(r *http.Request, id string, body []byte, req service.Request) error {
-		var to struct{ SnapshotID string }
-		if intent == placement.RollBack && (json.Unmarshal(body, &to) != nil || to.SnapshotID == "") {
+		var asked struct {
+			SnapshotID string
+			Memory     *bool
+		}
+		_ = json.Unmarshal(body, &asked) // the handler refuses a bad body
+		if intent == placement.Resume && isFalse(asked.Memory) {
+			return g.cluster.Router.ToOwner(r.Context(), id, placement.Restart, req)
+		}
+		if intent == placement.RollBack && asked.SnapshotID == "" {
 			if err := g.cluster.Router.CheckRollback(id); err != nil {
 				return err
 			}

@@ -8,18 +8,23 @@ import (
 
 	"agentenv/imagecache"
 	"agentenv/internal/build"
-	"agentenv/internal/templates"
+	"agentenv/internal/guest"
+	"agentenv/internal/service"
 )
 
-func sizeInQuery(r *http.Request) (size templates.Size, err error) {
-	for name, field := range map[string]*int{"cpus": &size.VCPUs, "memory": &size.MemoryMiB, "disk": &size.DiskMiB} {
+func wantInQuery(r *http.Request) (want service.Want, err error) {
+	for name, field := range map[string]*int{"cpus": &want.VCPUs, "memory": &want.MemoryMiB, "disk": &want.DiskMiB} {
 		if text := r.URL.Query().Get(name); text != "" {
 			if *field, err = strconv.Atoi(text); err != nil {
-				return size, badRequest("%s must be a whole number", name)
+				return want, badRequest("%s must be a whole number", name)
 			}
 		}
 	}
-	return size, nil
+	want.Init = r.URL.Query().Get("init")
+	if err := guest.CheckInit(want.Init); err != nil {
+		return want, badRequest("%v", err)
+	}
+	return want, nil
 }
 
 func (h adminRoutes) pullRemote(w http.ResponseWriter, r *http.Request, _ string) error {
@@ -36,15 +41,15 @@ func (h adminRoutes) pullLocal(w http.ResponseWriter, r *http.Request, _ string)
 }
 
 func (h adminRoutes) pull(w http.ResponseWriter, r *http.Request, source build.Source) error {
-	size, err := sizeInQuery(r)
+	want, err := wantInQuery(r)
 	if err != nil {
 		return err
 	}
 	name := r.URL.Query().Get("name")
 	if name == "" && source.Remote != nil {
-		return noContent(w, h.Templates.Prefetch(r.Context(), *source.Remote, size))
+		return noContent(w, h.Templates.Prefetch(r.Context(), *source.Remote, want))
 	}
-	t, err := h.Templates.Pull(r.Context(), name, source, size)
+	t, err := h.Templates.Pull(r.Context(), name, source, want)
 	if err != nil {
 		return err
 	}

@@ -18,6 +18,7 @@ import (
 	"syscall"
 	"time"
 
+	"agentenv/internal/engine"
 	"agentenv/internal/guest"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/service"
@@ -225,7 +226,9 @@ func failure(id string, err error) proxyError {
 }
 
 func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbox, port int) {
-	r = r.WithContext(r.Context()) // the server looks at the body of its own copy
+	ctx, done := p.manager.Registry.Guard(r.Context(), s.ID)
+	defer done()
+	r = r.WithContext(ctx) // the server looks at the body of its own copy
 	body := newDuplex(w, r)
 	(&httputil.ReverseProxy{
 		Transport:     p.transport,
@@ -238,6 +241,10 @@ func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbo
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			body.beforeAnswer(http.StatusBadGateway)
+			if cause := context.Cause(ctx); errors.Is(cause, engine.ErrUnreachable) {
+				proxyError{SandboxID: s.ID, Code: http.StatusBadGateway, Message: "The sandbox is running, but " + cause.Error()}.write(w, r)
+				return
+			}
 			if now, _ := p.manager.Registry.Get(s.ID); r.Context().Err() != nil || now.Slot != s.Slot || errors.Is(err, vmunit.ErrStopped) {
 				notRunning(s.ID).write(w, r)
 				return

@@ -45,7 +45,7 @@ func (h sandboxRoutes) connect(w http.ResponseWriter, r *http.Request, id string
 	if err != nil {
 		return err
 	}
-	if s, err := h.Manager.Registry.Get(id); err == nil && s.State == sandbox.Paused {
+	if s, _ := h.Manager.Registry.Get(id); s.State == sandbox.Paused || s.Saved.Salvaged {
 		if err := req.check(s.Shape); err != nil {
 			return err
 		}

@@ -51,6 +51,8 @@ type Listed struct {
 	Team     string `json:"team"`
 	ParentID string `json:"parentID,omitempty"`
 	Reason   string `json:"reason,omitempty"`
+	// DiskKept says that a lost sandbox can start from its disk.
+	DiskKept bool `json:"diskKept,omitempty"`
 	// SavedAt is the time of the pause or snapshot that a rollback goes back to.
 	SavedAt time.Time `json:"savedAt,omitzero"`
 	// Uploaded says whether that is whole in the bucket, if there is one.
@@ -61,7 +63,7 @@ type Listed struct {
 func (h sandboxRoutes) listed(s sandbox.Sandbox) Listed {
 	l := Listed{
 		summary: summarize(s), State: s.State, StartedAt: s.StartedAt, EndAt: s.EndAt,
-		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, Team: s.Team, ParentID: s.ParentID, Reason: s.Reason, SavedAt: s.Saved.At, Node: s.Node,
+		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, Team: s.Team, ParentID: s.ParentID, Reason: s.Reason, SavedAt: savedAt(s), DiskKept: s.Saved.Salvaged, Node: s.Node,
 		EnvdUnresponsiveAtPause: s.State == sandbox.Paused && s.Saved.Unresponsive,
 	}
 	if s.Snapshot != "" {
@@ -112,4 +114,11 @@ func (h sandboxRoutes) detail(s sandbox.Sandbox) Detail {
 type Forked struct {
 	Sandbox *Connection `json:"sandbox,omitempty"`
 	Error   *Error      `json:"error,omitempty"`
+}
+
+func savedAt(s sandbox.Sandbox) time.Time {
+	if s.Saved.Salvaged {
+		return s.Fallback.At
+	}
+	return s.Saved.At
 }

@@ -24,6 +24,9 @@ type Image struct {
 	Env        []string `json:"env,omitempty"`
 	User       string   `json:"user,omitempty"`
 	WorkingDir string   `json:"workingDir,omitempty"`
+	// Command is ENTRYPOINT followed by CMD.
+	Command     []string         `json:"command,omitempty"`
+	Healthcheck *v1.HealthConfig `json:"healthcheck,omitempty"`
 }
 
 // IsID tells an image's ID from the shorter ones of snapshots and leases.

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"golang.org/x/sync/semaphore"
@@ -55,6 +56,8 @@ func (m *merger) merge(ctx context.Context, folder *bounded.Folder, config *v1.C
 	index.Image.Env = config.Config.Env
 	index.Image.User = config.Config.User
 	index.Image.WorkingDir = config.Config.WorkingDir
+	index.Image.Command = slices.Concat(config.Config.Entrypoint, config.Config.Cmd)
+	index.Image.Healthcheck = config.Config.Healthcheck
 	hash := sha256.New()
 	hash.Write(metadata)
 	if err := json.NewEncoder(hash).Encode([]any{index, extents}); err != nil {

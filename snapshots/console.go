@@ -30,6 +30,8 @@ type Line struct {
 // console keeps the end of a VMM's output, and passes a limited part of it on to the log.
 type console struct {
 	own, shared *rate.Limiter
+	// onHalt, if set, is called for each haltLine.
+	onHalt func()
 
 	mu      sync.Mutex
 	sandbox string // empty if the VM is not a sandbox's, and its output is then not logged
@@ -94,6 +96,9 @@ func (c *console) add(p []byte) (sandbox string, passed []string) {
 		c.partial = c.partial[:0]
 		if text == "" {
 			continue
+		}
+		if c.onHalt != nil && haltLine.MatchString(text) {
+			c.onHalt()
 		}
 		c.lines = append(c.lines[max(0, len(c.lines)+1-keptLines):], Line{c.began, text})
 		if c.sandbox == "" || !c.own.Allow() || !c.shared.Allow() {

@@ -40,10 +40,11 @@ const (
 	callInventory = "/v1/inventory"
 	callStats     = "/v1/stats"
 
-	// A store of the first release, which may still be running after an upgrade, lacks these. The client then falls back to older calls.
+	// A store of the first release, which may still be running after an upgrade, lacks these. The client then falls back to older calls, where there are any.
 	callImages        = "/v1/images"
 	callAttachPatched = "/v1/slots/attach-patched"
 	callDescribeSlot  = "/v1/slots/describe"
+	callHalts         = "/v1/slots/halts"
 )
 
 // Handler serves the store to Client.
@@ -82,6 +83,7 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Query(mux, callInventory, func(localrpc.None) (Inventory, error) { return s.Inventory(), nil })
 	localrpc.Query(mux, callImages, func(localrpc.None) (ImageUse, error) { return s.ImagesInUse(), nil })
 	localrpc.Query(mux, callDescribeSlot, func(name string) (Platform, error) { return s.DescribeSlot(name), nil })
+	localrpc.Handle(mux, callHalts, func(ctx context.Context, _ localrpc.None) ([]string, error) { return s.AwaitHalts(ctx) })
 	localrpc.Query(mux, callStats, func(localrpc.None) (Stats, error) { return s.Stats(), nil })
 	return mux
 }
@@ -185,6 +187,11 @@ func (c *Client) Console(ctx context.Context, name string) (string, error) {
 		text.WriteString(line.Text + "\n")
 	}
 	return text.String(), err
+}
+
+// AwaitHalts calls Store.AwaitHalts.
+func (c *Client) AwaitHalts(ctx context.Context) ([]string, error) {
+	return localrpc.Call[[]string](ctx, c.rpc, callHalts, localrpc.None{})
 }
 
 // SlotLayers calls Store.SlotLayers.

@@ -23,6 +23,7 @@ type slotTable struct {
 	reads     *readCounts
 	// consoleRate limits the lines that all consoles together write to the log.
 	consoleRate *rate.Limiter
+	halts       *halts
 
 	mu     sync.Mutex
 	byName map[string]*slot
@@ -32,6 +33,7 @@ func newSlotTable(views *viewCache, catalog *catalog, layers *layerSet, space *s
 	return &slotTable{
 		views: views, catalog: catalog, layers: layers, space: space, imageUses: uses, vms: vms, images: images, reads: reads,
 		consoleRate: rate.NewLimiter(allLinesPerSecond, allLineBurst),
+		halts:       newHalts(),
 		byName:      map[string]*slot{},
 	}
 }
@@ -42,6 +44,7 @@ func (t *slotTable) open(name string) error {
 	}
 	sl := &slot{name: name, dir: t.vms.newDir(), imageDir: t.images.mount.newDir(), console: newConsole(t.consoleRate), space: t.space}
 	sl.owner.slot = sl
+	sl.console.onHalt = func() { t.halts.add(name) }
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.byName[name] != nil {

@@ -197,7 +197,7 @@ func (r *rig) boot() *engine.VM {
 	vm := must(r.engine.Boot(ctx, "agentenv test", r.platform,
 		vmunit.Kernel{Image: filepath.Join(id, kernel.ImageFile), Initramfs: filepath.Join(id, kernel.InitramfsFile)}))(r.t)
 	r.check(r.formatDisk(ctx, r.store.DiskPath(vm.Name()), 256))
-	r.check(guest.NewClient(vm.Dial).Mount(ctx, guest.Root{}))
+	r.check(guest.NewClient(vm.Dial).Mount(ctx, guest.Mount{}))
 	return vm
 }
 

@@ -70,16 +70,14 @@ type Pool struct {
 	slots    map[string]*Slot
 	// extra is how many claims have lately found no idle slot.
 	extra int
-	// ended says why each slot that NewPool was to keep could not be. It does not change afterwards.
-	ended map[string]error
 }
 
 // NewPool returns a pool that has adopted the slots of an earlier process. It keeps
-// those that are named in keep and still run, for Find, and kills the rest.
+// those that are named in keep for Find, and they linger. It kills the rest.
 func NewPool(ctx context.Context, config Config, keep []string) (*Pool, error) {
 	p := &Pool{
 		Config: config, idle: make(chan *Slot, max(config.Idle, config.MaxIdle)), refill: make(chan time.Duration, 1), releasing: make(chan struct{}, maxReleases),
-		slots: map[string]*Slot{}, ended: map[string]error{},
+		slots: map[string]*Slot{},
 	}
 	p.lastSize.Store(&config.Size)
 	p.ctx, p.cancel = context.WithCancel(context.Background())
@@ -115,7 +113,7 @@ func NewPool(ctx context.Context, config Config, keep []string) (*Pool, error) {
 }
 
 func (p *Pool) newSlot(name string, link int) *Slot {
-	s := &Slot{Name: name, pool: p, link: link, released: make(chan struct{}), conns: map[*conn]struct{}{}}
+	s := &Slot{Name: name, pool: p, link: link, released: make(chan struct{}), killed: make(chan struct{}), conns: map[*conn]struct{}{}}
 	s.life, s.end = context.WithCancelCause(context.Background())
 	return s
 }
@@ -123,7 +121,7 @@ func (p *Pool) newSlot(name string, link int) *Slot {
 // A slot's name ends in linkSeparator and the number of its network link, so that the next process can tell the link from the folder alone.
 const linkSeparator = "n"
 
-// adopt takes over a slot of an earlier process if keep is set and its VM still runs. Otherwise it cleans the slot up.
+// adopt takes over a slot of an earlier process if keep is set. Otherwise it cleans the slot up.
 func (p *Pool) adopt(ctx context.Context, name string, keep bool) error {
 	link, err := strconv.Atoi(name[strings.LastIndex(name, linkSeparator)+1:])
 	if err != nil {
@@ -140,18 +138,21 @@ func (p *Pool) adopt(ctx context.Context, name string, keep bool) error {
 			s.ns, _ = network.OpenNamespace(s.process.PID) // fails only if it has just exited
 		}
 	}
-	if s.ns == nil {
-		if keep {
-			reason := s.exitCause()
-			p.mu.Lock()
-			p.ended[name] = reason
-			p.mu.Unlock()
-		}
+	switch {
+	case s.ns != nil:
+		s.Linger()
+		p.own(s)
+	case keep: // its VM has ended, but the store may still have its disk
+		s.end(s.exitCause())
+		s.Linger()
+		p.mu.Lock()
+		p.slots[name] = s
+		p.mu.Unlock()
+		p.wg.Go(s.retire)
+	default:
 		s.Kill()
 		s.release()
-		return nil
 	}
-	p.own(s)
 	return nil
 }
 
@@ -161,9 +162,6 @@ func (p *Pool) Find(name string) *Slot {
 	defer p.mu.Unlock()
 	return p.slots[name]
 }
-
-// Ended says why a slot that NewPool was to keep is gone, or returns nil if nothing was left of it.
-func (p *Pool) Ended(name string) error { return p.ended[name] }
 
 // Usage counts the slots.
 type Usage struct {
@@ -270,9 +268,25 @@ func (p *Pool) own(s *Slot) {
 			_ = s.ns.Close()
 			return
 		}
-		s.stop()
-		s.release()
+		s.retire()
 	})
+}
+
+// retire releases a slot whose life has ended. One that still lingers when the pool closes is left for the next process.
+func (s *Slot) retire() {
+	s.stop()
+	if s.lingering.Load() {
+		select {
+		case <-s.killed:
+		case <-s.pool.ctx.Done():
+		}
+		select {
+		case <-s.killed:
+		default:
+			return
+		}
+	}
+	s.release()
 }
 
 // KillAll ends every slot, be it in use, idle or still starting, giving reason as the cause.

@@ -79,6 +79,9 @@ func (p *Process) Forget() {
 
 // privateBytes is the process's anonymous memory, or 0 if it has ended.
 func (p *Process) privateBytes() (bytes int64) {
+	if p == nil {
+		return 0
+	}
 	var text [128]byte
 	raw, err := p.statm.SyscallConn()
 	if err != nil {

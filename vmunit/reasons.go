@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
 	"strings"
 
 	"agentenv/internal/localrpc"
@@ -32,8 +33,33 @@ func (s *Slot) exitCause() error {
 	return exitReason(console)
 }
 
-// exitReason quotes the last lines of a VMM's output, which include the guest's console.
+// lastWords are what a kernel prints as it is shut down, with the reason that each gives.
+var lastWords = map[string]string{
+	"reboot: Restarting system":       "its guest was rebooted",
+	"reboot: System halted":           "its guest was halted",
+	"reboot: Power down":              "its guest was powered off",
+	"reboot: Power off not available": "its guest was powered off",
+}
+
+// ShutdownReason says how a guest was shut down, going by the end of its VMM's output. It returns "" if that does not tell.
+func ShutdownReason(console string) string {
+	const after = 8 // the lines that a VMM may print after the kernel's last
+	lines := strings.Split(console, "\n")
+	for _, line := range slices.Backward(lines[max(0, len(lines)-after):]) {
+		for words, reason := range lastWords {
+			if strings.Contains(line, words) {
+				return reason
+			}
+		}
+	}
+	return ""
+}
+
+// exitReason goes by the last lines of a VMM's output, which include the guest's console.
 func exitReason(console string) error {
+	if reason := ShutdownReason(console); reason != "" && !strings.Contains(console, "Kernel panic") {
+		return fmt.Errorf("%w: %s", ErrStopped, reason)
+	}
 	var kept []string
 	for line := range strings.Lines(console) {
 		line = strings.TrimSpace(line)
@@ -48,5 +74,9 @@ func exitReason(console string) error {
 	if len(kept) == 0 {
 		return fmt.Errorf("%w: its VMM exited or was killed", ErrStopped)
 	}
-	return fmt.Errorf("%w: its VMM exited after printing %q", ErrStopped, strings.Join(kept[max(0, len(kept)-4):], " | "))
+	what := "its VMM exited"
+	if strings.Contains(kept[len(kept)-1], "Kernel panic") {
+		what = "its guest's kernel panicked"
+	}
+	return fmt.Errorf("%w: %s after printing %q", ErrStopped, what, strings.Join(kept[max(0, len(kept)-4):], " | "))
 }

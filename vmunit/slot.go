@@ -34,6 +34,10 @@ type Slot struct {
 	life     context.Context
 	end      context.CancelCauseFunc
 	released chan struct{}
+	// lingering is set by Linger, and killed is closed by Kill.
+	lingering atomic.Bool
+	killed    chan struct{}
+	killOnce  sync.Once
 
 	description atomic.Pointer[string]
 	describing  sync.Mutex
@@ -49,9 +53,13 @@ func (s *Slot) Life() context.Context { return s.life }
 func (s *Slot) Kill() {
 	s.end(ErrStopped)
 	s.stop()
+	s.killOnce.Do(func() { close(s.killed) })
 }
 
-// KillBecause is Kill with a reason for those who watch Life.
+// Linger keeps the slot's files after its VM has ended until Kill is called, so that its disk can be saved.
+func (s *Slot) Linger() { s.lingering.Store(true) }
+
+// KillBecause ends the VM like Kill, with a reason for those who watch Life. A slot that lingers goes on doing so.
 func (s *Slot) KillBecause(reason string) {
 	s.end(fmt.Errorf("%w: %s", ErrStopped, reason))
 	s.stop()
@@ -76,6 +84,9 @@ func (s *Slot) Explain(err error) error {
 
 // PrivateBytes is the memory that the VMM does not share, most of which is what its guest has written.
 func (s *Slot) PrivateBytes() int64 { return s.process.privateBytes() }
+
+// PacketsRead counts the packets that the VMM has taken for its guest.
+func (s *Slot) PacketsRead() uint64 { return s.ns.PacketsRead() }
 
 // SetEgress replaces the policy on where the guest may send.
 func (s *Slot) SetEgress(e network.Egress) error {

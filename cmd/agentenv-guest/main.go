@@ -12,6 +12,8 @@ func main() {
 	log.SetFlags(0)
 	log.SetPrefix("agentenv-guest: ")
 	switch {
+	case os.Getpid() == 1 && len(os.Args) == 3 && os.Args[1] == agent.ExecInitArg:
+		log.Fatal(agent.ExecInit(os.Args[2]))
 	case os.Getpid() == 1:
 		// When init ends the kernel panics, which ends the VMM, whose last output the host reports.
 		log.Fatal(agent.Run())

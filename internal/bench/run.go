@@ -57,7 +57,8 @@ var measurements = []measurement{
 	{"lifecycle", false, measureLifecycle}, {"fork", false, measureForks}, {"pool", false, measurePool},
 	{"burst", false, measureBurst}, {"io", false, measureIO}, {"memory", false, measureMemory},
 	{"cold", true, measureCold}, {"writes", true, measureWrites}, {"depth", true, measureDepth},
-	{"size", true, measureSize}, {"services", true, measureServices}, {"density", true, measureDensity},
+	{"size", true, measureSize}, {"services", true, measureServices}, {"docker", true, measureDocker},
+	{"density", true, measureDensity},
 }
 
 // Names lists the measurements, with or without the long ones.

@@ -114,19 +114,19 @@ func (c *Cache) trimTemplates(ctx context.Context, budget int64) (reserved int64
 	return min(reserved, budget), nil
 }
 
-// dropOrphans drops the other sizes of templates that are gone, which no create can ask for any more.
+// dropOrphans drops the other sizes and inits of templates that are gone, which no create can ask for any more.
 func (c *Cache) dropOrphans() error {
-	resized := func(a templates.Automatic) bool { return a.Source == a.Image }
-	if !slices.ContainsFunc(c.Automatics.List(), resized) {
+	derived := func(a templates.Automatic) bool { return a.Source == a.Image || a.Image == "" }
+	if !slices.ContainsFunc(c.Automatics.List(), derived) {
 		return nil
 	}
 	named := map[string]bool{}
 	for _, t := range c.Catalog.List(auth.Root) {
 		for _, b := range t.Builds {
-			named[b.Image] = true
+			named[b.Image], named[b.Snapshot] = true, true
 		}
 	}
-	return c.Automatics.Drop(func(a templates.Automatic) bool { return resized(a) && !named[a.Image] })
+	return c.Automatics.Drop(func(a templates.Automatic) bool { return derived(a) && !named[a.Source] })
 }
 
 func (c *Cache) dropUnused(ctx context.Context) error {

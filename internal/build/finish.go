@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"time"
 
+	"agentenv/internal/engine"
 	"agentenv/internal/guest"
 	"agentenv/internal/guest/envd"
 	"agentenv/internal/pace"
@@ -29,8 +30,8 @@ var readyTools string
 var readyHelper = regexp.MustCompile(`^(\[ -n "\$\(ss -Htuln sport = :\d+\)" \]$|ss -tuln \| grep|pgrep \S+ > /dev/null$|curl -s -o /dev/null -w "%\{http_code\}" )`)
 
 // finish starts a fresh VM from a disk, runs the build's start command, and captures the VM.
-func (m *Maker) finish(ctx context.Context, disk string, build templates.Build, minFreeMiB int, log *buildLog) (templates.Held, error) {
-	vm, err := m.Launcher.FromDisk(ctx, vmDescription, disk, build.Shape)
+func (m *Maker) finish(ctx context.Context, disk string, build templates.Build, options engine.BuildOptions, minFreeMiB int, log *buildLog) (templates.Held, error) {
+	vm, err := m.Launcher.FromDisk(ctx, disk, options)
 	if err != nil {
 		return templates.Held{}, err
 	}
@@ -43,8 +44,8 @@ func (m *Maker) finish(ctx context.Context, disk string, build templates.Build, 
 		if free := found.FreeBytes >> 20; free < uint64(minFreeMiB) {
 			return fmt.Errorf("%d MiB of the disk are free, and minFreeDiskMb asks for %d; a build from a template keeps the size of its disk", free, minFreeMiB)
 		}
-		if start := build.Built.Start; start != nil {
-			if err := runStart(ctx, agent, start, log); err != nil {
+		if build.Built != nil && build.Built.Start != nil {
+			if err := runStart(ctx, agent, build.Built.Start, log); err != nil {
 				return err
 			}
 		}
@@ -57,12 +58,12 @@ func (m *Maker) finish(ctx context.Context, disk string, build templates.Build, 
 	return m.capture(ctx, vm, build)
 }
 
-// finishAgain makes a build of a recipe again for this host's VMM and CPU, from its disk.
-func (m *Maker) finishAgain(ctx context.Context, stale templates.Build) (templates.Held, error) {
+// finishAgain makes a build again from its disk, for this host's VMM and CPU or with another init.
+func (m *Maker) finishAgain(ctx context.Context, stale templates.Build, options engine.BuildOptions) (templates.Held, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer time.AfterFunc(m.Timeout, cancel).Stop()
-	return m.finish(ctx, stale.Snapshot, stale, 0, new(buildLog))
+	return m.finish(ctx, stale.Snapshot, stale, options, 0, new(buildLog))
 }
 
 // runStart returns once the ready command has succeeded, with the start command left running.

@@ -4,6 +4,7 @@ package build
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"slices"
 	"time"
@@ -34,13 +35,22 @@ type Maker struct {
 }
 
 // OfImage is the start of a build that is only an image.
-func OfImage(image imagecache.Image, size templates.Size) templates.Build {
-	return templates.Build{Image: image.ID, Shape: size.Shape(guest.Root{Env: image.Env, User: image.User, WorkingDir: image.WorkingDir})}
+func OfImage(image imagecache.Image, size templates.Size, init string) templates.Build {
+	root := guest.Root{Env: image.Env, User: image.User, WorkingDir: image.WorkingDir, Entrypoint: entrypointOf(image)}
+	return templates.Build{Image: image.ID, Shape: size.Shape(root.WithInit(init))}
 }
 
-// FromImage gives its snapshot to a build that has an image, which the caller holds, and a shape.
-func (m *Maker) FromImage(ctx context.Context, build templates.Build) (templates.Held, error) {
-	vm, err := m.Launcher.FromImage(ctx, vmDescription, build.Image, build.Shape)
+// Make gives a new snapshot to a build that has a shape. It starts from the build's image,
+// or if it has none from the disk of its snapshot. The caller holds that.
+func (m *Maker) Make(ctx context.Context, build templates.Build, around engine.Surroundings) (templates.Held, error) {
+	if build.Root.Init == guest.InitEntrypoint && build.Root.Entrypoint == nil {
+		return templates.Held{}, fmt.Errorf("%w: it has neither ENTRYPOINT nor CMD, or was pulled by a release that did not keep them", guest.ErrInit)
+	}
+	options := engine.BuildOptions{Description: vmDescription, Shape: build.Shape, Surroundings: around}
+	if build.Image == "" {
+		return m.finishAgain(ctx, build, options)
+	}
+	vm, err := m.Launcher.FromImage(ctx, build.Image, options)
 	if err != nil {
 		return templates.Held{}, err
 	}
@@ -65,9 +75,9 @@ func (m *Maker) capture(ctx context.Context, vm *engine.VM, build templates.Buil
 }
 
 // WarmUp runs a command the way the SDKs do. That brings the shell into the guest's cache,
-// and shows the store which pages a first command needs.
+// and shows the store which pages a first command needs. Where Docker runs, that is likely to be Docker's client.
 func WarmUp(ctx context.Context, agent *guest.Client) error {
-	command := envd.Command{Cmd: "/bin/bash", Args: []string{"-l", "-c", "echo ready; cat /dev/null"}}
+	command := envd.Command{Cmd: "/bin/bash", Args: []string{"-l", "-c", "echo ready; cat /dev/null; [ -S /run/docker.sock ] && timeout 30 docker ps"}}
 	_, err := agent.Processes().Run(ctx, command, "", io.Discard, io.Discard)
 	if envd.IsRefusal(err) { // an image need not have a shell
 		return nil
@@ -90,11 +100,7 @@ func (m *Maker) Rebuild(ctx context.Context, of templates.Template, stale templa
 }
 
 func (m *Maker) rebuild(ctx context.Context, of templates.Template, stale templates.Build) error {
-	remake := m.FromImage
-	if stale.Built != nil {
-		remake = m.finishAgain
-	}
-	fresh, err := remake(ctx, stale)
+	fresh, err := m.Make(ctx, stale, engine.Surroundings{})
 	if err != nil {
 		return err
 	}
@@ -118,7 +124,7 @@ func (m *Maker) rebuild(ctx context.Context, of templates.Template, stale templa
 // Those that setup made are dropped if the cluster has its own.
 func (m *Maker) MergeFrom(ctx context.Context, db *records.DB, suffix string) error {
 	return records.Drain(templates.Table(db), func(_ string, own templates.Template) error {
-		madeBySetup := own.Team == auth.SharedTeam && (own.Name == templates.Base || own.Name == templates.Interpreter)
+		madeBySetup := own.Team == auth.SharedTeam && slices.Contains([]string{templates.Base, templates.Interpreter, templates.Docker}, own.Name)
 		if madeBySetup && m.Catalog.Owned(own.AsRoot()).ID != "" {
 			return nil
 		}

@@ -115,7 +115,7 @@ func (r *run) findBase(ctx context.Context) error {
 		size.DiskMiB = max(size.DiskMiB, min(free+free/16+stepsDiskMiB, templates.MaxDiskMiB))
 	}
 	r.image = hold
-	r.shape = size.Shape(guest.Root{Env: image.Env})
+	r.shape = size.Shape(guest.Root{Env: image.Env, Entrypoint: entrypointOf(image)})
 	r.scope = templates.Scope{User: firstUser}
 	return nil
 }
@@ -127,7 +127,7 @@ func (r *run) baseOnTemplate() error {
 		return err
 	}
 	r.disk = base.Hold
-	r.shape = r.job.Size.Or(templates.SizeOf(base.Shape)).Shape(guest.Root{Env: base.Root.Env})
+	r.shape = r.job.Size.Or(templates.SizeOf(base.Shape)).Shape(guest.Root{Env: base.Root.Env, Init: base.Root.Init, Entrypoint: base.Root.Entrypoint})
 	r.scope = templates.Scope{User: cmp.Or(base.Root.User, firstUser), Dir: base.Root.WorkingDir}
 	if base.Built != nil {
 		r.scope.Env, r.start = base.Built.Env, base.Built.Start
@@ -159,13 +159,14 @@ func (r *run) dropVM() {
 }
 
 func (r *run) ensureVM(ctx context.Context) (err error) {
-	launcher, description := r.builder.Maker.Launcher, vmDescription+" "+r.job.ID
+	launcher := r.builder.Maker.Launcher
+	options := engine.BuildOptions{Description: vmDescription + " " + r.job.ID, Shape: r.shape, Step: true}
 	switch {
 	case r.vm != nil:
 	case r.disk == nil:
-		r.vm, err = launcher.FromImage(ctx, description, r.image.ID(), r.shape)
+		r.vm, err = launcher.FromImage(ctx, r.image.ID(), options)
 	default:
-		r.vm, err = launcher.FromDisk(ctx, description, r.disk.ID(), r.shape)
+		r.vm, err = launcher.FromDisk(ctx, r.disk.ID(), options)
 	}
 	return err
 }
@@ -243,7 +244,8 @@ func (r *run) finalize(ctx context.Context) error {
 	} else {
 		var err error
 		wanted := templates.Build{Shape: r.shape, Built: &templates.Built{Key: key, Env: r.scope.Env, Start: r.start}}
-		if made, err = r.builder.Maker.finish(ctx, r.disk.ID(), wanted, r.job.MinFreeMiB, r.log); err != nil {
+		options := engine.BuildOptions{Description: vmDescription, Shape: r.shape}
+		if made, err = r.builder.Maker.finish(ctx, r.disk.ID(), wanted, options, r.job.MinFreeMiB, r.log); err != nil {
 			return err
 		}
 	}

@@ -29,6 +29,8 @@ type client struct {
 	base, key string
 	// header is added to each request.
 	header http.Header
+	// outside is set in a client of a sandbox's agent, and is the client of the API.
+	outside *client
 }
 
 // admin returns a client of this host's server.
@@ -141,7 +143,7 @@ func getAll[Item any](ctx context.Context, c *client, path string, query url.Val
 
 // inside returns a client of a sandbox's agent.
 func (c *client) inside(id, token string) *client {
-	return &client{http: c.http, base: c.base, header: http.Header{httpapi.SandboxHeader: {id}, httpapi.TokenHeader: {token}}}
+	return &client{http: c.http, base: c.base, outside: c, header: http.Header{httpapi.SandboxHeader: {id}, httpapi.TokenHeader: {token}}}
 }
 
 // enter is inside for a sandbox that is known by its ID alone.

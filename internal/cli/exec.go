@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"agentenv/httpapi"
 	"agentenv/internal/guest/envd"
 	"agentenv/internal/templates"
 )
@@ -124,6 +125,7 @@ func runCommand(a *app) *cobra.Command {
 	flags.register(cmd)
 	flags.registerInput(cmd)
 	timeout := timeoutFlag(cmd)
+	chosenInit := cmd.Flags().String("init", "", initHelp+" (default: the template's choice)")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		template, argv := templates.Base, []string(nil)
 		if dash := cmd.ArgsLenAtDash(); dash >= 0 {
@@ -142,7 +144,11 @@ func runCommand(a *app) *cobra.Command {
 			return err
 		}
 		ctx, api := cmd.Context(), a.api()
-		s, err := api.create(ctx, template, *timeout, env)
+		metadata := map[string]string{}
+		if *chosenInit != "" {
+			metadata[httpapi.InitKey] = *chosenInit
+		}
+		s, err := api.create(ctx, template, *timeout, env, metadata)
 		if err != nil {
 			return err
 		}

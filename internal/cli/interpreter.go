@@ -23,7 +23,7 @@ import (
 // makeInterpreter builds the code interpreter as a client would, on a system that is a template only meanwhile.
 func (c *client) makeInterpreter(ctx context.Context, files string) (err error) {
 	const system = templates.Interpreter + "-system"
-	if err := c.importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.InterpreterFile), "LANG=C.UTF-8"), system, templates.Size{}); err != nil {
+	if err := c.importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.InterpreterFile), "LANG=C.UTF-8"), pullOptions{name: system}); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, c.deleteTemplate(context.WithoutCancel(ctx), system)) }()

@@ -21,8 +21,8 @@ func timeoutFlag(cmd *cobra.Command) *time.Duration {
 	return cmd.Flags().Duration("timeout", time.Hour, "how long a sandbox runs before it is killed")
 }
 
-func (c *client) create(ctx context.Context, template string, timeout time.Duration, env map[string]string) (httpapi.Connection, error) {
-	return post[httpapi.Connection](ctx, c, "/v2/sandboxes", map[string]any{"templateID": template, "timeout": seconds(timeout), "envVars": env})
+func (c *client) create(ctx context.Context, template string, timeout time.Duration, env, metadata map[string]string) (httpapi.Connection, error) {
+	return post[httpapi.Connection](ctx, c, "/v2/sandboxes", map[string]any{"templateID": template, "timeout": seconds(timeout), "envVars": env, "metadata": metadata})
 }
 
 func (c *client) pause(ctx context.Context, id string) error {

@@ -27,7 +27,7 @@ func selfTest(ctx context.Context, c *client) (err error) {
 		return out.String(), nil
 	}
 	mark := ids.New()
-	source, err := c.create(ctx, templates.Base, timeout, map[string]string{"MARK": mark})
+	source, err := c.create(ctx, templates.Base, timeout, map[string]string{"MARK": mark}, nil)
 	if err != nil {
 		return err
 	}

@@ -6,14 +6,19 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"os/signal"
 	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/term"
 
+	"agentenv/httpapi"
 	"agentenv/internal/guest/envd"
+	"agentenv/internal/pace"
+	"agentenv/internal/sandbox"
 )
 
 const inputChunk = 256 << 10
@@ -42,10 +47,34 @@ func (c *client) attend(ctx context.Context, start envd.StartRequest, user strin
 			}()
 		}
 	}})
+	if err != nil && ctx.Err() == nil && envd.IsCutOff(err) {
+		err = cmp.Or(c.whyCutOff(ctx), err)
+	} else if err != nil {
+		err = cmp.Or(context.Cause(session), err)
+	}
 	if err != nil {
-		return fmt.Errorf("run %s: %w", start.Process.Cmd, cmp.Or(context.Cause(session), err))
+		return fmt.Errorf("run %s: %w", start.Process.Cmd, err)
 	}
 	return exitOf(start.Process.Cmd, end)
+}
+
+// whyCutOff returns what has happened to the sandbox that this is a client of, or nil if it seems well.
+func (c *client) whyCutOff(ctx context.Context) error {
+	id := c.header.Get(httpapi.SandboxHeader)
+	// The server ends a VM's connections first, and records the new state a moment later.
+	for range 15 {
+		s, err := get[httpapi.Detail](ctx, c.outside, sandboxPath(id, ""))
+		if err != nil {
+			return err
+		}
+		if s.State == sandbox.Paused {
+			return fmt.Errorf("sandbox %s was paused", id)
+		}
+		if !pace.Sleep(ctx, 200*time.Millisecond) {
+			return nil
+		}
+	}
+	return c.do(ctx, http.MethodGet, "/health", nil)
 }
 
 // exitOf follows the shells: a program ended by signal N gives 128+N.

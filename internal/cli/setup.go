@@ -18,6 +18,7 @@ import (
 	"agentenv/internal/auth"
 	"agentenv/internal/daemon"
 	"agentenv/internal/durable"
+	"agentenv/internal/guest"
 	"agentenv/internal/guest/kernel"
 	"agentenv/internal/setup"
 	"agentenv/internal/templates"
@@ -33,18 +34,25 @@ func setupCommand(a *app) *cobra.Command {
 	download := cmd.Flags().String("download", "", "only fetch the files that are missing from this `folder`, for --from")
 	ifNeeded := cmd.Flags().Bool("if-needed", false, "after a setup that succeeded, only install a Firecracker release that is missing")
 	interpreter := cmd.Flags().Bool("code-interpreter", false, "also make the template "+templates.Interpreter+"; after a setup that succeeded, only that")
+	docker := cmd.Flags().Bool("docker", false, "also make the template "+templates.Docker+"; after a setup that succeeded, only that")
+	slim := cmd.Flags().Bool("slim", false, "leave the compilers and Node out of "+templates.Base+", which makes it less than half as large")
 	cmd.MarkFlagsMutuallyExclusive("from", "download")
+	cmd.MarkFlagsMutuallyExclusive("from", "slim")
 	cmd.MarkFlagsMutuallyExclusive("if-needed", "download")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		c, err := daemon.Choose(&a.settings)
 		if err != nil {
 			return err
 		}
-		todo := parts{firecracker: c.Firecracker != "" && a.settings.Firecracker.Binary == "", guest: true}
-		if (*ifNeeded || *interpreter && *download == "") && exists(a.settings.Data(setUpMark)) {
+		if *slim && *download == "" && a.settings.Setup.Files != "" {
+			return errors.New("--slim chooses what is downloaded, and the setting setup.files names files that are there already")
+		}
+		todo := parts{firecracker: c.Firecracker != "" && a.settings.Firecracker.Binary == "", guest: true, slim: *slim}
+		if (*ifNeeded || (*interpreter || *docker) && *download == "") && exists(a.settings.Data(setUpMark)) {
 			todo = parts{firecracker: todo.firecracker && !exists(c.Firecracker)}
 		}
-		switch todo.interpreter = *interpreter; {
+		todo.interpreter, todo.docker = *interpreter, *docker
+		switch {
 		case *download != "":
 			return a.download(cmd.Context(), *download, todo)
 		case todo == parts{}:
@@ -60,8 +68,8 @@ func setupCommand(a *app) *cobra.Command {
 	return cmd
 }
 
-// parts is what setup is to install: the pinned Firecracker, the kernel with the template base, and the code interpreter.
-type parts struct{ firecracker, guest, interpreter bool }
+// parts is what setup is to install: the pinned Firecracker, the kernel with the template base, which may be slim, and two more templates.
+type parts struct{ firecracker, guest, slim, interpreter, docker bool }
 
 // setUpMark is an empty file in the data folder of a host whose setup has passed its test.
 const setUpMark = "setup.done"
@@ -88,6 +96,11 @@ func (a *app) download(ctx context.Context, dir string, todo parts) error {
 			return err
 		}
 	}
+	if todo.docker {
+		if err := step("Fetching Docker and systemd from Debian", func() error { return debian.FetchDocker(ctx, dir) }); err != nil {
+			return err
+		}
+	}
 	if !todo.guest {
 		return nil
 	}
@@ -97,7 +110,7 @@ func (a *app) download(ctx context.Context, dir string, todo parts) error {
 	if err := step("Fetching BusyBox from Debian", func() error { return debian.FetchShell(ctx, dir) }); err != nil {
 		return err
 	}
-	return step("Fetching the base system from Debian", func() error { return debian.FetchBase(ctx, dir) })
+	return step("Fetching the base system from Debian", func() error { return debian.FetchBase(ctx, dir, todo.slim) })
 }
 
 func (a *app) setUp(ctx context.Context, files string, c daemon.Choices, todo parts) (err error) {
@@ -145,7 +158,7 @@ func (a *app) setUp(ctx context.Context, files string, c daemon.Choices, todo pa
 func (a *app) install(ctx context.Context, files string, todo parts) error {
 	for name, needed := range map[string]bool{
 		setup.KernelFile: todo.guest, setup.ShellFile: todo.guest, setup.BaseFile: todo.guest,
-		setup.FirecrackerFile: todo.firecracker, setup.InterpreterFile: todo.interpreter,
+		setup.FirecrackerFile: todo.firecracker, setup.InterpreterFile: todo.interpreter, setup.DockerFile: todo.docker,
 	} {
 		if _, err := os.Stat(filepath.Join(files, name)); err != nil && needed {
 			return fmt.Errorf("%w; agentenv setup --download makes such a folder", err)
@@ -171,6 +184,11 @@ func (a *app) install(ctx context.Context, files string, todo parts) error {
 			return err
 		}
 	}
+	if todo.docker {
+		if err := step("Making the template "+templates.Docker, func() error { return a.admin().makeDocker(ctx, files) }); err != nil {
+			return err
+		}
+	}
 	return step("Testing: pause, resume and fork", func() error { return selfTest(ctx, a.admin()) })
 }
 
@@ -179,8 +197,15 @@ func (a *app) installGuest(ctx context.Context, files string) error {
 		return err
 	}
 	return step("Making the template "+templates.Base, func() error {
-		return a.admin().importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.BaseFile), "LANG=C.UTF-8"), auth.SharedTeam+"/"+templates.Base, templates.Size{})
+		return a.admin().importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.BaseFile), "LANG=C.UTF-8"), pullOptions{name: auth.SharedTeam + "/" + templates.Base})
 	})
+}
+
+func (c *client) makeDocker(ctx context.Context, files string) error {
+	// The daemon and a small Compose stack fit in half of this, and builds need the rest.
+	const memoryMiB = 2048
+	o := pullOptions{name: auth.SharedTeam + "/" + templates.Docker, init: guest.InitSystemd, Size: templates.Size{MemoryMiB: memoryMiB}}
+	return c.importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.DockerFile), "LANG=C.UTF-8"), o)
 }
 
 func (a *app) installKernel(ctx context.Context, files string) error {

@@ -353,3 +353,31 @@ func TestALostNodesSandboxesExpireWithoutIt(t *testing.T) {
 		c.Equal(box.State(), "gone")
 	})
 }
+
+func TestASalvagedDiskStartsOnAnotherNodeOnceItsOwnIsLost(t *testing.T) {
+	runCluster(t, func(c nodes) {
+		box, _, _ := c.create(testkit.Object{"timeout": 3600})
+		fromDisk := testkit.Object{"memory": false, "timeout": 3600}
+		_, _ = box.TryRun("echo first >/file; sync; poweroff")
+		c.Pass(time.Minute)
+		box.Post("connect", nil).Expect(http.StatusNotFound, "powered off", "memory set to false")
+		box.Post("rollback", nil).Expect(http.StatusConflict, "no pause or snapshot")
+		box.Post("connect", fromDisk).Expect(http.StatusCreated)
+
+		owner := c.byName[box.Get().Node]
+		for _, h := range c.byName {
+			if h != owner {
+				box = box.Through(h)
+			}
+		}
+		_, _ = box.TryRun("echo second >>/file; sync; reboot")
+		c.Pass(time.Minute)
+		owner.PowerCut()
+		c.Pass(time.Minute)
+		box.Post("connect", fromDisk).Expect(http.StatusCreated)
+		c.Equal(box.Run("cat /file"), "first second")
+		owner.Start()
+		c.Pass(time.Minute)
+		c.checkAtRest()
+	})
+}

@@ -17,6 +17,7 @@ func (n *Node) Start(starting context.Context) {
 	n.stopBackground = func() { cancel(); wg.Wait() }
 	wg.Go(func() { n.Collector.Run(ctx) })
 	wg.Go(func() { n.Pools.Run(ctx) })
+	wg.Go(func() { n.Manager.Launcher.Engine.WatchHalts(ctx) })
 	wg.Go(func() { n.Admission.KeepReserve(ctx, n.neededReserve, n.setReserve) })
 	if n.Settings.Limits.PauseUnderPressure {
 		wg.Go(func() { n.Admission.RelievePressure(ctx, sandbox.NewEvictor(n.Manager)) })

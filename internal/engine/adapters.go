@@ -20,9 +20,8 @@ type Slots interface {
 	Probe(context.Context) (vmunit.Identity, error)
 	Claim(ctx context.Context, size vmunit.Size, version string) (Slot, error)
 	Refill(took time.Duration)
-	// Find returns a slot that an earlier process left running, or nil. Ended then says why, if that is known.
+	// Find returns a slot that has not been released, or nil. Its VM may have ended.
 	Find(name string) Slot
-	Ended(name string) error
 }
 
 // Slot is one VMM with its network. vmunit.Slot documents the methods.
@@ -34,6 +33,8 @@ type Slot interface {
 	SetEgress(network.Egress) error
 	Dial(ctx context.Context, port int) (net.Conn, error)
 	PrivateBytes() int64
+	PacketsRead() uint64
+	Linger()
 	Explain(error) error
 	Life() context.Context
 	Kill()
@@ -53,6 +54,7 @@ type Store interface {
 	PatchPath(slot string) string
 	DiskPath(slot string) string
 	ConsoleLines(ctx context.Context, slot string) ([]snapshots.Line, error)
+	AwaitHalts(context.Context) ([]string, error)
 	BeginCapture(context.Context, snapshots.Begin) (full bool, err error)
 	CommitCapture(context.Context, snapshots.Commit) (snapshots.Captured, error)
 	AbortCapture(ctx context.Context, slot string) error

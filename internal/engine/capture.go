@@ -69,6 +69,7 @@ func (vm *VM) freezeAndSave(ctx context.Context, o CaptureOptions, full bool) er
 		return vm.callWithin(ctx, vm.slowTimeout(), vm.agent.Flush)
 	}
 	defer timing.Begin(ctx, timing.VMM)()
+	vm.reach.resumedAt.Store(stoppedNow)
 	if err := orFault(vm.slot.Pause(ctx), atStopped); err != nil {
 		return err
 	}
@@ -101,6 +102,22 @@ func (vm *VM) Save(ctx context.Context, diskOnly bool) (*collector.Hold, error) 
 	return snapshot, nil
 }
 
+// SalvageDisk makes a durable snapshot of the disk of a VM that has ended and lingers, and returns that held.
+func (vm *VM) SalvageDisk(ctx context.Context) (*collector.Hold, error) {
+	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
+	defer cancel()
+	snapshot := vm.engine.Holds.Hold(ids.New())
+	_, err := vm.engine.Store.CommitCapture(ctx, snapshots.Commit{Slot: vm.Name(), Snapshot: snapshot.ID(), DiskOnly: true})
+	if err == nil {
+		err = vm.engine.Sync(ctx, snapshot.ID())
+	}
+	if err != nil {
+		snapshot.Close()
+		return nil, err
+	}
+	return snapshot, nil
+}
+
 // Continue lets the VM run on after a capture, however far that got and whichever process began it.
 // A VM that cannot be started again is killed.
 func (vm *VM) Continue(ctx context.Context) error {
@@ -112,6 +129,7 @@ func (vm *VM) Continue(ctx context.Context) error {
 		vm.slot.KillBecause(fmt.Sprintf("it could not be resumed after a capture: %v", err))
 		return err
 	}
+	vm.reach.resumedAt.Store(time.Now().UnixNano())
 	token := vm.freezeToken.Load()
 	if token == nil { // the VM is adopted, and an earlier process may have left a capture open
 		_ = vm.engine.Store.AbortCapture(ctx, vm.Name()) // any error belongs to that capture

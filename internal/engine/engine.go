@@ -3,7 +3,6 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -135,12 +134,12 @@ func (e *Engine) newVM(slot Slot) *VM {
 	return &VM{engine: e, slot: slot, agent: guest.NewClient(slot.Dial)}
 }
 
-// Adopt returns the VM that an earlier process left in a slot, or why it is gone.
+// Adopt returns the VM that an earlier process left in a slot. It may have ended since, and must be killed even then.
 func (e *Engine) Adopt(name string) (*VM, error) {
 	if slot := e.Slots.Find(name); slot != nil {
 		return e.newVM(slot), nil
 	}
-	return nil, cmp.Or(e.Slots.Ended(name), errEndedUnseen)
+	return nil, errEndedUnseen
 }
 
 // CloseStraySlots drops the store's files of the slots that have no VMM any more.

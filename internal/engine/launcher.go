@@ -42,8 +42,11 @@ type LaunchOptions struct {
 	Shape Shape
 	// FromDisk leaves the snapshot's memory behind.
 	FromDisk bool
-	// mustFlush makes it an error if that memory could run on this host and yet its cache was not flushed to the disk.
-	mustFlush bool
+	// building makes it an error if that memory could run on this host and yet its cache was not flushed to the disk,
+	// or if the init does not become ready.
+	building bool
+	// buildStep is that of guest.Mount.
+	buildStep bool
 }
 
 // Launch starts a VM from a snapshot that the caller holds.
@@ -62,14 +65,14 @@ func (l *Launcher) Launch(ctx context.Context, o LaunchOptions) (*VM, error) {
 	}
 	content := drives{image: platform.Image, disk: o.Snapshot}
 	if platform.DiskOnly {
-		return l.fromBlank(ctx, o.RestoreOptions, o.Shape, content)
+		return l.fromBlank(ctx, o, content)
 	}
 	vm, err := l.fromFlushedDisk(ctx, o, platform.Image)
-	if err == nil || o.mustFlush && !errors.Is(err, ErrIncompatible) {
+	if err == nil || o.building && !errors.Is(err, ErrIncompatible) {
 		return vm, err
 	}
 	slog.Warn("starting from a disk that could not be flushed first", "unit", o.Description, "error", err)
-	return l.fromBlank(ctx, o.RestoreOptions, o.Shape, content)
+	return l.fromBlank(ctx, o, content)
 }
 
 // fromFlushedDisk keeps the writes that are still in the memory which is to be dropped.
@@ -87,41 +90,91 @@ func (l *Launcher) fromFlushedDisk(ctx context.Context, o LaunchOptions, image s
 		return nil, err
 	}
 	defer flushed.Close()
-	return l.fromBlank(ctx, o.RestoreOptions, o.Shape, drives{image: image, disk: flushed.ID()})
+	return l.fromBlank(ctx, o, drives{image: image, disk: flushed.ID()})
+}
+
+// BuildOptions says how to start a VM that a template is to be made in.
+type BuildOptions struct {
+	Description string
+	Shape       Shape
+	// Step says that it runs a step of a recipe.
+	Step bool
+	Surroundings
+}
+
+// Surroundings are the variables and the egress rules with which a VM's init starts.
+type Surroundings struct {
+	Env    map[string]string
+	Egress network.Egress
+}
+
+func (b BuildOptions) launch(snapshot string) LaunchOptions {
+	return LaunchOptions{
+		RestoreOptions: RestoreOptions{Description: b.Description, Snapshot: snapshot, Env: b.Env, Egress: b.Egress},
+		Shape:          b.Shape, FromDisk: true, building: true, buildStep: b.Step,
+	}
 }
 
 // FromImage starts a VM with an image and an empty disk.
-func (l *Launcher) FromImage(ctx context.Context, description, image string, shape Shape) (*VM, error) {
-	return l.fromBlank(ctx, RestoreOptions{Description: description}, shape, drives{image: image})
+func (l *Launcher) FromImage(ctx context.Context, image string, b BuildOptions) (*VM, error) {
+	return l.fromBlank(ctx, b.launch(""), drives{image: image})
 }
 
 // FromDisk starts a VM afresh from the disk of a snapshot.
-func (l *Launcher) FromDisk(ctx context.Context, description, snapshot string, shape Shape) (*VM, error) {
-	return l.Launch(ctx, LaunchOptions{RestoreOptions: RestoreOptions{Description: description, Snapshot: snapshot}, Shape: shape, FromDisk: true, mustFlush: true})
+func (l *Launcher) FromDisk(ctx context.Context, snapshot string, b BuildOptions) (*VM, error) {
+	return l.Launch(ctx, b.launch(snapshot))
 }
 
-// fromBlank restores a blank with other content behind its drives, and mounts that.
-func (l *Launcher) fromBlank(ctx context.Context, o RestoreOptions, shape Shape, content drives) (*VM, error) {
-	blank, err := l.Blanks.hold(ctx, shape.VCPUs, shape.MemoryMiB)
+// fromBlank restores a blank with other content behind its drives, mounts that, and waits for its init.
+func (l *Launcher) fromBlank(ctx context.Context, o LaunchOptions, content drives) (*VM, error) {
+	blank, err := l.Blanks.hold(ctx, o.Shape.VCPUs, o.Shape.MemoryMiB)
 	if err != nil {
 		return nil, err
 	}
 	defer blank.Close()
-	content.diskMiB = shape.DiskMiB
+	content.diskMiB = o.Shape.DiskMiB
 	o.Snapshot, o.drives = blank.ID(), &content
-	vm, err := l.Engine.Restore(ctx, o)
+	vm, err := l.Engine.Restore(ctx, o.RestoreOptions)
 	if err != nil {
 		return nil, err
 	}
 	if content.disk == "" {
-		err = l.FormatDisk(ctx, l.Engine.Store.DiskPath(vm.Name()), shape.DiskMiB)
+		err = l.FormatDisk(ctx, l.Engine.Store.DiskPath(vm.Name()), content.diskMiB)
 	}
 	if err == nil {
-		err = vm.Call(ctx, func(ctx context.Context, agent *guest.Client) error { return agent.Mount(ctx, shape.Root) })
+		mount := guest.Mount{Root: o.Shape.Root, BuildStep: o.buildStep}
+		err = vm.Call(ctx, func(ctx context.Context, agent *guest.Client) error { return agent.Mount(ctx, mount) })
 	}
 	if err != nil {
 		vm.Kill()
 		return nil, fmt.Errorf("mount the image: %w", err)
 	}
+	if err := vm.awaitInit(ctx, o.Shape.Root.Init, o.building); err != nil {
+		vm.Kill()
+		return nil, err
+	}
 	return vm, nil
+}
+
+// awaitInit waits until the entrypoint or systemd is ready. Unless that is required, it waits less long and
+// lets a failure pass, which the guest has logged: a sandbox whose service is broken still has its user's files.
+func (vm *VM) awaitInit(ctx context.Context, init string, required bool) error {
+	if init == "" {
+		return nil
+	}
+	limit := vm.slowTimeout()
+	if required {
+		limit += guest.ReadyLimit
+	}
+	err := vm.callWithin(ctx, limit, func(ctx context.Context) error { return vm.agent.AwaitReady(ctx, init) })
+	if err == nil || ctx.Err() != nil {
+		return err
+	}
+	if err = vm.slot.Explain(err); vm.Life().Err() != nil {
+		return fmt.Errorf("%w: while %s was starting, %w", guest.ErrInit, init, err)
+	}
+	if required {
+		return err
+	}
+	return nil
 }

@@ -21,6 +21,7 @@ type VM struct {
 	freezeToken atomic.Pointer[string]
 	// unresponsive says that the guest did not answer that freeze.
 	unresponsive bool
+	reach        reachability
 }
 
 // Name is the name of the VM's slot.
@@ -31,6 +32,9 @@ func (vm *VM) Life() context.Context { return vm.slot.Life() }
 
 // Kill ends the VM without waiting for it to be cleared away.
 func (vm *VM) Kill() { vm.slot.Kill() }
+
+// Linger keeps the VM's disk after an end that nobody asked for, for SalvageDisk. The caller must Kill the VM even then.
+func (vm *VM) Linger() { vm.slot.Linger() }
 
 // Released is closed once a VM that has ended holds no memory or files any more.
 func (vm *VM) Released() <-chan struct{} { return vm.slot.Released() }

@@ -97,7 +97,7 @@ func (c *Client) withClock(ctx context.Context, sent time.Time, path string, in 
 }
 
 // Mount makes the image and the writable drive the guest's root.
-func (c *Client) Mount(ctx context.Context, root Root) error { return c.call(ctx, CallMount, root) }
+func (c *Client) Mount(ctx context.Context, m Mount) error { return c.call(ctx, CallMount, m) }
 
 // Freeze stops the user's processes, so that none runs in a restored copy before its Wake.
 func (c *Client) Freeze(ctx context.Context, token string) error {

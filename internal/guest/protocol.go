@@ -22,6 +22,8 @@ const (
 	CallFlush    = "/v1/flush"
 	CallActivity = "/v1/activity"
 	CallPrepare  = "/v1/prepare"
+	// CallReady answers with a Readiness once the init that Mount has started is ready or has failed.
+	CallReady = "/v1/ready"
 	// CallCopy takes a Copy as ?spec=, and the archive as its body.
 	CallCopy = "/v1/copy"
 	// CallTunnel takes ?port=. If a service listens there on loopback, the agent answers TunnelOpen and then only relays bytes.
@@ -64,11 +66,21 @@ type Wake struct {
 	StayFrozen bool `json:"stayFrozen,omitempty"`
 }
 
-// Root asks the agent to mount the image and the writable drive, and gives the image's defaults.
+// Mount asks the agent to mount the image and the writable drive, and to start the init.
+type Mount struct {
+	Root
+	// BuildStep says that the VM runs a step of a recipe. It starts no entrypoint, and without systemd its /run is on the disk.
+	BuildStep bool `json:"buildStep,omitempty"`
+}
+
+// Root has the image's defaults.
 type Root struct {
 	Env        []string `json:"env,omitempty"`
 	User       string   `json:"user,omitempty"`
 	WorkingDir string   `json:"workingDir,omitempty"`
+	// Init is InitEntrypoint or InitSystemd, or empty if nothing is started.
+	Init       string      `json:"init,omitempty"`
+	Entrypoint *Entrypoint `json:"entrypoint,omitempty"`
 }
 
 // VariablesSocket is an abstract Unix socket in the guest. It answers root and the default user with the sandbox's

@@ -30,6 +30,8 @@ func (s Sandbox) describeChange(ev event, from State) string {
 	switch {
 	case ev == rollBack:
 		return "rolled back to its state of " + s.Saved.At.Format(time.RFC3339)
+	case ev == restart:
+		return "started from the disk that it was lost with"
 	case s.State == absent:
 		return s.Reason
 	case s.State == Lost:

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// lostRetention is how long a lost sandbox's record explains its loss.
+	// lostRetention is how long a lost sandbox's record explains its loss, and keeps its disk.
 	lostRetention = 24 * time.Hour
 	// savedRetention is how long a lost sandbox that can be rolled back is kept, unless it has a retention of its own.
 	savedRetention = 30 * 24 * time.Hour
@@ -26,8 +26,11 @@ func (s Sandbox) Due() time.Time {
 	case Paused:
 		return s.ExpiresAt()
 	case Lost:
-		if s.Snapshot != "" {
+		if s.RollbackTarget().Snapshot != "" {
 			return s.EndAt.Add(cmp.Or(s.Retention, savedRetention))
+		}
+		if s.Saved.Salvaged {
+			return s.EndAt.Add(cmp.Or(s.Retention, lostRetention))
 		}
 		return s.EndAt.Add(lostRetention)
 	}

@@ -125,7 +125,7 @@ func TestARestartAdoptsWhatRunsAndExplainsWhatDoesNot(t *testing.T) {
 		h.Fake.KillVM(record.Slot)
 		h.Start()
 		s.Equal(kept.Run("echo alive"), "alive")
-		lost.Do("GET", "", nil).Expect(http.StatusNotFound, "while the server was not running")
+		lost.Do("GET", "", nil).Expect(http.StatusNotFound, "killed from outside", "memory set to false")
 		lost.Post("rollback", nil).Expect(http.StatusConflict, "no pause or snapshot")
 		kept.Snapshot("")
 		h.PowerCut()

@@ -98,6 +98,8 @@ func (m *model) step() {
 		b.words += fmt.Sprint(" w", m.writes)
 	case n < 45:
 		m.change(b, "pause", b.state == "running", modelBox{state: "paused", words: b.words, saves: []string{b.words}})
+	case n < 50 && b.state == "lost":
+		m.restart(b)
 	case n < 65:
 		m.change(b, "connect", b.state != "lost", modelBox{state: "running", words: b.words, saves: b.saves})
 	case n < 73:
@@ -174,6 +176,20 @@ func (m *model) rollBack(b *modelBox) {
 	b.state, b.words = "running", b.Run("cat /dev/shm/words")
 	if !slices.Contains(possible, b.words) {
 		m.T.Fatalf("a rollback gave %d and the memory %q, want one of %q", reply.Status, b.words, possible)
+	}
+}
+
+// restart starts a lost sandbox from its disk, which has none of its memory. A failure leaves it lost, with its saves.
+func (m *model) restart(b *modelBox) {
+	kept := slices.ContainsFunc(m.List("state=lost"), func(l httpapi.Listed) bool { return l.SandboxID == b.ID && l.DiskKept })
+	reply, disturbedAt := m.attempt(func() testkit.Reply { return b.Post("connect", testkit.Object{"timeout": 3600, "memory": false}) })
+	if started := reply.Status == http.StatusCreated; started != kept && (started || disturbedAt == "") {
+		m.T.Fatalf("a start from a disk that was kept (%v) gave %d %s", kept, reply.Status, reply.Body)
+	}
+	if b.State() == "running" {
+		b.Run("echo restarted >/dev/shm/words")
+		b.Snapshot("")
+		b.state, b.words, b.saves = "running", "restarted", []string{"restarted"}
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"agentenv/internal/collector"
 	"agentenv/internal/records"
 	"agentenv/vmunit"
 )
@@ -46,6 +47,11 @@ func (m *Manager) recover(record Sandbox) {
 		r.markLost(e, err)
 		return
 	}
+	if vm.Life().Err() != nil {
+		defer e.unlock()
+		r.noticeLoss(e)
+		return
+	}
 	// The earlier process may have died in a capture or a change of rules. Operations wait for this repair; traffic does not.
 	r.work.Go(func() {
 		defer e.unlock()
@@ -58,10 +64,13 @@ func (m *Manager) recover(record Sandbox) {
 }
 
 func (m *Manager) adopt(record Sandbox) (*runningVM, error) {
+	vm, err := m.Launcher.Engine.Adopt(record.Slot)
 	if record.Boot != m.BootID {
+		if err == nil { // only its folder is left
+			vm.Kill()
+		}
 		return nil, errHostRestarted
 	}
-	vm, err := m.Launcher.Engine.Adopt(record.Slot)
 	if err != nil {
 		return nil, err
 	}
@@ -95,9 +104,22 @@ func (r *Registry) noticeLoss(e *entry) bool {
 	return true
 }
 
+// markLost records the loss, with the VM's disk if the store still has that.
 func (r *Registry) markLost(e *entry, cause error) {
+	var disk *collector.Hold
+	if e.vm != nil {
+		var err error
+		if disk, err = e.vm.SalvageDisk(context.Background()); err != nil {
+			slog.Info("the disk of a lost sandbox cannot be kept", "sandbox_id", e.record.ID, "error", err)
+		}
+	}
+	defer disk.Close()
 	_ = r.commit(e, lose, nil, func(s *Sandbox) { // a loss always commits
 		s.Reason = strings.TrimPrefix(cause.Error(), vmunit.ErrStopped.Error()+": ")
 		s.EndAt = time.Now().UTC()
+		if disk != nil {
+			s.Fallback = s.RollbackTarget()
+			s.Snapshot, s.Saved = disk.ID(), Saved{At: s.EndAt, Salvaged: true}
+		}
 	})
 }

@@ -197,7 +197,7 @@ func (r *Registry) successor(before Sandbox, ev event, vm *runningVM, edit func(
 		after.Slot, after.Boot = vm.Name(), r.bootID
 	}
 	edit(&after)
-	if !after.Saved.Unresponsive {
+	if !after.Saved.Unresponsive && !after.Saved.Salvaged {
 		after.Fallback = Origin{}
 	}
 	lifetime := r.quota(after.Team).Lifetime()
@@ -238,6 +238,7 @@ func (r *Registry) apply(e *entry, record Sandbox, vm *runningVM) {
 		oldVM.end()
 	}
 	if oldVM != vm && vm != nil {
+		vm.Linger()
 		r.work.Go(func() { r.watch(record.ID, vm) })
 	}
 	r.schedule(e, record.Due())

@@ -22,9 +22,18 @@ type Origin struct {
 
 func (s Sandbox) lastSaved() Origin { return Origin{Snapshot: s.Snapshot, Saved: s.Saved} }
 
+// lastAsked is the last save that is not a salvaged disk.
+func (s Sandbox) lastAsked() Origin {
+	if s.Saved.Salvaged {
+		return s.Fallback
+	}
+	return s.lastSaved()
+}
+
 // RollbackTarget is the sandbox's last pause or snapshot whose guest answered, or if there is none its last one.
+// A salvaged disk is neither.
 func (s Sandbox) RollbackTarget() Origin {
-	if s.Fallback.Snapshot != "" {
+	if s.Fallback.Snapshot != "" || s.Saved.Salvaged {
 		return s.Fallback
 	}
 	return s.lastSaved()
@@ -58,11 +67,17 @@ func (m *Manager) Snapshot(ctx context.Context, id string, diskOnly bool, keep f
 func (r *Registry) setRollbackTarget(ctx context.Context, source Sandbox, snapshot string) {
 	err := r.withSandbox(ctx, source.ID, func(_ context.Context, e *entry) error {
 		s := e.record
-		if s.State == Paused || s.Gone() || !s.StartedAt.Equal(source.StartedAt) || s.Saved.At.After(source.Saved.At) {
+		if s.State == Paused || s.Gone() || !s.StartedAt.Equal(source.StartedAt) || s.lastAsked().At.After(source.Saved.At) {
 			return nil
 		}
 		defer timing.Begin(ctx, timing.Fsync)()
-		return r.commit(e, noteSave, e.vm, func(s *Sandbox) { s.Snapshot, s.Saved = snapshot, source.Saved })
+		return r.commit(e, noteSave, e.vm, func(s *Sandbox) {
+			if s.Saved.Salvaged {
+				s.Fallback = Origin{Snapshot: snapshot, Saved: source.Saved}
+			} else {
+				s.Snapshot, s.Saved = snapshot, source.Saved
+			}
+		})
 	})
 	if err != nil && !errors.Is(err, ErrNotFound) {
 		slog.Warn("a snapshot is stored, but a rollback has to name it", "sandbox_id", source.ID, "error", err)

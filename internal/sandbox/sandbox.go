@@ -20,7 +20,7 @@ type State string
 const (
 	Running State = "running"
 	Paused  State = "paused"
-	// Lost is a sandbox whose VM ended unasked. Its record stays a while, to tell callers why and to be rolled back.
+	// Lost is a sandbox whose VM ended unasked. Its record stays a while, to tell callers why, and to be rolled back or started from its disk.
 	Lost State = "lost"
 
 	absent State = "" // before its create, and after its kill
@@ -39,6 +39,8 @@ const (
 	kill      event = "kill"
 	lose      event = "lose"
 	rollBack  event = "roll back"
+	// restart is a lost sandbox starting from the disk that it was lost with.
+	restart event = "restart"
 	// noteSave is a snapshot becoming the one to go back to.
 	noteSave event = "note a snapshot of"
 )
@@ -49,7 +51,7 @@ var transitions = map[State]map[event]State{
 	absent:  {create: Running},
 	Running: {connect: Running, retime: Running, configure: Running, capture: Running, pause: Paused, kill: absent, lose: Lost, rollBack: Running, noteSave: Running},
 	Paused:  {connect: Running, configure: Paused, kill: absent, rollBack: Running},
-	Lost:    {kill: absent, rollBack: Running, noteSave: Lost},
+	Lost:    {kill: absent, rollBack: Running, restart: Running, noteSave: Lost},
 }
 
 // Sandbox is a sandbox's record. Values are copies whose maps are shared and must not be changed.
@@ -74,7 +76,7 @@ type Sandbox struct {
 	// Snapshot is its last pause or snapshot, if it has had one, and Saved describes that.
 	Snapshot string `json:"snapshot,omitempty"`
 	Saved    Saved  `json:"saved,omitzero"`
-	// Fallback is the save before Snapshot, kept while it is unknown whether Snapshot can be resumed.
+	// Fallback is the save before Snapshot, kept while it is unknown whether Snapshot can be resumed, or while that is a salvaged disk.
 	Fallback Origin `json:"fallback,omitzero"`
 	// Pause describes the pause of a paused sandbox.
 	Pause PauseInfo `json:"pause,omitzero"`
@@ -93,6 +95,8 @@ type Saved struct {
 	At time.Time `json:"at"`
 	// Unresponsive means that the guest did not answer and has not been resumed since. It may have been halted, or only busy.
 	Unresponsive bool `json:"silent,omitempty"`
+	// Salvaged means that this is only the disk of a lost sandbox, as it was when the VM ended.
+	Salvaged bool `json:"salvaged,omitempty"`
 }
 
 // Snapshots lists the snapshots that the record holds.
@@ -185,8 +189,11 @@ func (s Sandbox) missing(id string) error {
 		return fmt.Errorf("sandbox %.64q was %w", id, ErrNotFound)
 	case Lost:
 		var remedy string
-		if s.Snapshot != "" {
-			remedy = fmt.Sprintf("; it can go back to its state of %s, with POST /sandboxes/%s/rollback", s.RollbackTarget().At.Format(time.RFC3339), id)
+		if s.Saved.Salvaged {
+			remedy = "; it can start from what it had synced to its disk, if you connect to it with memory set to false"
+		}
+		if to := s.RollbackTarget(); to.Snapshot != "" {
+			remedy += fmt.Sprintf("; it can go back to its state of %s, with POST /sandboxes/%s/rollback", to.At.Format(time.RFC3339), id)
 		}
 		return fmt.Errorf("sandbox %q was %w: it was lost at %s, because %s%s", id, ErrNotFound, s.EndAt.Format(time.RFC3339), s.Reason, remedy)
 	}

@@ -86,7 +86,7 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 	err = m.Registry.commit(e, ev, vm, func(s *Sandbox) {
 		s.StartedAt = time.Now().UTC()
 		s.EndAt = s.StartedAt.Add(o.Timeout)
-		s.Pause, s.Reason = PauseInfo{}, ""
+		s.Pause, s.Reason, s.Saved.Salvaged = PauseInfo{}, "", false
 		if ev == rollBack {
 			s.Snapshot, s.Saved, s.Shape = from.Snapshot, from.Saved, shape
 		}
@@ -108,10 +108,17 @@ func (s *Sandbox) guestEnv() map[string]string {
 }
 
 // Connect resumes a paused sandbox, or extends the deadline of a running one to at least the timeout from now.
+// With FromDisk it also starts a lost one whose disk was salvaged.
 func (m *Manager) Connect(ctx context.Context, id string, o StartOptions) (s Sandbox, resumed bool, err error) {
-	err = m.Registry.withTransition(ctx, id, connect, func(ctx context.Context, e *entry) error {
+	err = m.Registry.withSandbox(ctx, id, func(ctx context.Context, e *entry) error {
 		defer func() { s = e.record }()
-		resumed = e.record.State == Paused
+		resumed = e.record.State != Running
+		if o.FromDisk && e.record.Saved.Salvaged {
+			return m.start(ctx, e, restart, e.record.lastSaved(), o)
+		}
+		if _, err := e.record.next(connect); err != nil {
+			return err
+		}
 		if resumed {
 			return m.resume(ctx, e, o)
 		}

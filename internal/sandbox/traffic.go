@@ -52,6 +52,14 @@ func (r *Registry) Dial(ctx context.Context, id string, port int) (net.Conn, err
 	return conn, err
 }
 
+// Guard is engine.VM.Guard for a sandbox. It does nothing for one that is not running.
+func (r *Registry) Guard(ctx context.Context, id string) (_ context.Context, done func()) {
+	if _, _, vm := r.lookUp(id); vm != nil {
+		return vm.Guard(ctx)
+	}
+	return ctx, func() {}
+}
+
 // SetEgress replaces where a sandbox may send, at once if it is running.
 func (m *Manager) SetEgress(ctx context.Context, id string, policy network.Egress) error {
 	return m.Registry.withTransition(ctx, id, configure, func(_ context.Context, e *entry) error {

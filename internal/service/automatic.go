@@ -2,17 +2,26 @@ package service
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 
 	"agentenv/internal/admission"
 	"agentenv/internal/collector"
+	"agentenv/internal/engine"
+	"agentenv/internal/guest"
 	"agentenv/internal/templates"
 	"agentenv/vmunit"
 )
 
-// imageSource returns a build that has an image and a shape, and a hold on that image.
-type imageSource func(context.Context) (templates.Build, *collector.Hold, error)
+// order describes an automatic template that may not exist yet.
+type order struct {
+	templates.Automatic // without its build
+	size                templates.Size
+	around              engine.Surroundings
+	// source returns a build for Maker.Make, and a hold on what that starts from.
+	source func(context.Context) (templates.Build, *collector.Hold, error)
+}
 
 // preparation is an automatic template that is being made. It holds the result until the last waiter has left.
 type preparation struct {
@@ -23,17 +32,17 @@ type preparation struct {
 }
 
 // automatic finds or makes an automatic template. The making goes on if the caller leaves, and the caller's retry joins it.
-func (r *Resolver) automatic(ctx context.Context, team, source string, size templates.Size, image imageSource) (templates.Held, error) {
-	if err := size.Check(); err != nil {
+func (r *Resolver) automatic(ctx context.Context, o order) (templates.Held, error) {
+	if err := o.size.Check(); err != nil {
 		return templates.Held{}, err
 	}
 	identity, err := r.Engine.Identity(ctx)
 	if err != nil {
 		return templates.Held{}, err
 	}
-	id := templates.AutomaticID(team, source, size)
+	id := templates.AutomaticID(o.Team, o.Source+o.Variant, o.size)
 	held, p, err := r.useOrJoin(id, identity, func(p *preparation) {
-		r.prepare(context.WithoutCancel(ctx), id, templates.Automatic{Team: team, Source: source}, p, image)
+		r.prepare(context.WithoutCancel(ctx), id, o, p)
 	})
 	if p == nil {
 		return held, err
@@ -80,15 +89,18 @@ func (r *Resolver) leave(p *preparation) {
 	}
 }
 
-func (r *Resolver) prepare(ctx context.Context, id string, a templates.Automatic, p *preparation, image imageSource) {
+func (r *Resolver) prepare(ctx context.Context, id string, o order, p *preparation) {
 	defer r.leave(p)
-	p.result, p.err = r.makeAutomatic(ctx, a, image)
+	p.result, p.err = r.makeAutomatic(ctx, o)
 	err := p.err
 	if err == nil { // before its first sandbox can end, after which the template would count against the cache
 		err = r.Collector.MakeRoom(ctx)
 	}
+	if errors.Is(err, guest.ErrInit) { // the rest quotes the guest's output, which is not for the server's log
+		err = guest.ErrInit
+	}
 	if err != nil {
-		slog.Warn("cannot prepare an image", "image", a.Source, "team", a.Team, "error", err)
+		slog.Warn("cannot prepare an image", "image", o.Source, "team", o.Team, "error", err)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -96,24 +108,24 @@ func (r *Resolver) prepare(ctx context.Context, id string, a templates.Automatic
 	close(p.done)
 }
 
-func (r *Resolver) makeAutomatic(ctx context.Context, a templates.Automatic, source imageSource) (templates.Held, error) {
-	wanted, image, err := source(ctx)
+func (r *Resolver) makeAutomatic(ctx context.Context, o order) (templates.Held, error) {
+	wanted, image, err := o.source(ctx)
 	if err != nil {
 		return templates.Held{}, err
 	}
 	defer image.Close()
 	// Without this, a team could have VMs of any size started for it.
-	grant, err := r.Admission.AdmitBuild(ctx, a.Team, wanted.Load())
+	grant, err := r.Admission.AdmitBuild(ctx, o.Team, wanted.Load())
 	if err != nil {
 		return templates.Held{}, err
 	}
 	defer grant.Close()
-	made, err := r.Maker.FromImage(ctx, wanted)
+	made, err := r.Maker.Make(ctx, wanted, o.around)
 	if err != nil {
 		return templates.Held{}, err
 	}
-	a.Build = made.Build
-	if err := r.Automatics.Put(a); err != nil {
+	o.Build = made.Build
+	if err := r.Automatics.Put(o.Automatic); err != nil {
 		made.Hold.Close()
 		return templates.Held{}, err
 	}

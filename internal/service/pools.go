@@ -68,7 +68,7 @@ func (p *Pools) fill(ctx context.Context) error {
 	var errs []error
 	wanted, builds := map[string]int{}, map[string]templates.Build{}
 	for reference, n := range p.Sizes() {
-		_, held, err := p.resolver.Resolve(ctx, auth.Root, reference, templates.Size{})
+		_, held, err := p.resolver.Resolve(ctx, auth.Root, reference, Want{})
 		if errors.Is(err, engine.ErrUnavailable) { // the host has not been set up yet
 			continue
 		}
@@ -91,7 +91,7 @@ func (p *Pools) fill(ctx context.Context) error {
 
 func (p *Pools) add(ctx context.Context, b templates.Build, n int) error {
 	warmUp := build.WarmUp
-	if b.Image == "" { // it may have processes of the user's, which must stay frozen
+	if b.Image == "" || b.Root.Init != "" { // it may have processes of the user's, which must stay frozen
 		warmUp = nil
 	}
 	for ; n > 0 && p.resolver.Admission.HasSpareMemory(); n-- {

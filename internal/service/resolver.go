@@ -3,8 +3,10 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"sync"
 
 	"agentenv/imagecache"
@@ -13,13 +15,14 @@ import (
 	"agentenv/internal/build"
 	"agentenv/internal/collector"
 	"agentenv/internal/engine"
+	"agentenv/internal/guest"
 	"agentenv/internal/templates"
 )
 
 // maxPreparing bounds the automatic templates that are being made, each of which outlasts its caller.
 const maxPreparing = 256
 
-// Resolver turns a reference and a size into a build that runs on this host, making one if need be.
+// Resolver turns a reference, a size and an init into a build that runs on this host, making one if need be.
 type Resolver struct {
 	Catalog    *templates.Catalog
 	Automatics *templates.Automatics
@@ -37,19 +40,49 @@ type Resolver struct {
 	preparing map[string]*preparation // by the automatic template's ID
 }
 
-// Resolve takes the reference of a template or of an image. Zeros in size mean what that has.
-func (r *Resolver) Resolve(ctx context.Context, who auth.Caller, reference string, size templates.Size) (templates.Template, templates.Held, error) {
+// Want is what a create asks of its template. The zero value takes the template as it is.
+type Want struct {
+	// Zeros in Size, and an empty Init, mean what the template has.
+	templates.Size
+	Init string
+	// Surroundings matter only if an init has to be started for this create.
+	engine.Surroundings
+}
+
+// variant returns what an init is started with, and a hash that tells automatic templates with different ones apart.
+func (w Want) variant(init string) (engine.Surroundings, string) {
+	switch init {
+	case "":
+		return engine.Surroundings{}, ""
+	case guest.InitSystemd: // which passes no variables on to its services
+		w.Env = nil
+	}
+	if len(w.Env) == 0 {
+		w.Env = nil
+	}
+	return w.Surroundings, templates.Hash(init, w.Surroundings)
+}
+
+// metBy reports whether a build can be used as it is. The entrypoint in a template has not seen the create's variables,
+// so it is started anew for a create that asks for it and has some. A snapshot of a sandbox keeps its processes.
+func (w Want) metBy(b templates.Build) bool {
+	needsVariables := w.Init == guest.InitEntrypoint && len(w.Env) > 0 && b.SandboxID == ""
+	return w.Size == templates.SizeOf(b.Shape) && b.Root.WithInit(w.Init).Init == b.Root.Init && !needsVariables
+}
+
+// Resolve takes the reference of a template or of an image.
+func (r *Resolver) Resolve(ctx context.Context, who auth.Caller, reference string, want Want) (templates.Template, templates.Held, error) {
 	if imagecache.NamesRegistry(reference) {
-		return r.ofImage(ctx, who.Team, reference, size)
+		return r.ofImage(ctx, who.Team, reference, want)
 	}
 	t, held, err := r.ofTemplate(ctx, who, reference)
-	size = size.Or(templates.SizeOf(held.Shape))
-	if err != nil || size == templates.SizeOf(held.Shape) {
+	want.Size = want.Or(templates.SizeOf(held.Shape))
+	if err != nil || want.metBy(held.Build) {
 		return t, held, err
 	}
 	defer held.Hold.Close()
-	resized, err := r.remake(ctx, who.Team, held.Build, size)
-	return t, resized, err
+	remade, err := r.remake(ctx, who.Team, held.Build, want)
+	return t, remade, err
 }
 
 // ofTemplate returns a template's build, after making it again if it was made for another VMM or CPU.
@@ -67,7 +100,7 @@ func (r *Resolver) ofTemplate(ctx context.Context, who auth.Caller, reference st
 		return t, templates.Held{}, err
 	}
 	if r.InCluster && held.Image != "" { // the build still suits other nodes, so this one makes a copy for itself
-		own, err := r.remake(ctx, who.Team, held.Build, templates.SizeOf(held.Shape))
+		own, err := r.remake(ctx, who.Team, held.Build, Want{Size: templates.SizeOf(held.Shape)})
 		return t, own, err
 	}
 	if err := r.Maker.Rebuild(ctx, t, held.Build); err != nil {
@@ -77,22 +110,25 @@ func (r *Resolver) ofTemplate(ctx context.Context, who auth.Caller, reference st
 }
 
 // ofImage returns the automatic template of an image in a registry.
-func (r *Resolver) ofImage(ctx context.Context, team, reference string, size templates.Size) (templates.Template, templates.Held, error) {
+func (r *Resolver) ofImage(ctx context.Context, team, reference string, want Want) (templates.Template, templates.Held, error) {
 	ref, err := imagecache.ParseReference(reference)
 	if err != nil {
 		return templates.Template{}, templates.Held{}, err
 	}
-	size = size.Or(r.DefaultSize)
-	held, err := r.automatic(ctx, team, ref.Name(), size, func(ctx context.Context) (templates.Build, *collector.Hold, error) {
+	size := want.Or(r.DefaultSize)
+	o := order{Automatic: templates.Automatic{Team: team, Source: ref.Name()}, size: size}
+	o.around, o.Variant = want.variant(guest.Root{}.WithInit(want.Init).Init)
+	o.source = func(ctx context.Context) (templates.Build, *collector.Hold, error) {
 		image, hold, err := r.Images.Add(ctx, team, build.Source{Remote: &imagecache.Remote{Reference: reference}})
-		return build.OfImage(image, size), hold, err
-	})
+		return build.OfImage(image, size, want.Init), hold, err
+	}
+	held, err := r.automatic(ctx, o)
 	return templates.Template{ID: templates.AutomaticID(team, ref.Name(), size), Name: reference}, held, err
 }
 
-// remake returns an automatic template of the same image as a build that the caller holds.
-func (r *Resolver) remake(ctx context.Context, team string, b templates.Build, size templates.Size) (templates.Held, error) {
-	if b.Image == "" {
+// remake returns an automatic template of the same image as a build that the caller holds, or if that is more than an image, of the same disk.
+func (r *Resolver) remake(ctx context.Context, team string, b templates.Build, want Want) (templates.Held, error) {
+	if b.Image == "" && want.Size != templates.SizeOf(b.Shape) {
 		return templates.Held{}, fmt.Errorf("%w size: a snapshot cannot be resized, and this one has %d CPUs, %d MiB of memory and %d MiB of disk",
 			templates.ErrInvalid, b.VCPUs, b.MemoryMiB, b.DiskMiB)
 	}
@@ -100,7 +136,18 @@ func (r *Resolver) remake(ctx context.Context, team string, b templates.Build, s
 	if _, err := r.Engine.Describe(ctx, b.Snapshot); err != nil && r.InCluster {
 		return templates.Held{}, err
 	}
-	return r.automatic(ctx, team, b.Image, size, func(context.Context) (templates.Build, *collector.Hold, error) {
-		return templates.Build{Image: b.Image, Shape: size.Shape(b.Root)}, r.Engine.Holds.Hold(b.Image), nil
-	})
+	wanted := templates.Build{Image: b.Image, Shape: want.Shape(b.Root.WithInit(want.Init))}
+	if b.Image == "" {
+		wanted.Snapshot, wanted.Built, wanted.Env = b.Snapshot, b.Built, b.Env
+	}
+	o := order{Automatic: templates.Automatic{Team: team, Source: cmp.Or(b.Image, b.Snapshot)}, size: want.Size}
+	env := map[string]string{}
+	maps.Copy(env, b.Env)
+	maps.Copy(env, want.Env)
+	want.Env = env
+	o.around, o.Variant = want.variant(wanted.Root.Init)
+	o.source = func(context.Context) (templates.Build, *collector.Hold, error) {
+		return wanted, r.Engine.Holds.Hold(o.Source), nil
+	}
+	return r.automatic(ctx, o)
 }

@@ -102,7 +102,7 @@ func (r *Router) ToOwner(ctx context.Context, id string, intent placement.Intent
 // CheckRollback refuses to roll a lost sandbox back to its last save if it has none. It must come before
 // ToOwner, since a takeover would end a VM that could yet come back with its node.
 func (r *Router) CheckRollback(id string) error {
-	if s, _ := r.Directory.Get(id); s.State == sandbox.Lost && s.Snapshot == "" {
+	if s, _ := r.Directory.Get(id); s.State == sandbox.Lost && s.RollbackTarget().Snapshot == "" {
 		return sandbox.NothingSaved(id)
 	}
 	return nil

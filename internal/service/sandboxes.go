@@ -16,13 +16,15 @@ type Sandboxes struct {
 	Resolver *Resolver
 }
 
-// Create starts a sandbox on this host from a template or an image. Zeros in size mean what that has.
+// Create starts a sandbox on this host from a template or an image.
 // complete sees the spec that the template gives, and may add to it or refuse it.
-func (s *Sandboxes) Create(ctx context.Context, who auth.Caller, reference string, size templates.Size, timeout time.Duration, complete func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
-	if err := complete(new(sandbox.Spec)); err != nil { // a bad option is refused before what may be a long pull
+func (s *Sandboxes) Create(ctx context.Context, who auth.Caller, reference string, want Want, timeout time.Duration, complete func(*sandbox.Spec) error) (sandbox.Sandbox, error) {
+	var asked sandbox.Spec
+	if err := complete(&asked); err != nil { // a bad option is refused before what may be a long pull
 		return sandbox.Sandbox{}, err
 	}
-	t, held, err := s.Resolver.Resolve(ctx, who, reference, size)
+	want.Env, want.Egress = asked.Env, asked.Egress
+	t, held, err := s.Resolver.Resolve(ctx, who, reference, want)
 	if err != nil {
 		return sandbox.Sandbox{}, err
 	}

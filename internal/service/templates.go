@@ -11,6 +11,7 @@ import (
 	"agentenv/internal/auth"
 	"agentenv/internal/build"
 	"agentenv/internal/collector"
+	"agentenv/internal/engine"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
 )
@@ -32,10 +33,10 @@ type Templates struct {
 	ImageCache ImageCache
 }
 
-// Pull makes a template of an image. Zeros in size mean the host's defaults. A failure leaves any old build in place.
-func (s *Templates) Pull(ctx context.Context, reference string, source build.Source, size templates.Size) (templates.Template, error) {
+// Pull makes a template of an image. Zeros in the size mean the host's defaults. A failure leaves any old build in place.
+func (s *Templates) Pull(ctx context.Context, reference string, source build.Source, want Want) (templates.Template, error) {
 	r := s.Resolver
-	size = size.Or(r.DefaultSize)
+	size := want.Or(r.DefaultSize)
 	name, err := r.Catalog.ParseName(auth.Root, reference)
 	if err := cmp.Or(err, size.Check()); err != nil {
 		return templates.Template{}, err
@@ -45,7 +46,7 @@ func (s *Templates) Pull(ctx context.Context, reference string, source build.Sou
 		return templates.Template{}, err
 	}
 	defer hold.Close()
-	made, err := r.Maker.FromImage(ctx, build.OfImage(image, size))
+	made, err := r.Maker.Make(ctx, build.OfImage(image, size, want.Init), engine.Surroundings{})
 	if err != nil {
 		return templates.Template{}, err
 	}
@@ -54,9 +55,9 @@ func (s *Templates) Pull(ctx context.Context, reference string, source build.Sou
 }
 
 // Prefetch does ahead of need what the first create from an image's reference would.
-func (s *Templates) Prefetch(ctx context.Context, remote imagecache.Remote, size templates.Size) error {
+func (s *Templates) Prefetch(ctx context.Context, remote imagecache.Remote, want Want) error {
 	r := s.Resolver
-	if err := size.Or(r.DefaultSize).Check(); err != nil {
+	if err := want.Or(r.DefaultSize).Check(); err != nil {
 		return err
 	}
 	_, image, err := r.Images.Add(ctx, auth.DefaultTeam, build.Source{Remote: &remote})
@@ -64,7 +65,7 @@ func (s *Templates) Prefetch(ctx context.Context, remote imagecache.Remote, size
 		return err
 	}
 	defer image.Close()
-	_, held, err := r.ofImage(ctx, auth.DefaultTeam, remote.Reference, size)
+	_, held, err := r.ofImage(ctx, auth.DefaultTeam, remote.Reference, want)
 	held.Hold.Close()
 	return err
 }
@@ -110,7 +111,7 @@ func (s *Templates) ClearCache(ctx context.Context, indexes bool) error {
 
 // SnapshotOf returns the ID under which the store has what a reference names.
 func (s *Templates) SnapshotOf(ctx context.Context, who auth.Caller, reference string) (string, error) {
-	_, held, err := s.Resolver.Resolve(ctx, who, reference, templates.Size{})
+	_, held, err := s.Resolver.Resolve(ctx, who, reference, Want{})
 	held.Hold.Close()
 	return held.Snapshot, err
 }

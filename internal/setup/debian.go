@@ -10,25 +10,16 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 	"syscall"
 )
 
 const (
-	suite   = "bookworm"
-	keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
+	debian12, debian13 = "bookworm", "trixie"
+	keyring            = "/usr/share/keyrings/debian-archive-keyring.gpg"
 	// kernelPackage depends on the newest 6.12. Debian 12's own 6.1 lacks VMGenID.
 	kernelPackage = "linux-image-6.12-cloud-amd64"
 )
-
-// basePackages are what E2B's SDKs and their users expect of the template "base".
-var basePackages = []string{
-	"bash", "sudo", "python3", "python-is-python3", "python3-pip", "python3-venv", "git", "curl", "ca-certificates",
-	"ncurses-bin", "ncurses-base", "procps", "iproute2", "kmod", "less", "netbase",
-}
-
-var interpreterPackages = []string{"python3-ipykernel", "python3-jupyter-client", "python3-tornado", "python3-pandas", "python3-matplotlib", "nodejs"}
 
 // Debian is where Debian's packages come from. apt checks each against the archive's signatures.
 type Debian struct {
@@ -36,7 +27,7 @@ type Debian struct {
 	Proxy                  Proxy
 }
 
-func (d Debian) sources() ([]string, error) {
+func (d Debian) sources(suite string) ([]string, error) {
 	if _, err := os.Stat(keyring); err != nil {
 		return nil, fmt.Errorf("%w; install the package debian-archive-keyring", err)
 	}
@@ -104,7 +95,7 @@ func (d Debian) fetchPackage(ctx context.Context, path string, choose func(aptTo
 
 // privateApt returns a function that runs apt's tools on a state of their own in dir, whatever distribution the host has.
 func (d Debian) privateApt(ctx context.Context, dir string) (aptTools, error) {
-	sources, err := d.sources()
+	sources, err := d.sources(debian12)
 	if err != nil {
 		return nil, err
 	}
@@ -125,33 +116,4 @@ APT::Sandbox::User "root"; Acquire::Languages "none"; Acquire::Retries "3";
 		cmd.Env = append(d.Proxy.environ(), "APT_CONFIG=apt.conf", "LC_ALL=C")
 		return output(cmd, "apt")
 	}, errors.Join(errs...)
-}
-
-// FetchBase builds the base template's root filesystem from Debian's packages into dir, unless it is there.
-func (d Debian) FetchBase(ctx context.Context, dir string) error {
-	return d.fetchSystem(ctx, filepath.Join(dir, BaseFile), basePackages)
-}
-
-// FetchInterpreter does the same for the code interpreter.
-func (d Debian) FetchInterpreter(ctx context.Context, dir string) error {
-	return d.fetchSystem(ctx, filepath.Join(dir, InterpreterFile), slices.Concat(basePackages, interpreterPackages))
-}
-
-func (d Debian) fetchSystem(ctx context.Context, path string, packages []string) error {
-	return fetchOnce(path, func(scratch string) (string, error) {
-		sources, err := d.sources()
-		if err != nil {
-			return "", err
-		}
-		tar := filepath.Join(scratch, "system.tar")
-		cmd := exec.CommandContext(ctx, "mmdebstrap", append([]string{
-			"--variant=apt", "--architectures=amd64", "--include=" + strings.Join(packages, ","),
-			// A sandbox is its user's own machine, in which a plain pip install should work.
-			`--customize-hook=rm -f "$1"/usr/lib/python3*/EXTERNALLY-MANAGED`,
-			suite, tar,
-		}, sources...)...)
-		cmd.Env = d.Proxy.environ()
-		_, err = output(cmd, "mmdebstrap")
-		return tar, err
-	})
 }

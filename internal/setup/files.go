@@ -15,6 +15,7 @@ const (
 	ShellFile       = "busybox.deb"
 	BaseFile        = "base.tar"
 	InterpreterFile = "code-interpreter.tar"
+	DockerFile      = "docker.tar"
 	FirecrackerFile = "firecracker.tgz"
 )
 

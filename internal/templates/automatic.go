@@ -14,11 +14,13 @@ import (
 	"agentenv/vmunit"
 )
 
-// Automatic is a template that a create has made for itself, of one image in one size. It can be made again, so it is only a cache.
+// Automatic is a template that a create has made for itself, of one image in one size and with one init. It can be made again, so it is only a cache.
 type Automatic struct {
-	// Source is the image's full reference, or its ID.
+	// Source is the image's full reference or its ID, or else the snapshot whose disk it was started from.
 	Source string `json:"source"`
-	Team   string `json:"team"`
+	// Variant is a hash of the init and of what that was started with. It is empty without an init.
+	Variant string `json:"variant,omitempty"`
+	Team    string `json:"team"`
 	Build
 	UsedAt time.Time `json:"-"`
 
@@ -31,7 +33,7 @@ func AutomaticID(team, source string, size Size) string {
 	return hex.EncodeToString(sum[:10])
 }
 
-func (a Automatic) id() string { return AutomaticID(a.Team, a.Source, SizeOf(a.Shape)) }
+func (a Automatic) id() string { return AutomaticID(a.Team, a.Source+a.Variant, SizeOf(a.Shape)) }
 
 // AutomaticTable is where automatic templates are recorded.
 func AutomaticTable(db *records.DB) records.Table[Automatic] {
@@ -68,7 +70,7 @@ func (as *Automatics) remember(id string, a Automatic) {
 	as.byID[id] = a
 }
 
-// Put records one in place of any for the same team, image and size.
+// Put records one in place of any for the same team, image, size and variant.
 func (as *Automatics) Put(a Automatic) error {
 	as.writing.Lock()
 	defer as.writing.Unlock()

@@ -11,7 +11,7 @@ func (t Template) footprint() (bytes int) {
 	const perBuild, perString = 1024, 32
 	for _, b := range t.Builds {
 		bytes += perBuild + admission.MapFootprint(b.Env)
-		for _, text := range slices.Concat(b.Root.Env, b.Tags) {
+		for _, text := range slices.Concat(b.Root.Env, b.Root.Entrypoint.Words(), b.Tags) {
 			bytes += perString + len(text)
 		}
 		if b.Built == nil {

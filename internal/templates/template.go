@@ -15,6 +15,8 @@ const (
 	Base = "base"
 	// Interpreter is the one that the code interpreter's SDKs ask for.
 	Interpreter = "code-interpreter-v1"
+	// Docker has Docker's daemon running under systemd.
+	Docker = "docker"
 	// DefaultTag is the tag meant by a reference without one.
 	DefaultTag = "default"
 

@@ -229,6 +229,9 @@ func (h *Host) CheckAtRest() {
 	if len(stored) > 0 || len(vms) != n.Launcher.Standby.Count() {
 		h.T.Errorf("the records %v and the VMs %v belong to no sandbox", stored, vms)
 	}
+	if left := h.Fake.Lingering(); len(left) > 0 {
+		h.T.Errorf("the slots %v have ended and are not released", left)
+	}
 	for team, load := range loads {
 		h.Equal(n.Admission.Load(team), load)
 	}

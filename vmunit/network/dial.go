@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -46,7 +47,7 @@ func (ns *Namespace) attempt(ctx context.Context, port int, timeout, tapCheckDel
 	defer cancel()
 	if !ns.reached.Load() {
 		timer := time.AfterFunc(tapCheckDelay, func() {
-			if !ns.tapWasRead() {
+			if read, known := ns.packetsRead(); known && read == 0 {
 				cancel()
 			}
 		})
@@ -59,17 +60,27 @@ func (ns *Namespace) attempt(ctx context.Context, port int, timeout, tapCheckDel
 	return conn, err
 }
 
-// tapWasRead looks in /proc, because netlink would wait for the lock that every new link of the host takes.
-func (ns *Namespace) tapWasRead() bool {
+// PacketsRead counts the packets that the VMM has read from the tap. It is 0 if the kernel does not tell.
+func (ns *Namespace) PacketsRead() uint64 {
+	count, _ := ns.packetsRead()
+	return count
+}
+
+// packetsRead looks in /proc, because netlink would wait for the lock that every new link of the host takes.
+func (ns *Namespace) packetsRead() (count uint64, known bool) {
 	var links []byte
-	_ = ns.run(func() (err error) { // on failure the tap counts as read
+	_ = ns.run(func() (err error) {
 		links, err = os.ReadFile("/proc/thread-self/net/dev")
 		return err
 	})
 	const packetsSent = 9
 	_, line, _ := strings.Cut(string(links), TapName+":")
 	counters := strings.Fields(line)
-	return len(counters) <= packetsSent || counters[packetsSent] != "0"
+	if len(counters) <= packetsSent {
+		return 0, false
+	}
+	count, err := strconv.ParseUint(counters[packetsSent], 10, 64)
+	return count, err == nil
 }
 
 // connect holds a thread only to make the socket, not while it waits for an answer.

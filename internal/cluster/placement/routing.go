@@ -18,6 +18,8 @@ const (
 	// Use needs the sandbox's owner, but starts no VM.
 	Use
 	Resume
+	// Restart is a Resume from the disk alone, which a lost sandbox may be capable of too.
+	Restart
 	RollBack
 )
 
@@ -32,7 +34,7 @@ func (p *Placer) Route(id string, intent Intent) (_ Target, orphan bool, _ error
 		return Target{}, false, sandbox.NotFound(id)
 	}
 	owner, s := state.Nodes[e.Node], state.Report(e)
-	startsVM := intent == RollBack || intent == Resume && s.State == sandbox.Paused
+	startsVM := intent == RollBack || (intent == Resume || intent == Restart) && s.State == sandbox.Paused || intent == Restart && s.Saved.Salvaged
 	switch {
 	case owner.Alive() && (!startsVM || !state.Movable(e)):
 		return Target{Peer: state.Peer(owner)}, false, nil

@@ -22,7 +22,7 @@ const sampleInterval = 5 * time.Second
 type activity struct {
 	mu sync.Mutex
 	guest.Activity
-	busy, total uint64 // CPU ticks at the last sample
+	ticks cpuTicks // at the last sample
 }
 
 func keepLast[T any](list []T, item T, limit int) []T {
@@ -52,7 +52,7 @@ func (a *activity) report(q guest.ActivityQuery) guest.Activity {
 }
 
 func (a *activity) sampleForever() {
-	a.busy, a.total = cpuTicks()
+	a.ticks = readCPUTicks()
 	for range time.Tick(sampleInterval) {
 		a.sample()
 	}
@@ -60,28 +60,30 @@ func (a *activity) sampleForever() {
 
 // sample records the present use of resources, and the use of the CPU since the last call.
 func (a *activity) sample() {
-	busy, total := cpuTicks()
+	ticks := readCPUTicks()
 	memory := memoryInfo()
 	var disk unix.Statfs_t
 	_ = unix.Statfs("/", &disk) // on failure the sample has zeros
 	sample := guest.Sample{
-		Unix: time.Now().Unix(), CPUs: runtime.NumCPU(), CPUUsedPct: float64(10000*(busy-a.busy)/max(1, total-a.total)) / 100,
+		Unix: time.Now().Unix(), CPUs: runtime.NumCPU(), CPUUsedPct: float64(10000*(ticks.busy-a.ticks.busy)/max(1, ticks.total-a.ticks.total)) / 100,
 		MemTotal: memory["MemTotal:"], MemUsed: memory["MemTotal:"] - memory["MemAvailable:"], MemCache: memory["Cached:"],
 		DiskTotal: disk.Blocks * uint64(disk.Bsize), DiskUsed: (disk.Blocks - disk.Bavail) * uint64(disk.Bsize),
 	}
-	a.busy = busy
-	a.total = total
+	a.ticks = ticks
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.Samples = keepLast(a.Samples, sample, guest.MaxSamples)
 }
 
-func cpuTicks() (busy, total uint64) {
+// cpuTicks is the time that all CPUs have spent working, waiting for a drive, and in all.
+type cpuTicks struct{ busy, waiting, total uint64 }
+
+func readCPUTicks() cpuTicks {
 	stat, _ := os.ReadFile("/proc/stat")
 	var user, nice, system, idle, waiting, irq, softirq uint64
 	_, _ = fmt.Sscanf(string(stat), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &waiting, &irq, &softirq)
-	busy = user + nice + system + irq + softirq
-	return busy, busy + idle + waiting
+	busy := user + nice + system + irq + softirq
+	return cpuTicks{busy, waiting, busy + idle + waiting}
 }
 
 // memoryInfo returns the first lines of /proc/meminfo, in bytes.

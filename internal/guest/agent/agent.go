@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/signal"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -23,11 +24,14 @@ import (
 )
 
 type agent struct {
-	network   network
+	kernel
 	peers     peers
 	freezer   *freezer
 	processes *processTable
 	activity  activity
+	readiness readiness
+	// procMount is where the agent's own /proc is.
+	procMount atomic.Pointer[string]
 	// These change the kernel's clock and its random generator. Tests replace them.
 	setClock func(unixNano int64) error
 	reseed   func(entropy []byte) error
@@ -37,17 +41,18 @@ type agent struct {
 	env  map[string]string
 }
 
-// newAgent returns an agent that runs its commands in cgroups below the folder cgroup.
-func newAgent(n network, cgroup string, reseed func([]byte) error) *agent {
-	a := &agent{network: n, freezer: newFreezer(cgroup), setClock: setClock, reseed: reseed, env: map[string]string{}}
-	a.processes = newProcessTable(cgroup, a.freezer, &a.activity)
+func newAgent(k kernel, reseed func([]byte) error) *agent {
+	a := &agent{kernel: k, freezer: newFreezer(k.cgroup), setClock: setClock, reseed: reseed, env: map[string]string{}}
+	a.processes = newProcessTable(k.cgroup, a.freezer, &a.activity)
+	a.readiness.known = make(chan struct{})
+	a.procMount.Store(new("/proc"))
 	a.peers.open = map[net.Conn]context.CancelFunc{}
 	return a
 }
 
 // Run boots the guest and serves for as long as the VM lives.
 func Run() error {
-	network, err := boot()
+	booted, err := boot()
 	if err != nil {
 		return fmt.Errorf("boot: %w", err)
 	}
@@ -56,11 +61,11 @@ func Run() error {
 	if err != nil {
 		return err
 	}
-	a := newAgent(network, userCgroup, func(entropy []byte) error { return reseed(random, entropy) })
+	a := newAgent(booted, func(entropy []byte) error { return reseed(random, entropy) })
 	signals := make(chan os.Signal, 1)
-	// Only SIGCHLD is needed. Catching the others keeps a stray kill in the guest from ending init, and with it the VM.
-	signal.Notify(signals, syscall.SIGCHLD, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT)
+	signal.Notify(signals, syscall.SIGCHLD)
 	go a.processes.reapOn(signals)
+	catchSignals()
 
 	if err := a.serveVariables(); err != nil {
 		return err
@@ -74,12 +79,12 @@ func Run() error {
 		// No keep-alive probes: they would wake an idle guest, and the host is the only peer.
 		config := net.ListenConfig{KeepAlive: -1}
 		config.SetMultipathTCP(false)
-		l, err := config.Listen(context.Background(), "tcp4", netip.AddrPortFrom(network.address.Addr(), uint16(service.port)).String())
+		l, err := config.Listen(context.Background(), "tcp4", netip.AddrPortFrom(a.network.address.Addr(), uint16(service.port)).String())
 		if err != nil {
 			return err
 		}
 		server := a.newServer(service.handler)
-		go func() { failed <- server.Serve(hostOnly{l, network.gateway}) }()
+		go func() { failed <- server.Serve(hostOnly{l, a.network.gateway}) }()
 	}
 	return <-failed
 }

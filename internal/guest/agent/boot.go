@@ -3,116 +3,71 @@ package agent
 import (
 	"errors"
 	"fmt"
-	"net"
-	"net/netip"
 	"os"
 	"path/filepath"
-	"strings"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"agentenv/internal/guest"
 )
 
 const hostname = "sandbox"
 
+// kernel is what a boot has set up. The handles keep working whatever the sandbox mounts or unmounts.
+type kernel struct {
+	network network
+	// cgroup is the one that holds all processes but the agent.
+	cgroup *os.Root
+	// proc shows processes by the agent's numbers for them.
+	proc *os.Root
+}
+
 // boot brings up everything but the root filesystem. What it leaves is the blank snapshot.
-func boot() (network, error) {
+func boot() (k kernel, err error) {
 	if err := mountAll(kernelMounts); err != nil {
-		return network{}, err
+		return k, err
 	}
 	files, _ := filepath.Glob("/modules/*")
 	for _, file := range files {
 		if err := loadModule(file); err != nil {
-			return network{}, err
+			return k, err
 		}
 	}
-	if err := errors.Join(os.RemoveAll("/modules"), unix.Sethostname([]byte(hostname)), raiseLimits(), setUpCgroups()); err != nil {
-		return network{}, err
+	if err := errors.Join(os.RemoveAll("/modules"), unix.Sethostname([]byte(hostname)), setLimits()); err != nil {
+		return k, err
 	}
-	n, err := networkFromParams()
-	if err != nil {
-		return n, fmt.Errorf("read the network from the kernel's parameters: %w", err)
+	if k.proc, err = os.OpenRoot("/proc"); err != nil {
+		return k, err
 	}
-	return n, n.configure()
-}
-
-type mountPoint struct {
-	source, target, fstype string
-	flags                  uintptr
-	options                string
-}
-
-const restricted = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
-
-var kernelMounts = []mountPoint{
-	{"devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, "mode=755"},
-	{"proc", "/proc", "proc", restricted, ""},
-	{"sysfs", "/sys", "sysfs", restricted, ""},
-	// favordynmods spares each new process an RCU grace period.
-	{"cgroup2", cgroupRoot, "cgroup2", restricted, "favordynmods"},
-}
-
-func mountAll(mounts []mountPoint) error {
-	for _, m := range mounts {
-		if err := os.MkdirAll(m.target, 0o755); err != nil {
-			return err
-		}
-		if err := unix.Mount(m.source, m.target, m.fstype, m.flags, m.options); err != nil {
-			return fmt.Errorf("mount %s on %s: %w", m.source, m.target, err)
-		}
+	if k.cgroup, err = setUpCgroups(); err != nil {
+		return k, fmt.Errorf("set up cgroups: %w", err)
 	}
-	return nil
+	if k.network, err = networkFromParams(); err != nil {
+		return k, fmt.Errorf("read the network from the kernel's parameters: %w", err)
+	}
+	return k, k.network.configure()
 }
 
-// raiseLimits allows the open files and watches that a container on a large host would have.
-func raiseLimits() error {
-	return errors.Join(
+// sysctls are the settings in which Docker or a booted Debian allows more than the kernel's defaults do.
+var sysctls = map[string]string{
+	"fs/file-max":                         "9223372036854775807",
+	"fs/inotify/max_user_instances":       "1024",
+	"fs/inotify/max_user_watches":         "131072",
+	"kernel/keys/maxkeys":                 "20000",
+	"kernel/pid_max":                      "4194304",
+	"net/ipv4/ip_unprivileged_port_start": "0",
+	"net/ipv4/ping_group_range":           "0 2147483647",
+	"vm/max_map_count":                    "1048576",
+}
+
+func setLimits() error {
+	errs := []error{
 		unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 65536, Max: 1 << 20}),
-		writeControl("/proc/sys/fs/inotify/max_user_instances", "1024"),
-		writeControl("/proc/sys/fs/inotify/max_user_watches", "131072"),
-	)
+		// The sandbox's cgroup limits the processes of all users together.
+		unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}),
+	}
+	for name, value := range sysctls {
+		errs = append(errs, writeControl("/proc/sys/"+name, value))
+	}
+	return errors.Join(errs...)
 }
 
-type network struct {
-	address    netip.Prefix
-	gateway    netip.Addr
-	gatewayMAC net.HardwareAddr
-	resolvers  []string
-}
-
-func networkFromParams() (n network, err error) {
-	var errs [3]error
-	n.address, errs[0] = netip.ParsePrefix(os.Getenv(guest.ParamAddress))
-	n.gateway, errs[1] = netip.ParseAddr(os.Getenv(guest.ParamGateway))
-	n.gatewayMAC, errs[2] = net.ParseMAC(os.Getenv(guest.ParamGatewayMAC))
-	n.resolvers = strings.Split(os.Getenv(guest.ParamResolvers), ",")
-	return n, errors.Join(errs[:]...)
-}
-
-func (n network) configure() error {
-	// There is no IPv6 beyond the guest, and soliciting routers would only wake it.
-	if err := os.WriteFile("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", []byte("1"), 0); err != nil {
-		return err
-	}
-	loopback, err := netlink.LinkByName("lo")
-	if err != nil {
-		return err
-	}
-	link, err := netlink.LinkByName("eth0")
-	if err != nil {
-		return fmt.Errorf("find eth0: %w", err)
-	}
-	index := link.Attrs().Index
-	gateway := n.gateway.AsSlice()
-	address := &net.IPNet{IP: n.address.Addr().AsSlice(), Mask: net.CIDRMask(n.address.Bits(), 32)}
-	return errors.Join(
-		netlink.LinkSetUp(loopback),
-		netlink.AddrAdd(link, &netlink.Addr{IPNet: address}),
-		netlink.LinkSetUp(link),
-		// Set, not added: the host is already trying to connect, which may have made a dynamic entry.
-		netlink.NeighSet(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: gateway, HardwareAddr: n.gatewayMAC}),
-		netlink.RouteAdd(&netlink.Route{LinkIndex: index, Gw: gateway}),
-	)
-}
+func writeControl(path, value string) error { return os.WriteFile(path, []byte(value), 0) }

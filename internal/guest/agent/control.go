@@ -39,7 +39,8 @@ func control[In any](mux *http.ServeMux, path string, fn func(context.Context, I
 func (a *agent) controlHandler() http.Handler {
 	mux := http.NewServeMux()
 	control(mux, guest.CallWake, a.wake)
-	control(mux, guest.CallMount, func(_ context.Context, root guest.Root) error { return a.mountRoot(root) })
+	control(mux, guest.CallMount, func(_ context.Context, m guest.Mount) error { return a.mountRoot(m) })
+	mux.HandleFunc("POST "+guest.CallReady, a.awaitReady)
 	control(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) error { return a.freezer.freeze(ctx, f.Token) })
 	control(mux, guest.CallFlush, func(context.Context, struct{}) error { unix.Sync(); return nil })
 	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error {

@@ -87,13 +87,13 @@ func TestNoCommandStartsWhileTheOthersAreFrozen(t *testing.T) {
 	acct, err := f.agent.account("")
 	f.must(err)
 	fakeclock.Run(t, func(t *testing.T) {
-		table := newProcessTable(f.cgroup, newFreezer(f.cgroup), new(activity))
+		table := newProcessTable(f.agent.cgroup, newFreezer(f.agent.cgroup), new(activity))
 		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
 		defer cancel()
 		if err := table.freezer.freeze(ctx, "pause"); err != nil {
 			t.Fatal(err)
 		}
-		if _, _, err := table.start(ctx, &envd.StartRequest{Process: envd.Command{Cmd: "/missing"}}, acct, nil); !errors.Is(err, context.DeadlineExceeded) {
+		if _, _, err := table.start(ctx, launch{StartRequest: &envd.StartRequest{Process: envd.Command{Cmd: "/missing"}}, account: acct}); !errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("the start did not wait: %v", err)
 		}
 	})

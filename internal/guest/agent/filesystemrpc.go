@@ -91,7 +91,7 @@ func (a *agent) move(_ context.Context, h http.Header, req *envd.MoveRequest) (o
 	if err := acct.mkdirAll(filepath.Dir(destination)); err != nil {
 		return out, err
 	}
-	if err := os.Rename(source, destination); err != nil {
+	if err := moveFile(source, destination); err != nil {
 		return out, err
 	}
 	return stat(destination)

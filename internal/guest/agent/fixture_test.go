@@ -19,6 +19,7 @@ import (
 	"connectrpc.com/connect"
 
 	"agentenv/internal/guest"
+	"agentenv/internal/guest/envd"
 )
 
 // fixture is an agent behind its real handlers. Its default user is the one that runs the test, its cgroups are plain
@@ -44,7 +45,10 @@ func newFixture(t *testing.T) *fixture {
 	f.must(err)
 	f.must(os.WriteFile(f.cgroup+"/cgroup.freeze", []byte("0"), 0o600), os.WriteFile(f.cgroup+"/cgroup.events", []byte("frozen 1\n"), 0o600))
 
-	f.agent = newAgent(network{}, f.cgroup, func(entropy []byte) error { return f.locked(func() { f.entropy = entropy }) })
+	cgroup, err := os.OpenRoot(f.cgroup)
+	f.must(err)
+	t.Cleanup(func() { _ = cgroup.Close() })
+	f.agent = newAgent(kernel{cgroup: cgroup}, func(entropy []byte) error { return f.locked(func() { f.entropy = entropy }) })
 	f.agent.setClock = func(unixNano int64) error { return f.locked(func() { f.clock = unixNano }) }
 	f.agent.root = &guest.Root{User: fmt.Sprintf("%d:%d", os.Getuid(), os.Getgid()), WorkingDir: f.dir}
 	f.agent.processes.forkExec = func(program string, argv []string, attr *syscall.ProcAttr) (int, error) {
@@ -89,8 +93,8 @@ func (f *fixture) serve(h http.Handler) *httptest.Server {
 
 func (f *fixture) killCommands() {
 	for _, info := range f.agent.processes.running() {
-		if p := f.agent.processes.unreaped(info.PID); p != nil {
-			_ = syscall.Kill(-info.PID, syscall.SIGKILL) // each command leads a process group
+		if p := f.agent.processes.find(envd.Selector{PID: info.PID}, false); p != nil {
+			p.killSession()
 			<-p.ended
 		}
 	}

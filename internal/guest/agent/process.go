@@ -1,14 +1,10 @@
 package agent
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
-	"path/filepath"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -17,19 +13,24 @@ import (
 	"agentenv/internal/guest/envd"
 )
 
-const (
-	outputChunk = 32 << 10
-	// drainAfterSignal is how long output may still arrive from a killed command whose children keep its pipes.
-	drainAfterSignal = 100 * time.Millisecond
-)
+// lateOutput is how long output may still arrive from the children of a command that has exited, such as a tee.
+const lateOutput = 200 * time.Millisecond
 
 // process is a command that the agent started.
 type process struct {
-	info   envd.ProcessInfo
-	cgroup string
-	alone  bool // whatever it has started is killed when it exits
+	info envd.ProcessInfo
+	// pid is the agent's number for it. Under systemd, the sandbox and its clients know it by another, which info has.
+	pid int
+	// cgroup is a path inside sandbox, the cgroup of all processes.
+	sandbox *os.Root
+	cgroup  string
+	alone   bool // whatever it has started is killed when it exits
+	hidden  bool
+	outputs []*os.File
 	// At most one of these is set. A command without input has neither.
 	stdin, terminal *os.File
+	// terminalHold keeps the command's end of the terminal open until it exits. Otherwise one that closes its streams would be hung up on.
+	terminalHold *os.File
 
 	reaped   chan struct{} // closed once status is set
 	status   syscall.WaitStatus
@@ -66,66 +67,35 @@ func (p *process) leave(l *listener) {
 	close(l.gone)
 }
 
-// pump hands a stream's output to the listeners, and discards it while there are none.
-func (p *process) pump(stream *os.File, wrap func([]byte) envd.Output) {
-	p.pumps.Go(func() {
-		defer stream.Close()
-		// Most commands print little, and hundreds may be open at once.
-		buf := make([]byte, 1<<10)
-		for {
-			n, err := stream.Read(buf)
-			if err != nil {
-				return
-			}
-			p.mu.Lock()
-			listeners := slices.Collect(maps.Keys(p.listeners))
-			p.mu.Unlock()
-			for _, l := range listeners {
-				select {
-				case l.output <- wrap(bytes.Clone(buf[:n])):
-				case <-l.gone:
-				}
-			}
-			if n == len(buf) && n < outputChunk {
-				buf = make([]byte, outputChunk)
-			}
-		}
-	})
-}
-
 // finish waits for the command's end, killing all that it started if that comes after deadline.
+// A command ends with its process. Children that it leaves running go on, even if they keep its output open.
 func (p *process) finish(deadline time.Time) {
+	stop := func() bool { return false }
 	if !deadline.IsZero() {
-		defer time.AfterFunc(time.Until(deadline), p.killTree).Stop()
+		stop = time.AfterFunc(time.Until(deadline), p.killTree).Stop
 	}
 	<-p.reaped
+	stop()
+	closeAll(p.terminalHold)
 	if p.alone {
 		p.killCgroup()
 	}
 	drained := make(chan struct{})
 	go func() { p.pumps.Wait(); close(drained) }()
-	var giveUp <-chan time.Time
-	if p.status.Signaled() {
-		giveUp = time.After(drainAfterSignal)
-	}
 	select {
 	case <-drained:
-	case <-giveUp:
+	case <-time.After(lateOutput):
+		for _, stream := range p.outputs {
+			_ = stream.SetReadDeadline(time.Now()) // its pump may have closed it
+		}
+		if !p.killed.Load() { // a kill does not wait for a client that has stopped reading
+			<-drained
+		}
 	}
 	if p.stdin != nil {
 		_ = p.stdin.Close() // the client may have closed it
 	}
 	p.end = p.describeEnd()
-	close(p.ended)
-}
-
-func (p *process) killTree() {
-	p.killed.Store(true)
-	p.killCgroup()
-}
-
-func (p *process) killCgroup() {
-	_ = writeControl(p.cgroup+"/cgroup.kill", "1") // fails only if the cgroup is gone, and so empty
 }
 
 func (p *process) describeEnd() envd.End {
@@ -139,35 +109,10 @@ func (p *process) describeEnd() envd.End {
 	}
 	// A shell reports a killed child as 128 plus the signal.
 	sigkill := p.status.Signal() == syscall.SIGKILL || end.ExitCode == 128+int(syscall.SIGKILL)
-	if sigkill && !p.killed.Load() && oomKills(filepath.Dir(p.cgroup)) > p.oomKills {
+	if sigkill && !p.killed.Load() && oomKills(p.sandbox) > p.oomKills {
 		end.Error += " (the sandbox ran out of memory)"
 	}
 	return end
-}
-
-func (p *process) signal(ctx context.Context, sig syscall.Signal) error {
-	if sig == syscall.SIGKILL {
-		p.killed.Store(true)
-	}
-	select {
-	case <-p.reaped:
-		// The command has exited, and its PID may have been reused. Only children that keep its output open are left to kill.
-		if sig == syscall.SIGKILL {
-			p.killTree()
-		}
-		return nil
-	default:
-	}
-	if err := syscall.Kill(p.info.PID, sig); err != nil || sig != syscall.SIGKILL {
-		return err
-	}
-	// Wait for the end, since callers expect a killed process to be gone from the list when the answer comes.
-	select {
-	case <-p.ended:
-	case <-ctx.Done():
-	case <-time.After(5 * time.Second):
-	}
-	return nil
 }
 
 var (

@@ -7,7 +7,6 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -22,26 +21,6 @@ import (
 	"agentenv/internal/guest/envd"
 	"agentenv/internal/testkit/fakeclock"
 )
-
-func TestAKilledCommandIsNoLongerListed(t *testing.T) {
-	cmd := exec.CommandContext(t.Context(), "sleep", "1000")
-	if err := cmd.Start(); err != nil {
-		t.Fatal(err)
-	}
-	p := &process{info: envd.ProcessInfo{PID: cmd.Process.Pid}, reaped: make(chan struct{}), ended: make(chan struct{})}
-	table := &processTable{byPID: map[int]*process{p.info.PID: p}}
-	p.pumps.Add(1) // as when a child keeps its output open
-	defer p.pumps.Done()
-	go p.finish(time.Time{})
-	go func() {
-		_ = cmd.Wait()
-		p.status = cmd.ProcessState.Sys().(syscall.WaitStatus)
-		close(p.reaped)
-	}()
-	if err := p.signal(t.Context(), syscall.SIGKILL); err != nil || len(table.running()) > 0 {
-		t.Errorf("after a kill (%v), the list is %v", err, table.running())
-	}
-}
 
 func script(text string) envd.Command { return envd.Command{Cmd: "sh", Args: []string{"-c", text}} }
 
@@ -106,12 +85,49 @@ func TestLongOutputArrivesWholeAndInOrder(t *testing.T) {
 	}
 }
 
-func TestTheEndWaitsForTheOutputOfChildren(t *testing.T) {
+func TestACommandEndsThoughItsChildKeepsItsOutputOpen(t *testing.T) {
 	f := newFixture(t)
-	// The child prints only once its parent has been reaped.
-	got, _, _ := f.run(script("(while kill -0 $$ 2>/dev/null; do :; done; echo late) &"), "")
-	if got != "late\n" {
-		t.Errorf("got %q", got)
+	f.must(syscall.Mkfifo(f.path("go"), 0o600), syscall.Mkfifo(f.path("done"), 0o600))
+	got, _, end := f.run(script("(read word <go; seq 100000 && echo survived >done) & seq 20000"), "")
+	if !strings.HasSuffix(got, "\n20000\n") || end.ExitCode != 0 {
+		t.Fatalf("got %d bytes, %+v", len(got), end)
+	}
+	// The child can still write more than a pipe holds.
+	f.must(os.WriteFile(f.path("go"), []byte("now\n"), 0))
+	f.expectFile("done", "survived\n")
+}
+
+func TestASlowClientGetsAllThatACommandWroteBeforeItsEnd(t *testing.T) {
+	f := newFixture(t)
+	acct, err := f.agent.account("")
+	f.must(err)
+	request := &envd.StartRequest{Process: script("sleep 5 & head -c 60000 /dev/zero")}
+	p, l, err := f.agent.processes.start(t.Context(), launch{StartRequest: request, account: acct, env: f.agent.environment(acct, nil)})
+	f.must(err)
+	defer func() { _ = syscall.Kill(-p.pid, syscall.SIGKILL) }()
+	<-p.reaped
+	time.Sleep(2 * lateOutput)
+	got := 0
+	follow(p, l, func(data []byte) { got += len(data) })
+	if got != 60000 {
+		t.Errorf("got %d bytes", got)
+	}
+}
+
+func TestSignalsThatEndACommandReachItsWholePipeline(t *testing.T) {
+	f := newFixture(t)
+	f.must(syscall.Mkfifo(f.path("held"), 0o600))
+	for _, sig := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
+		p, stream := f.start(envd.StartRequest{Process: script("sleep 1000 | sleep 1000 >held")})
+		held, err := os.Open(f.path("held"))
+		f.must(err, f.tell(envd.ProcessSendSignal, envd.ProcessRequest{Process: p, Signal: envd.Signal(sig)}))
+		if list := f.agent.processes.running(); sig == syscall.SIGKILL && len(list) > 0 {
+			t.Errorf("after a kill the list is %v", list)
+		}
+		f.finish(stream)
+		f.must(held.SetReadDeadline(time.Now().Add(time.Minute)))
+		_, err = io.ReadAll(held) // ends when the last sleep has
+		f.must(err, held.Close())
 	}
 }
 
@@ -145,6 +161,15 @@ func TestLaterSourcesOfVariablesWin(t *testing.T) {
 	}
 }
 
+func TestALoginShellWithoutTheVariableGetsTheImagesPath(t *testing.T) {
+	f := newFixture(t)
+	const path = "/it's $HOME/`id`:/usr/bin:/bin"
+	f.write("profile", pathProfile(guest.Root{Env: []string{"PATH=" + path}}))
+	if got, _, _ := f.run(script(`. ./profile; echo "$PATH"; AGENTENV_PATH=/own; . ./profile; . ./profile; echo "$PATH"`), ""); got != path+"\n/own\n" {
+		t.Errorf("got %q", got)
+	}
+}
+
 func TestACommandsWorkingDirectory(t *testing.T) {
 	f := newFixture(t)
 	f.write("sub/file", "")
@@ -173,7 +198,7 @@ func TestCommandsThatCannotStart(t *testing.T) {
 	}
 	_, err := f.client().Run(t.Context(), script("true"), "no-such-user", io.Discard, io.Discard)
 	f.expectError(err, connect.CodeUnauthenticated, "invalid username: 'no-such-user'")
-	if left, _ := filepath.Glob(f.cgroup + "/[0-9]*"); len(left) > 0 {
+	if left, _ := filepath.Glob(f.cgroup + "/commands/*"); len(left) > 0 {
 		t.Errorf("the cgroups %v are left", left)
 	}
 }
@@ -217,6 +242,17 @@ func TestATerminal(t *testing.T) {
 	f.must(f.tell(envd.ProcessSendInput, envd.ProcessRequest{Process: p, Input: envd.Input{PTY: []byte("hello\n")}}))
 	if got, _ := f.finish(stream); !strings.HasSuffix(got, "24 132\r\ngot hello\r\n") {
 		t.Errorf("got %q", got)
+	}
+}
+
+func TestACommandThatClosesItsTerminalIsNotHungUpOn(t *testing.T) {
+	if _, err := os.Stat("/dev/pts/ptmx"); err != nil {
+		t.Skipf("this host has no pseudo-terminals: %v", err)
+	}
+	f := newFixture(t)
+	_, stream := f.start(envd.StartRequest{Process: script("exec <&- >&- 2>&-; sleep 0.2; echo again >/dev/tty"), PTY: new(envd.Terminal)})
+	if got, end := f.finish(stream); got != "again\r\n" || end.Error != "" {
+		t.Errorf("got %q, %+v", got, end)
 	}
 }
 
@@ -287,11 +323,16 @@ func TestWhenACommandsCgroupIsKilled(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			fakeclock.Run(t, func(t *testing.T) {
-				p := &process{cgroup: t.TempDir(), alone: c.alone, reaped: make(chan struct{}), ended: make(chan struct{})}
+				cgroup, err := os.OpenRoot(t.TempDir())
+				if err != nil {
+					t.Fatal(err)
+				}
+				defer cgroup.Close()
+				p := &process{sandbox: cgroup, cgroup: ".", alone: c.alone, reaped: make(chan struct{}), ended: make(chan struct{})}
 				time.AfterFunc(time.Minute, func() { close(p.reaped) })
 				p.finish(time.Now().Add(c.timeout))
 				time.Sleep(2 * time.Hour)
-				if _, err := os.Stat(p.cgroup + "/cgroup.kill"); (err == nil) != c.want {
+				if _, err := cgroup.Stat("cgroup.kill"); (err == nil) != c.want {
 					t.Errorf("looking for the kill gave %v", err)
 				}
 			})

@@ -18,7 +18,7 @@ func (a *agent) serveProcesses(mux *http.ServeMux) {
 		if err != nil {
 			return err
 		}
-		p, l, err := a.processes.start(ctx, req, acct, a.environment(acct, req.Process.Envs))
+		p, l, err := a.processes.start(ctx, launch{StartRequest: req, account: acct, env: a.environment(acct, req.Process.Envs)})
 		if err != nil {
 			return err
 		}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -19,53 +20,79 @@ const resultLife = 30 * time.Second
 
 // processTable knows the agent's commands, and as init reaps every orphan too.
 type processTable struct {
-	cgroup   string // the parent of each command's cgroup
+	cgroup   *os.Root // the sandbox's
 	freezer  *freezer
 	activity *activity
 	// forkExec is syscall.ForkExec, except in tests, which can neither change the user nor join a cgroup.
 	forkExec func(program string, argv []string, attr *syscall.ProcAttr) (pid int, err error)
 	// spawning is read-locked from a fork until its PID is in the table.
 	spawning sync.RWMutex
+	// namespace is systemd's, in which commands then run. It is nil without systemd.
+	namespace atomic.Pointer[pidNamespace]
 
 	mu          sync.Mutex
-	byPID       map[int]*process
+	byPID       map[int]*process // by the number that clients know
+	children    map[int]*process // by the agent's number, until they are reaped
 	lastCgroup  int
 	idleCgroups []string // of ended commands, until they are empty
 }
 
-func newProcessTable(cgroup string, f *freezer, a *activity) *processTable {
-	return &processTable{cgroup: cgroup, freezer: f, activity: a, forkExec: syscall.ForkExec, byPID: map[int]*process{}}
+func newProcessTable(cgroup *os.Root, f *freezer, a *activity) *processTable {
+	return &processTable{cgroup: cgroup, freezer: f, activity: a, forkExec: syscall.ForkExec, byPID: map[int]*process{}, children: map[int]*process{}}
+}
+
+func (t *processTable) newProcess(info envd.ProcessInfo) *process {
+	return &process{
+		info: info, sandbox: t.cgroup, oomKills: oomKills(t.cgroup),
+		reaped: make(chan struct{}), ended: make(chan struct{}), listeners: map[*listener]struct{}{},
+	}
 }
 
 // reapOn reaps the children that have ended at each signal, until the channel is closed.
 func (t *processTable) reapOn(signals <-chan os.Signal) {
 	for range signals {
-		t.reap()
+		for t.reap() {
+		}
 	}
 }
 
-func (t *processTable) reap() {
-	for {
-		var status syscall.WaitStatus
-		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
-		if errors.Is(err, syscall.EINTR) {
-			continue
-		}
-		if pid <= 0 {
-			return
-		}
-		p := t.unreaped(pid)
-		if p == nil {
-			// It is an orphan, or a command that ended before its spawn had put it in the table. Wait for the spawns to find out.
-			t.spawning.Lock()
-			p = t.unreaped(pid)
-			t.spawning.Unlock()
-		}
-		if p != nil {
-			p.status = status
-			close(p.reaped)
-		}
+// reap reaps one child, and reports whether there may be more.
+func (t *processTable) reap() bool {
+	if t.namespace.Load() != nil { // a spawn reads its child's number there from /proc, which a reaped child has left
+		t.spawning.Lock()
+		defer t.spawning.Unlock()
+		return t.reapWith(t.takeChild)
 	}
+	return t.reapWith(func(pid int) *process {
+		if p := t.takeChild(pid); p != nil {
+			return p
+		}
+		// It is an orphan, or a command that ended before its spawn had put it in the table. Wait for the spawns to find out.
+		t.spawning.Lock()
+		defer t.spawning.Unlock()
+		return t.takeChild(pid)
+	})
+}
+
+func (t *processTable) reapWith(take func(pid int) *process) bool {
+	var status syscall.WaitStatus
+	pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
+	if pid <= 0 {
+		return errors.Is(err, syscall.EINTR)
+	}
+	if p := take(pid); p != nil {
+		p.status = status
+		close(p.reaped)
+	}
+	return true
+}
+
+func (t *processTable) takeChild(pid int) *process {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	p := t.children[pid]
+	delete(t.children, pid)
+	return p
 }
 
 func closed(c <-chan struct{}) bool {
@@ -75,15 +102,6 @@ func closed(c <-chan struct{}) bool {
 	default:
 		return false
 	}
-}
-
-func (t *processTable) unreaped(pid int) *process {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if p := t.byPID[pid]; p != nil && !closed(p.reaped) {
-		return p
-	}
-	return nil
 }
 
 // find returns a process, or nil. One that has ended counts only if orEnded is set.
@@ -117,12 +135,11 @@ func (t *processTable) running() []envd.ProcessInfo {
 	return list
 }
 
-func (t *processTable) newCgroup() (string, error) {
+func (t *processTable) nextCgroup() string {
 	t.mu.Lock()
+	defer t.mu.Unlock()
 	t.lastCgroup++
-	dir := fmt.Sprintf("%s/%d", t.cgroup, t.lastCgroup)
-	t.mu.Unlock()
-	return dir, os.Mkdir(dir, 0o755)
+	return fmt.Sprintf("%s/%d", commandsCgroup, t.lastCgroup)
 }
 
 // retireCgroup removes the cgroup of an ended command. One that still has processes, such as a daemon, is tried again at each later call.
@@ -130,16 +147,24 @@ func (t *processTable) retireCgroup(dir string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.idleCgroups = slices.DeleteFunc(append(t.idleCgroups, dir), func(dir string) bool {
-		return !errors.Is(syscall.Rmdir(dir), syscall.EBUSY)
+		return !errors.Is(t.cgroup.Remove(dir), syscall.EBUSY)
 	})
 }
 
 // supervise waits for a started process to end, and removes it from the table resultLife later.
 func (t *processTable) supervise(p *process, deadline time.Time) {
 	command := p.info.Config
-	t.activity.log("process %d started: %.200s", p.info.PID, strings.Join(append([]string{command.Cmd}, command.Args...), " "))
+	log := t.activity.log
+	if p.hidden {
+		log = func(string, ...any) {}
+	}
+	log("process %d started: %.200s", p.info.PID, strings.Join(append([]string{command.Cmd}, command.Args...), " "))
 	p.finish(deadline)
-	t.activity.log("process %d ended: %s", p.info.PID, cmp.Or(p.end.Error, p.end.Status))
+	if p.status.Signaled() && !p.killed.Load() && t.namespace.Load().shuttingDown() {
+		return // the VM is about to end, and its clients then learn why
+	}
+	close(p.ended)
+	log("process %d ended: %s", p.info.PID, cmp.Or(p.end.Error, p.end.Status))
 	t.retireCgroup(p.cgroup)
 	time.AfterFunc(resultLife, func() {
 		t.mu.Lock()

@@ -114,30 +114,6 @@ func (a *agent) receive(r *http.Request) ([]uploaded, error) {
 	return results, err
 }
 
-func eachFilePart(r *http.Request, fn func(filename string, content io.Reader) error) error {
-	parts, err := r.MultipartReader()
-	if err != nil {
-		return invalid("malformed multipart body: %v", err)
-	}
-	for {
-		part, err := parts.NextPart()
-		if err == io.EOF { // a wrapped EOF is a body cut short
-			return nil
-		}
-		if err != nil {
-			return invalid("malformed multipart body: %v", err)
-		}
-		if part.FormName() != "file" {
-			continue
-		}
-		// Part.FileName would cut the path to its last element.
-		_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
-		if err := fn(params["filename"], part); err != nil {
-			return err
-		}
-	}
-}
-
 func writeFile(acct account, path string, content io.Reader, metadata map[string]string) error {
 	if err := acct.mkdirAll(filepath.Dir(path)); err != nil {
 		return err
@@ -147,7 +123,10 @@ func writeFile(acct account, path string, content io.Reader, metadata map[string
 	if err == nil {
 		err = f.Chown(acct.uid, acct.gid)
 	} else if errors.Is(err, fs.ErrExist) {
-		f, err = os.OpenFile(path, flags|os.O_CREATE|os.O_TRUNC, 0o644)
+		// With O_CREAT, the setting fs.protected_regular would refuse another user's file in /tmp.
+		if f, err = os.OpenFile(path, flags|os.O_TRUNC, 0); errors.Is(err, fs.ErrNotExist) { // a link that leads nowhere yet
+			f, err = os.OpenFile(path, flags|os.O_CREATE|os.O_TRUNC, 0o644)
+		}
 	}
 	if errors.Is(err, syscall.EISDIR) {
 		return invalid("path '%s' is a directory", path)

@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -33,10 +34,31 @@ type watch struct {
 	// events has no buffer: while the reader is slow the kernel queues, and says so if it must drop any.
 	events chan envd.FileEvent
 	err    error // why events was closed
+	// marker is a file without a name, which is watched too. markerPath is what its events are called.
+	marker     *os.File
+	markerPath string
+}
+
+// enableMarks lets mark be called. proc is where the agent's /proc is.
+func (w *watch) enableMarks(proc string) error {
+	fd, err := unix.MemfdCreate("marker", unix.MFD_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	w.marker, w.markerPath = os.NewFile(uintptr(fd), "marker"), fmt.Sprintf("%s/self/fd/%d", proc, fd)
+	return w.notify.Add(w.markerPath)
+}
+
+// mark puts an empty event in the kernel's queue, behind those of all changes so far.
+func (w *watch) mark() error { return w.marker.Truncate(0) }
+
+func (w *watch) close() error {
+	defer closeAll(w.marker)
+	return w.notify.Close()
 }
 
 // startWatch returns a watch that is in force already, and lasts until ctx ends.
-func startWatch(ctx context.Context, req envd.PathRequest) (*watch, error) {
+func (a *agent) startWatch(ctx context.Context, req envd.PathRequest) (*watch, error) {
 	if err := requireDir(req.Path); err != nil {
 		return nil, err
 	}
@@ -49,11 +71,11 @@ func startWatch(ctx context.Context, req envd.PathRequest) (*watch, error) {
 		return nil, err
 	}
 	w := &watch{request: req, notify: notify, events: make(chan envd.FileEvent)}
-	if err := w.add(req.Path, func(string) error { return nil }); err != nil {
-		return nil, errors.Join(err, notify.Close())
+	if err := errors.Join(w.enableMarks(*a.procMount.Load()), w.add(req.Path, func(string) error { return nil })); err != nil {
+		return nil, errors.Join(err, w.close())
 	}
 	go func() {
-		w.err = errors.Join(w.run(ctx), notify.Close())
+		w.err = errors.Join(w.run(ctx), w.close())
 		close(w.events)
 	}()
 	return w, nil
@@ -104,6 +126,9 @@ func (w *watch) run(ctx context.Context) error {
 }
 
 func (w *watch) handle(ctx context.Context, event fsnotify.Event) error {
+	if event.Name == w.markerPath {
+		return w.send(ctx, envd.FileEvent{})
+	}
 	// What a new directory gains before it is watched would go unseen, so it is reported as created.
 	var inside []string
 	if w.request.Recursive && event.Has(fsnotify.Create) {
@@ -139,11 +164,18 @@ func (w *watch) emit(ctx context.Context, event fsnotify.Event) error {
 				out.Entry = &entry
 			}
 		}
-		select {
-		case w.events <- out:
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := w.send(ctx, out); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+func (w *watch) send(ctx context.Context, event envd.FileEvent) error {
+	select {
+	case w.events <- event:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -93,7 +94,7 @@ func TestAPolledWatch(t *testing.T) {
 func TestAPollReportsAFailureAfterTheEventsBeforeIt(t *testing.T) {
 	failure := errors.New("overflow")
 	failed := &polledWatch{watch: &watch{err: failure}, pending: make(chan envd.FileEvent, 1)}
-	failed.pending <- envd.FileEvent{Name: "a"}
+	failed.pending <- envd.FileEvent{Name: "a", Type: "EVENT_TYPE_WRITE"}
 	close(failed.pending)
 	all := &polledWatches{byID: map[string]*polledWatch{"w": failed}}
 	if got, err := all.poll(t.Context(), nil, &envd.Watcher{ID: "w"}); err != nil || len(got.Events) != 1 {
@@ -101,5 +102,26 @@ func TestAPollReportsAFailureAfterTheEventsBeforeIt(t *testing.T) {
 	}
 	if _, err := all.poll(t.Context(), nil, &envd.Watcher{ID: "w"}); !errors.Is(err, failure) {
 		t.Errorf("the second poll gave %v", err)
+	}
+}
+
+func TestAPollHasEveryChangeThatWasMadeBeforeIt(t *testing.T) {
+	f := newFixture(t)
+	watcher, err := call[envd.Watcher](f, envd.FilesystemCreateWatcher, envd.PathRequest{AllowNetworkMounts: true})
+	f.must(err)
+	polled := &polledWatches{start: f.agent.startWatch, byID: map[string]*polledWatch{}}
+	direct, err := polled.create(t.Context(), account{}, &envd.PathRequest{Path: f.dir, AllowNetworkMounts: true})
+	f.must(err)
+	defer polled.byID[direct.ID].stop()
+	for i := range 200 {
+		name := fmt.Sprint(i)
+		f.must(os.Mkdir(f.path(name), 0o755))
+		// Without HTTP in between, nothing gives the watch time to catch up.
+		if got, err := polled.poll(t.Context(), nil, &direct); err != nil || len(got.Events) != 1 || got.Events[0].Name != name {
+			t.Fatalf("poll %d gave %+v: %v", i, got, err)
+		}
+	}
+	if got, err := call[envd.WatcherEvents](f, envd.FilesystemWatcherEvents, watcher); err != nil || len(got.Events) != 200 {
+		t.Errorf("one poll for all gave %d events: %v", len(got.Events), err)
 	}
 }

@@ -21,16 +21,21 @@ type polledWatch struct {
 	watch   *watch
 	stop    context.CancelFunc
 	pending chan envd.FileEvent // closed when the watch has ended
+
+	polling sync.Mutex
+	marked  bool // a mark is on its way, perhaps from a poll that was full before it came
 }
 
 type polledWatches struct {
+	start func(context.Context, envd.PathRequest) (*watch, error)
+
 	mu   sync.Mutex
 	byID map[string]*polledWatch
 }
 
 func (a *agent) serveWatches(mux *http.ServeMux) {
 	streaming(mux, envd.FilesystemWatchDir, a.streamWatch)
-	polled := &polledWatches{byID: map[string]*polledWatch{}}
+	polled := &polledWatches{start: a.startWatch, byID: map[string]*polledWatch{}}
 	onPath(a, mux, envd.FilesystemCreateWatcher, polled.create)
 	unary(mux, envd.FilesystemWatcherEvents, polled.poll)
 	unary(mux, envd.FilesystemRemoveWatcher, func(_ context.Context, _ http.Header, req *envd.Watcher) (envd.Empty, error) {
@@ -50,7 +55,7 @@ func (a *agent) streamWatch(ctx context.Context, h http.Header, req *envd.PathRe
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	req.Path = acct.resolve(req.Path)
-	w, err := startWatch(ctx, *req)
+	w, err := a.startWatch(ctx, *req)
 	if err != nil {
 		return err
 	}
@@ -73,7 +78,7 @@ func (a *agent) streamWatch(ctx context.Context, h http.Header, req *envd.PathRe
 
 func (all *polledWatches) create(_ context.Context, _ account, req *envd.PathRequest) (envd.Watcher, error) {
 	ctx, stop := context.WithCancel(context.Background())
-	w, err := startWatch(ctx, *req)
+	w, err := all.start(ctx, *req)
 	if err != nil {
 		stop()
 		return envd.Watcher{}, err
@@ -108,25 +113,32 @@ func (all *polledWatches) find(id string, remove bool) (*polledWatch, error) {
 	return p, nil
 }
 
-// poll reports a watch's failure only after all the events that came before it.
+// poll returns the events of all changes that were made before it. It reports a watch's failure only after the events that came before that.
 func (all *polledWatches) poll(_ context.Context, _ http.Header, req *envd.Watcher) (envd.WatcherEvents, error) {
 	out := envd.WatcherEvents{Events: []envd.FileEvent{}}
 	p, err := all.find(req.ID, false)
 	if err != nil {
 		return out, err
 	}
-	for len(out.Events) < maxPending {
-		select {
-		case event, open := <-p.pending:
-			if !open && len(out.Events) == 0 {
-				return out, p.watch.err
-			}
-			if !open {
-				return out, nil
-			}
-			out.Events = append(out.Events, event)
-		default:
+	p.polling.Lock()
+	defer p.polling.Unlock()
+	for ownMark := false; len(out.Events) < maxPending; {
+		if !p.marked && ownMark {
+			break
+		}
+		if !p.marked {
+			_ = p.watch.mark() // fails only once the watch has ended, and then pending gets closed
+			p.marked, ownMark = true, true
+		}
+		switch event, open := <-p.pending; {
+		case !open && len(out.Events) == 0:
+			return out, p.watch.err
+		case !open:
 			return out, nil
+		case event.Type == "":
+			p.marked = false
+		default:
+			out.Events = append(out.Events, event)
 		}
 	}
 	return out, nil

@@ -1,6 +1,7 @@
 package envd
 
 import (
+	"cmp"
 	"context"
 	"encoding/base64"
 	"errors"
@@ -77,10 +78,15 @@ func (c *Client) RunSession(ctx context.Context, s Session) (End, error) {
 			}
 		}
 	}
-	if err := stream.Err(); err != nil {
-		return End{}, err
-	}
-	return End{}, errors.New("the command's stream ended without a result")
+	return End{}, cmp.Or(stream.Err(), errNoResult)
+}
+
+var errNoResult = errors.New("the command's stream ended without a result")
+
+// IsCutOff reports whether Run failed because its stream broke, and not because the agent has answered with an error.
+func IsCutOff(err error) bool {
+	_, ofStream := errors.AsType[*connect.Error](err)
+	return errors.Is(err, errNoResult) || ofStream && !connect.IsWireError(err)
 }
 
 // IsRefusal reports whether Run failed because the guest could not start that command.

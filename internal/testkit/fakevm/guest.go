@@ -36,6 +36,8 @@ type guestState struct {
 	AllocatedMiB int64
 	Frozen       bool
 	Halted       bool
+	// InitFailure is the output of an entrypoint that has failed.
+	InitFailure string
 }
 
 func (s guestState) clone() guestState {
@@ -54,6 +56,9 @@ type vm struct {
 	servers map[int]*memnet.Server
 	egress  network.Egress
 	paused  bool
+	lingers bool
+	// packets counts the connections that have been tried.
+	packets uint64
 	console []snapshots.Line
 
 	state guestState
@@ -82,6 +87,9 @@ func (vm *vm) kill(reason error) {
 	defer vm.host.mu.Unlock()
 	vm.end(reason)
 	vm.changed.Broadcast()
+	if vm.lingers && vm.host.vms[vm.name] != nil {
+		vm.host.lingering[vm.name] = vm
+	}
 	delete(vm.host.vms, vm.name)
 	for _, server := range vm.servers {
 		server.Close()
@@ -158,7 +166,8 @@ func (vm *vm) control(web *memnet.Server) http.Handler {
 		vm.state.Frozen = w.StayFrozen
 		return nil
 	})
-	handle(vm, mux, guest.CallMount, func(root guest.Root) any { vm.state.Root = root; return nil })
+	handle(vm, mux, guest.CallMount, func(m guest.Mount) any { vm.state.Root = m.Root; vm.startInit(m); return nil })
+	handle(vm, mux, guest.CallReady, func(struct{}) any { return guest.Readiness{Failure: vm.state.InitFailure} })
 	handle(vm, mux, guest.CallFreeze, func(guest.Freeze) any { vm.state.Frozen = true; return nil })
 	handle(vm, mux, guest.CallThaw, func(guest.Freeze) any { vm.state.Frozen = false; return nil })
 	handle(vm, mux, guest.CallClock, func(int64) any { return nil })

@@ -32,6 +32,8 @@ type Host struct {
 	othersMiB int
 	freeDisk  int64
 	vms       map[string]*vm
+	lingering map[string]*vm // those that have ended, and whose disks the store still has
+	halts     chan string
 	started   int
 	snapshots map[string]*snapshot
 	images    map[string]imagecache.Image
@@ -47,6 +49,7 @@ const TotalMiB = 16 << 10
 func NewHost(dataDir string, registry *Registry) *Host {
 	return &Host{
 		dataDir: dataDir, registry: registry, identity: vmunit.Identity{VMM: "fake", Version: "1", CPU: "Fake 1"}, freeDisk: 1 << 40,
+		lingering: map[string]*vm{}, halts: make(chan string, 100),
 		vms: map[string]*vm{}, snapshots: map[string]*snapshot{}, images: map[string]imagecache.Image{}, leases: map[string]string{}, pins: map[string]string{},
 	}
 }
@@ -108,6 +111,7 @@ func (h *Host) PowerCut() {
 	}
 	h.locked(func() {
 		h.boots++
+		clear(h.lingering)
 		maps.DeleteFunc(h.snapshots, func(_ string, s *snapshot) bool { return !s.synced })
 	})
 }
@@ -138,6 +142,12 @@ func (h *Host) VMs() map[string]VMInfo {
 		all[name] = VMInfo{Name: name, Stuck: vm.paused || vm.state.Frozen, Egress: vm.egress}
 	}
 	return all
+}
+
+// Lingering lists the slots whose VMs have ended, and which nobody has killed.
+func (h *Host) Lingering() (names []string) {
+	h.locked(func() { names = slices.Collect(maps.Keys(h.lingering)) })
+	return names
 }
 
 // Started counts the VMs that have ever been claimed.
@@ -183,6 +193,9 @@ func (h *Host) Connect(keep []string) *Process {
 			h.KillVM(name)
 		}
 	}
+	h.locked(func() {
+		maps.DeleteFunc(h.lingering, func(name string, _ *vm) bool { return !slices.Contains(keep, name) })
+	})
 	p := &Process{host: h}
 	p.life, p.crash = context.WithCancelCause(context.Background())
 	return p

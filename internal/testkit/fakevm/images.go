@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 
 	"agentenv/imagecache"
@@ -26,9 +27,13 @@ type Images struct{ process *Process }
 // Images returns that client.
 func (p *Process) Images() Images { return Images{p} }
 
-// imageOf gives an image its content as the variable IMAGE.
+// imageOf gives an image its content as the variable IMAGE. A content that begins with "CMD " is also its entrypoint's script.
 func imageOf(content string) imagecache.Image {
-	return imagecache.Image{ID: fmt.Sprintf("%x", sha256.Sum256([]byte(content))), Env: []string{"IMAGE=" + content}}
+	image := imagecache.Image{ID: fmt.Sprintf("%x", sha256.Sum256([]byte(content))), Env: []string{"IMAGE=" + content}}
+	if script, ok := strings.CutPrefix(content, "CMD "); ok {
+		image.Command = []string{script}
+	}
+	return image
 }
 
 func (i Images) add(step string, image imagecache.Image, lease string) (imagecache.Image, error) {

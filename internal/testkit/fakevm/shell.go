@@ -17,13 +17,15 @@ import (
 	"agentenv/internal/guest"
 	"agentenv/internal/guest/envd"
 	"agentenv/internal/pace"
+	"agentenv/snapshots"
 	"agentenv/vmunit"
 )
 
 // shell runs the scripts of a fake guest. A script is commands between semicolons, and ends at the first that fails:
 //
 //	echo WORDS [>FILE | >>FILE]    cat FILE    sync    sleep SECONDS    exit STATUS    whoami    pwd
-//	allocate MIB    busy (the agent misses the next freezes)    halt (the kernel stops)    reboot (the VM ends)
+//	allocate MIB    busy (the agent misses the next freezes)    reboot (the VM ends)
+//	halt (the kernel stops, and prints nothing)    poweroff (it stops, and says so)    console WORDS
 //
 // $NAME is expanded. A file of /dev/shm is only in memory, and any other reaches the disk at a sync.
 type shell struct {
@@ -93,6 +95,31 @@ func (sh *shell) begin(process envd.Command, user, script string) {
 	state.Log = append(state.Log, guest.LogLine{Time: time.Now().UTC(), Message: "ran " + script})
 }
 
+// startInit runs an entrypoint's script to its end. systemd only leaves a file in memory.
+func (vm *vm) startInit(m guest.Mount) {
+	script := "echo booted >/dev/shm/systemd"
+	switch {
+	case m.Init == guest.InitEntrypoint && !m.BuildStep:
+		script = m.Entrypoint.Args[0]
+	case m.Init != guest.InitSystemd:
+		return
+	}
+	sh := &shell{vm: vm, env: map[string]string{}}
+	sh.begin(envd.Command{}, "", script)
+	for command := range strings.SplitSeq(script, ";") {
+		if sh.execute(strings.Fields(os.Expand(command, func(name string) string { return sh.env[name] }))) != 0 {
+			vm.state.InitFailure = sh.out.String()
+			return
+		}
+	}
+}
+
+// print writes to the console. Every line is reported as a halt, which the server must not believe.
+func (vm *vm) print(text string) {
+	vm.console = append(vm.console, snapshots.Line{Time: time.Now().UTC(), Text: text})
+	vm.host.halts <- vm.name
+}
+
 func number(words []string) int {
 	n, _ := strconv.Atoi(words[len(words)-1])
 	return n
@@ -123,6 +150,11 @@ func (sh *shell) execute(words []string) int {
 		vm.busy = true
 	case "halt":
 		vm.state.Halted = true
+	case "poweroff":
+		vm.state.Halted = true
+		vm.print("reboot: Power down")
+	case "console":
+		vm.print(strings.Join(words[1:], " "))
 	default:
 		return 127
 	}

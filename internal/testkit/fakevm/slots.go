@@ -48,12 +48,11 @@ func (p slots) Claim(_ context.Context, _ vmunit.Size, version string) (engine.S
 }
 
 func (slots) Refill(time.Duration) {}
-func (slots) Ended(string) error   { return nil }
 
 func (p slots) Find(name string) engine.Slot {
 	p.host.mu.Lock()
 	defer p.host.mu.Unlock()
-	if vm := p.host.vms[name]; vm != nil {
+	if vm := cmp.Or(p.host.vms[name], p.host.lingering[name]); vm != nil {
 		return p.slotOf(vm)
 	}
 	return nil
@@ -85,7 +84,21 @@ func (s *slot) Name() string              { return s.vm.name }
 func (s *slot) Life() context.Context     { return s.life }
 func (s *slot) Released() <-chan struct{} { return s.life.Done() }
 func (s *slot) Close()                    {}
-func (s *slot) Kill()                     { s.KillBecause("killed") }
+func (s *slot) Linger()                   { s.process.host.locked(func() { s.vm.lingers = true }) }
+
+func (s *slot) Kill() {
+	s.KillBecause("killed")
+	s.process.host.locked(func() {
+		if s.process.life.Err() == nil {
+			delete(s.process.host.lingering, s.vm.name)
+		}
+	})
+}
+
+func (s *slot) PacketsRead() (count uint64) {
+	s.process.host.locked(func() { count = s.vm.packets })
+	return count
+}
 
 func (s *slot) KillBecause(reason string) {
 	if s.process.life.Err() == nil {
@@ -158,7 +171,11 @@ func (s *slot) Save(_ context.Context, full bool) error {
 func (s *slot) Dial(ctx context.Context, port int) (net.Conn, error) {
 	var server *memnet.Server
 	var halted bool
-	if err := s.do("Dial", func(vm *vm) error { server, halted = vm.servers[port], vm.state.Halted; return nil }); err != nil {
+	if err := s.do("Dial", func(vm *vm) error {
+		server, halted = vm.servers[port], vm.state.Halted
+		vm.packets += 2 // a SYN, and its repeat
+		return nil
+	}); err != nil {
 		return nil, err
 	}
 	if !halted {

@@ -44,10 +44,11 @@ func (s Store) onSnapshot(step, id string, fn func(*snapshot) error) error {
 
 func (s Store) onSlot(step, name string, fn func(*vm) error) error {
 	return s.process.do(step, func(h *Host) error {
-		if h.vms[name] == nil {
+		vm := cmp.Or(h.vms[name], h.lingering[name])
+		if vm == nil {
 			return localrpc.NotFound("there is no slot %s", name)
 		}
-		return fn(h.vms[name])
+		return fn(vm)
 	})
 }
 
@@ -111,6 +112,15 @@ func (s Store) ConsoleLines(_ context.Context, slot string) (lines []snapshots.L
 	return lines, err
 }
 
+func (s Store) AwaitHalts(ctx context.Context) ([]string, error) {
+	select {
+	case slot := <-s.process.host.halts:
+		return []string{slot}, nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
 func (s Store) BeginCapture(_ context.Context, b snapshots.Begin) (full bool, err error) {
 	err = s.onSlot("BeginCapture", b.Slot, func(vm *vm) error {
 		full = vm.needsFullCapture
@@ -127,7 +137,7 @@ func (s Store) AbortCapture(_ context.Context, slot string) error {
 
 func (s Store) CommitCapture(_ context.Context, c snapshots.Commit) (snapshots.Captured, error) {
 	return snapshots.Captured{}, s.onSlot("CommitCapture", c.Slot, func(vm *vm) error {
-		if !vm.capturing || vm.saved == nil && !c.DiskOnly {
+		if !c.DiskOnly && (!vm.capturing || vm.saved == nil) {
 			return errors.New("nothing has been captured")
 		}
 		vm.capturing = false
