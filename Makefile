@@ -5,12 +5,16 @@ export GOTOOLCHAIN := auto
 SHELL := /bin/bash
 VENV := $(CURDIR)/.tools/venv/bin
 
+# The tests' servers have a slim base, which is much quicker to make and to copy.
+export WITH_SERVER_SLIM := 1
+demo bench test-docker: WITH_SERVER_SLIM :=
+
 MINUTES ?= 30
 PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-harbor bench bench-images fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
+.PHONY: build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-docker test-harbor bench bench-images fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
 .NOTPARALLEL:
 
 build:
@@ -66,7 +70,7 @@ test-go: deps
 	scripts/with-server go test -race -short -count=1 ./...
 
 test-e2e: deps
-	scripts/test-e2e -m 'not (slow or images or interpreter or harbor)'
+	scripts/test-e2e -m 'not (slow or images or interpreter or docker or harbor)'
 	scripts/with-server npm --prefix e2e/js test
 
 build-faults:
@@ -106,12 +110,16 @@ test-interpreter:
 	scripts/install-deps server python node
 	scripts/with-server --code-interpreter sh -c '$(VENV)/pytest -m interpreter && node --test e2e/js/interpreter.js'
 
+test-docker:
+	scripts/install-deps server python registry stack
+	scripts/with-server --docker $(VENV)/pytest -rP -m docker
+
 test-harbor:
 	scripts/install-deps server python registry harbor
 	scripts/with-server $(VENV)/pytest -m harbor
 
 bench:
-	scripts/with-server agentenv bench --all
+	scripts/with-server --docker agentenv bench --all
 	go test -run '^$$' -bench . ./httpapi ./internal/...
 
 bench-images:

@@ -27,8 +27,8 @@ MIB = 1 << 20
 PATIENCE = 120 * int(os.environ.get("TEST_PATIENCE", "1"))
 # Scenarios run at their full counts only on request.
 FULL = os.environ.get("TEST_FULL") == "1"
-# Python that stops a guest's kernel, and leaves its VMM running.
-HALT = "import ctypes; ctypes.CDLL(None).reboot(0xCDEF0123 - (1 << 32))"
+# A command that stops a guest's kernel without a word on the console, so that the server is not told.
+SILENT_HALT = "sudo sysctl -q kernel.printk=0; sudo halt -n"
 
 
 def count(everyday: int, full: int) -> int:
@@ -216,6 +216,12 @@ class Server:
     def kill_all(self) -> None:
         if ids := self.cli("ls", "--all", "--quiet").split():
             self.run("rm", *ids)  # one may reach its deadline meanwhile
+
+
+def loss_reason(server: Server, sandbox: Sandbox) -> str:
+    path = f"/sandboxes/{sandbox.sandbox_id}"
+    eventually(lambda: server.request("GET", path).status == 404, "the loss is seen")
+    return str(server.request("GET", path).body["message"])
 
 
 class OwnServer(Server):

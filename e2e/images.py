@@ -67,7 +67,7 @@ def as_estargz(tar: bytes, work: Path) -> Layer:
 
 
 def guest_file(name: str) -> Path:
-    return Path(os.environ["AGENTENV_CACHE"]) / "files" / name
+    return Path(os.environ["AGENTENV_FILES"]) / name
 
 
 @functools.cache

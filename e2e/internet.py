@@ -38,7 +38,8 @@ def serving(pem: Path, *prefix: str) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def stand_in_internet(folder: Path) -> Iterator[None]:
+def stand_in_internet(folder: Path) -> Iterator[tuple[str, ...]]:
+    """Yields a command that runs another out there."""
     routes = subprocess.check_output(["ip", "route", "show", "default"])
     assert not routes, "this namespace has a way out, so the stand-in's addresses could be real ones"
     pem = certificate(folder / "stand-in.pem", "stand-in.test")
@@ -52,6 +53,6 @@ def stand_in_internet(folder: Path) -> Iterator[None]:
             ip(f"address add {address}/24 dev lan", *there)
             ip(f"route add {address}/32 dev wan")
         try:
-            yield
+            yield there
         finally:
             ip("link delete wan")

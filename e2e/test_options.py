@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from e2b import GuestUnresponsiveException, Sandbox, SandboxException, SandboxState, ServiceBusyException, Template
-from harness import HALT, eventually, own_server, sh, spawn, upload_program
+from harness import SILENT_HALT, eventually, own_server, sh, spawn, upload_program
 
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
@@ -72,7 +72,7 @@ def test_the_pause_of_a_halted_guest_does_not_replace_a_good_one():
         sandbox = server.create()
         sh(sandbox, "echo unsynced >file")
         sandbox.pause()
-        spawn(sandbox.connect(), f"sleep 1; sudo python3 -c '{HALT}'")
+        spawn(sandbox.connect(), f"sleep 1; {SILENT_HALT}")
         await_silence(server, sandbox)
         assert sandbox.pause()
         with pytest.raises(GuestUnresponsiveException, match="rollback"):

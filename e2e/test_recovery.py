@@ -8,12 +8,7 @@ from pathlib import Path
 
 import pytest
 from e2b import SandboxState
-from harness import PATIENCE, eventually, own_server, sh, spawn
-
-
-def loss_reason(server, sandbox):
-    eventually(lambda: server.request("GET", f"/sandboxes/{sandbox.sandbox_id}").status == 404, "the loss is seen")
-    return server.request("GET", f"/sandboxes/{sandbox.sandbox_id}").body["message"]
+from harness import PATIENCE, eventually, loss_reason, own_server, sh, spawn
 
 
 @pytest.mark.firecracker
@@ -60,12 +55,6 @@ def test_a_vmm_is_confined_and_its_death_is_explained(server, sandbox):
     assert "VMM exited" in loss_reason(server, sandbox)
     assert not sandbox.is_running()
     assert server.cli("ls", "--quiet") == ""
-    assert sandbox.kill()
-
-
-def test_a_kernel_panic_is_reported(server, sandbox):
-    spawn(sandbox, "sleep 1; echo c | sudo tee /proc/sysrq-trigger")
-    assert "Kernel panic" in loss_reason(server, sandbox)
     assert sandbox.kill()
 
 

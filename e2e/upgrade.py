@@ -35,7 +35,7 @@ def build_template(server):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_the_data_folder_of_a_release_opens_and_resumes(release):
     with own_server(set_up=False, programs=release) as server:
-        files = Path(os.environ["AGENTENV_CACHE"]) / "files"
+        files = Path(os.environ["AGENTENV_FILES"])
         subprocess.run([release / "agentenv", "setup", "--from", files], env=server.env, check=True)
         name, old_key = fill(server), server.env["E2B_API_KEY"]
         assert Path(f"/proc/{server.pid_of('store')}/exe").resolve().parent == release.resolve()
@@ -56,3 +56,9 @@ def test_the_data_folder_of_a_release_opens_and_resumes(release):
         assert sh(resumed.connect(), "head -1 /tmp/count") == "3"
         assert sh(server.create("built"), "cat mark /dev/shm/up").split() == ["built", "started"]
         assert "CACHED The template has this build already" in build_template(server)
+
+        # What the old agent has kept where containers' folders are now mounted stays in sight.
+        sh(resumed, "mkdir -p /var/lib/docker; echo old >/var/lib/docker/mine; sync", user="root")
+        assert "rebooted" in server.run("exec", "--user", "root", name, "reboot").stderr
+        server.cli("resume", "--from-disk", name)
+        assert sh(resumed, "cat /var/lib/docker/mine file; stat -fc %T /run").split() == ["old", "unsynced", "tmpfs"]

@@ -5,6 +5,8 @@ repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 tools=$repo/.tools
 export PATH=$tools/bin:$tools/go/bin:$tools/node/bin:$PATH:/usr/sbin:/sbin
 export AGENTENV_CACHE=${AGENTENV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/agentenv}
+# The tests use a slim base, which is much quicker to make and to copy. scripts/with-server changes these for a full one.
+slim=true guest_files=$AGENTENV_CACHE/files
 
 die() {
   echo "${0##*/}: $*" >&2
@@ -36,10 +38,15 @@ in_cache() {
   exec {lock}>&-
 }
 
-# download_guest_files [FLAG] fetches what agentenv setup needs into the cache, once.
+# download_guest_files [FLAG...] fetches what agentenv setup needs into $guest_files, once for each definition of the systems.
 # shellcheck disable=SC2120
 download_guest_files() {
-  agentenv setup "$@" --download "$AGENTENV_CACHE/files" 2>&1 | sed -u '/\.\.\.$/d; /done in 0.0 s$/d' >&2
+  local definition=$repo/internal/setup/systems.go
+  if [[ -f $definition ]] && ! cmp -s "$definition" "$AGENTENV_CACHE/systems"; then
+    rm -f "$AGENTENV_CACHE"/{files,full}/*.tar
+    cp "$definition" "$AGENTENV_CACHE/systems"
+  fi
+  agentenv setup "$@" "--slim=$slim" --download "$guest_files" 2>&1 | sed -u '/\.\.\.$/d; /done in 0.0 s$/d' >&2
 }
 
 # write_settings FILE gives a test server FIRECRACKER_BIN, if that is set, and the lines on standard input.
@@ -80,12 +87,12 @@ UNIT
   # shellcheck disable=SC2016
   mmdebstrap --quiet --variant=apt \
     --include=systemd-sysv,dbus,udev,initramfs-tools,zstd,iproute2,nftables,procps,python3,man-db,needrestart,qemu-system-x86 \
-    --include=ca-certificates,debian-archive-keyring,e2fsprogs,kmod,mmdebstrap,passwd \
+    --include=ca-certificates,debian-archive-keyring,e2fsprogs,kmod,mmdebstrap,passwd,curl,docker-registry \
     --customize-hook="upload $AGENTENV_CACHE/files/kernel.deb /kernel.deb" \
     --customize-hook='chroot "$1" dpkg -i /kernel.deb >/dev/null 2>&1 && rm "$1/kernel.deb"' \
     --customize-hook="upload $work/lab.service /etc/systemd/system/lab.service" \
     --customize-hook='chroot "$1" systemctl --quiet add-wants graphical.target lab.service' \
-    --customize-hook='chroot "$1" systemctl --quiet mask getty.target apt-daily.timer apt-daily-upgrade.timer man-db.timer' \
+    --customize-hook='chroot "$1" systemctl --quiet mask getty.target docker-registry.service apt-daily.timer apt-daily-upgrade.timer man-db.timer' \
     --customize-hook='rm -f "$1/var/lib/man-db/auto-update"' \
     "$1" "$work/system"
   rm -rf "${2%-*}"-*
@@ -109,7 +116,7 @@ fill_payload() {
     --only-binary :all: --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -r "$repo/e2e/requirements.txt"
   cat >"$1/run" <<RUN
 cd /payload
-export HOME=/root AGENTENV_CACHE=/payload/cache WITH_SERVER_BIN=/payload/bin PYTHONPATH=/payload/python:/payload/e2e PY_COLORS=0
+export HOME=/root WITH_SERVER_SLIM=1 AGENTENV_CACHE=/payload/cache WITH_SERVER_BIN=/payload/bin PYTHONPATH=/payload/python:/payload/e2e PY_COLORS=0
 [[ ! -e firecracker ]] || export FIRECRACKER_BIN=/payload/firecracker TEST_PATIENCE=10
 export WITH_SERVER_SETTINGS='sandbox.guest_timeout_seconds = 200
 sandbox.idle_slots = 2'

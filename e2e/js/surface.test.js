@@ -62,3 +62,11 @@ test('a repeated create gives the same sandbox', async () => {
   const [first, second] = [await newest.Sandbox.create({ idempotencyKey: 'js' }), await newest.Sandbox.create({ idempotencyKey: 'js' })]
   assert.equal(first.sandboxId, second.sandboxId)
 })
+
+test('names in an upload of several files arrive as they were given', async () => {
+  const sandbox = await newest.Sandbox.create()
+  const names = ['say "hi"', 'a\\\\b\\(c\\', 'two\nlines', 'tab\there', '50%25 + q?x#y', 'é 漢']
+  await sandbox.files.write(names.map((name) => ({ path: `odd/${name}`, data: name })))
+  assert.deepEqual((await sandbox.files.list('odd')).map((entry) => entry.name).sort(), names.toSorted())
+  for (const name of names) assert.equal(await sandbox.files.read(`odd/${name}`), name)
+})
