@@ -32,7 +32,13 @@ services:
     image: {REGISTRY}/postgres:V1
     restart: always
     volumes: ["data:/var/lib/postgresql"]
-    healthcheck: {{test: [CMD, pg_isready, -h, localhost], interval: 5s, timeout: 5m, retries: 500}}
+    healthcheck:
+      test: [CMD, pg_isready, -h, localhost]
+      # Under emulation each check is costly, so they stop once one has passed.
+      start_interval: {PATIENCE // 20}s
+      start_period: 2h
+      interval: 2h
+      timeout: 10m
   web:
     image: {REGISTRY}/shop:V1
     restart: always
