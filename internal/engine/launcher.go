@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"time"
 
 	"agentenv/internal/admission"
 	"agentenv/internal/guest"
@@ -142,7 +143,7 @@ func (l *Launcher) fromBlank(ctx context.Context, o LaunchOptions, content drive
 		err = l.FormatDisk(ctx, l.Engine.Store.DiskPath(vm.Name()), content.diskMiB)
 	}
 	if err == nil {
-		mount := guest.Mount{Root: o.Shape.Root, BuildStep: o.buildStep}
+		mount := guest.Mount{Root: o.Shape.Root, BuildStep: o.buildStep, ReadyLimit: l.Engine.readyLimit()}
 		err = vm.Call(ctx, func(ctx context.Context, agent *guest.Client) error { return agent.Mount(ctx, mount) })
 	}
 	if err != nil {
@@ -156,6 +157,9 @@ func (l *Launcher) fromBlank(ctx context.Context, o LaunchOptions, content drive
 	return vm, nil
 }
 
+// readyLimit is how long an init may take to become ready.
+func (e *Engine) readyLimit() time.Duration { return max(10*time.Minute, 30*e.GuestTimeout) }
+
 // awaitInit waits until the entrypoint or systemd is ready. Unless that is required, it waits less long and
 // lets a failure pass, which the guest has logged: a sandbox whose service is broken still has its user's files.
 func (vm *VM) awaitInit(ctx context.Context, init string, required bool) error {
@@ -164,7 +168,7 @@ func (vm *VM) awaitInit(ctx context.Context, init string, required bool) error {
 	}
 	limit := vm.slowTimeout()
 	if required {
-		limit += guest.ReadyLimit
+		limit += vm.engine.readyLimit()
 	}
 	err := vm.callWithin(ctx, limit, func(ctx context.Context) error { return vm.agent.AwaitReady(ctx, init) })
 	if err == nil || ctx.Err() != nil {

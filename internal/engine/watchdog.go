@@ -30,7 +30,7 @@ func (e *Engine) WatchHalts(ctx context.Context) {
 		halted, err := e.Store.AwaitHalts(ctx)
 		for _, name := range halted {
 			if slot := e.Slots.Find(name); slot != nil {
-				probes.Go(func() { e.newVM(slot).endIfHalted(ctx) })
+				probes.Go(func() { endIfHalted(ctx, e.newVM(slot)) })
 			}
 		}
 		// The pause bounds what a guest can cost by printing such lines. After an error the store is restarting, or is an old one.
@@ -44,7 +44,7 @@ func (e *Engine) WatchHalts(ctx context.Context) {
 	}
 }
 
-func (vm *VM) endIfHalted(ctx context.Context) {
+func endIfHalted(ctx context.Context, vm *VM) {
 	var console strings.Builder
 	for _, line := range vm.Console(ctx) {
 		console.WriteString(line.Message + "\n")
@@ -82,7 +82,7 @@ func (vm *VM) Guard(ctx context.Context) (_ context.Context, done func()) {
 	}
 	timer := time.AfterFunc(first, func() {
 		for ctx.Err() == nil {
-			if _, err, _ := vm.reach.probes.Do("", func() (any, error) { return nil, vm.checkReach(patience) }); err != nil {
+			if _, err, _ := vm.reach.probes.Do("", func() (any, error) { return nil, vm.reach.check(vm, patience) }); err != nil {
 				cancel(err)
 			}
 			pace.Sleep(ctx, patience)
@@ -91,9 +91,9 @@ func (vm *VM) Guard(ctx context.Context) (_ context.Context, done func()) {
 	return ctx, func() { timer.Stop(); cancel(nil) }
 }
 
-// checkReach blames the guest only if its CPUs ran and its VMM took the packets. Otherwise it is waiting for the host, and will go on.
-func (vm *VM) checkReach(patience time.Duration) error {
-	r, began := &vm.reach, time.Now()
+// check blames the guest only if its CPUs ran and its VMM took the packets. Otherwise it is waiting for the host, and will go on.
+func (r *reachability) check(vm *VM, patience time.Duration) error {
+	began := time.Now()
 	if began.Sub(time.Unix(0, r.answeredAt.Load())) < patience/2 {
 		return nil
 	}

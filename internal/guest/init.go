@@ -17,9 +17,6 @@ const (
 	InitSystemd    = "systemd"
 )
 
-// ReadyLimit is how long an init may take to become ready.
-const ReadyLimit = 10 * time.Minute
-
 // maxFailure bounds a guest's account of why its init has failed.
 const maxFailure = 8 << 10
 

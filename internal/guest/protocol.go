@@ -71,6 +71,8 @@ type Mount struct {
 	Root
 	// BuildStep says that the VM runs a step of a recipe. It starts no entrypoint, and without systemd its /run is on the disk.
 	BuildStep bool `json:"buildStep,omitempty"`
+	// ReadyLimit is how long the init may take to become ready.
+	ReadyLimit time.Duration `json:"readyLimit,omitempty"`
 }
 
 // Root has the image's defaults.

@@ -29,7 +29,7 @@ type agent struct {
 	freezer   *freezer
 	processes *processTable
 	activity  activity
-	readiness readiness
+	init      initRunner
 	// procMount is where the agent's own /proc is.
 	procMount atomic.Pointer[string]
 	// These change the kernel's clock and its random generator. Tests replace them.
@@ -44,7 +44,7 @@ type agent struct {
 func newAgent(k kernel, reseed func([]byte) error) *agent {
 	a := &agent{kernel: k, freezer: newFreezer(k.cgroup), setClock: setClock, reseed: reseed, env: map[string]string{}}
 	a.processes = newProcessTable(k.cgroup, a.freezer, &a.activity)
-	a.readiness.known = make(chan struct{})
+	a.init = initRunner{agent: a, known: make(chan struct{})}
 	a.procMount.Store(new("/proc"))
 	a.peers.open = map[net.Conn]context.CancelFunc{}
 	return a

@@ -40,7 +40,7 @@ func (a *agent) controlHandler() http.Handler {
 	mux := http.NewServeMux()
 	control(mux, guest.CallWake, a.wake)
 	control(mux, guest.CallMount, func(_ context.Context, m guest.Mount) error { return a.mountRoot(m) })
-	mux.HandleFunc("POST "+guest.CallReady, a.awaitReady)
+	mux.HandleFunc("POST "+guest.CallReady, a.init.awaitReady)
 	control(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) error { return a.freezer.freeze(ctx, f.Token) })
 	control(mux, guest.CallFlush, func(context.Context, struct{}) error { unix.Sync(); return nil })
 	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error {

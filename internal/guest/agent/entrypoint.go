@@ -59,23 +59,23 @@ func follow(p *process, l *listener, output func([]byte)) {
 }
 
 // launchOf is a command as Docker would run it for the image: as its USER or else root, and without input.
-func (a *agent) launchOf(e *guest.Entrypoint, args []string) (launch, error) {
-	acct, err := a.account(cmp.Or(e.User, "0"))
+func (i *initRunner) launchOf(e *guest.Entrypoint, args []string) (launch, error) {
+	acct, err := i.agent.account(cmp.Or(e.User, "0"))
 	command := envd.Command{Cmd: args[0], Args: args[1:], Cwd: cmp.Or(e.Dir, "/")}
-	return launch{StartRequest: &envd.StartRequest{Process: command, Stdin: new(false)}, account: acct, env: a.environment(acct, nil)}, err
+	return launch{StartRequest: &envd.StartRequest{Process: command, Stdin: new(false)}, account: acct, env: i.agent.environment(acct, nil)}, err
 }
 
 // runEntrypoint returns once the image's command is ready, and leaves it running.
-func (a *agent) runEntrypoint(ctx context.Context, e *guest.Entrypoint) error {
+func (i *initRunner) runEntrypoint(ctx context.Context, e *guest.Entrypoint) error {
 	if e == nil || len(e.Args) == 0 {
 		return errors.New("the image has neither ENTRYPOINT nor CMD")
 	}
-	command, err := a.launchOf(e, e.Args)
+	command, err := i.launchOf(e, e.Args)
 	if err != nil {
 		return err
 	}
 	command.Tag = guest.InitEntrypoint
-	p, l, err := a.processes.start(context.WithoutCancel(ctx), command)
+	p, l, err := i.agent.processes.start(context.WithoutCancel(ctx), command)
 	if err != nil {
 		return errors.New(classify(err).Message())
 	}
@@ -86,7 +86,7 @@ func (a *agent) runEntrypoint(ctx context.Context, e *guest.Entrypoint) error {
 		follow(p, l, func(data []byte) {
 			output.add(data)
 			for line := range strings.Lines(string(data)) {
-				a.activity.log("entrypoint: %.1000s", strings.TrimRight(line, "\r\n"))
+				i.agent.activity.log("entrypoint: %.1000s", strings.TrimRight(line, "\r\n"))
 			}
 		})
 		if p.end.Error != "" { // one that exits with 0 may have started a daemon
@@ -94,7 +94,7 @@ func (a *agent) runEntrypoint(ctx context.Context, e *guest.Entrypoint) error {
 		}
 	}()
 	if e.Health != nil {
-		err = a.awaitHealthy(ctx, e)
+		err = i.awaitHealthy(ctx, e)
 	} else {
 		err = awaitIdle(ctx)
 	}
@@ -105,12 +105,12 @@ func (a *agent) runEntrypoint(ctx context.Context, e *guest.Entrypoint) error {
 }
 
 // awaitHealthy runs the health check much more often than its interval asks, since a create is waiting. It gives up when Docker would.
-func (a *agent) awaitHealthy(ctx context.Context, e *guest.Entrypoint) error {
+func (i *initRunner) awaitHealthy(ctx context.Context, e *guest.Entrypoint) error {
 	health := e.Health
 	patience := health.StartPeriod + time.Duration(health.Retries)*health.Interval
 	began := time.Now()
 	for failures, delay := 1, 100*time.Millisecond; ; failures, delay = failures+1, min(2*delay, time.Second) {
-		err := a.checkHealth(ctx, e)
+		err := i.checkHealth(ctx, e)
 		if ctx.Err() != nil {
 			return errors.Join(context.Cause(ctx), err)
 		}
@@ -126,15 +126,15 @@ func (a *agent) awaitHealthy(ctx context.Context, e *guest.Entrypoint) error {
 	}
 }
 
-func (a *agent) checkHealth(ctx context.Context, e *guest.Entrypoint) error {
-	check, err := a.launchOf(e, e.Health.Args)
+func (i *initRunner) checkHealth(ctx context.Context, e *guest.Entrypoint) error {
+	check, err := i.launchOf(e, e.Health.Args)
 	if err != nil {
 		return err
 	}
 	check.hidden, check.Alone = true, true
 	timed, cancel := context.WithTimeout(ctx, e.Health.Timeout)
 	defer cancel()
-	p, l, err := a.processes.start(timed, check)
+	p, l, err := i.agent.processes.start(timed, check)
 	if err != nil {
 		return fmt.Errorf("the health check: %s", classify(err).Message())
 	}

@@ -27,7 +27,7 @@ func TestAnEntrypointIsReadyOrSaysWhyNot(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
 			entrypoint := &guest.Entrypoint{Args: c.args, Health: c.health, User: f.agent.root.User, Dir: f.dir}
-			f.agent.startInit(guest.Mount{Root: guest.Root{Init: guest.InitEntrypoint, Entrypoint: entrypoint}})
+			f.agent.init.start(guest.Mount{ReadyLimit: time.Hour, Root: guest.Root{Init: guest.InitEntrypoint, Entrypoint: entrypoint}})
 			err := f.host().AwaitReady(t.Context(), guest.InitEntrypoint)
 			if (err == nil) != (c.words == nil) {
 				t.Fatalf("got %v", err)
@@ -43,5 +43,15 @@ func TestAnEntrypointIsReadyOrSaysWhyNot(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestAnEntrypointThatIsNotReadyInTimeIsReported(t *testing.T) {
+	f := newFixture(t)
+	health := &guest.Health{Args: []string{"sleep", "1000"}, Interval: time.Hour, Timeout: time.Hour, Retries: 3}
+	entrypoint := &guest.Entrypoint{Args: []string{"sleep", "1000"}, Health: health, User: f.agent.root.User, Dir: f.dir}
+	f.agent.init.start(guest.Mount{ReadyLimit: 100 * time.Millisecond, Root: guest.Root{Init: guest.InitEntrypoint, Entrypoint: entrypoint}})
+	if err := f.host().AwaitReady(t.Context(), guest.InitEntrypoint); err == nil || !strings.Contains(err.Error(), "not ready after 100ms") {
+		t.Errorf("got %v", err)
 	}
 }

@@ -8,40 +8,41 @@ import (
 	"agentenv/internal/guest"
 )
 
-// readiness is the outcome of starting what the template has chosen as its init.
-type readiness struct {
+// initRunner starts what the template has chosen as its init, and knows the outcome.
+type initRunner struct {
+	agent   *agent
 	known   chan struct{} // closed once failure is set
 	failure error
 }
 
-func (a *agent) startInit(m guest.Mount) {
+func (i *initRunner) start(m guest.Mount) {
 	go func() {
-		defer close(a.readiness.known)
-		ctx, cancel := context.WithTimeoutCause(context.Background(), guest.ReadyLimit, fmt.Errorf("it was not ready after %s", guest.ReadyLimit))
+		defer close(i.known)
+		ctx, cancel := context.WithTimeoutCause(context.Background(), m.ReadyLimit, fmt.Errorf("it was not ready after %s", m.ReadyLimit))
 		defer cancel()
 		var err error
 		switch {
 		case m.Init == guest.InitSystemd:
-			err = a.bootSystemd(ctx)
+			err = i.bootSystemd(ctx)
 		case m.Init == guest.InitEntrypoint && !m.BuildStep:
-			err = a.runEntrypoint(ctx, m.Entrypoint)
+			err = i.runEntrypoint(ctx, m.Entrypoint)
 		}
 		if err != nil {
-			a.activity.log("%s has failed: %v", m.Init, err)
-			a.readiness.failure = err
+			i.agent.activity.log("%s has failed: %v", m.Init, err)
+			i.failure = err
 		}
 	}()
 }
 
-func (a *agent) awaitReady(w http.ResponseWriter, r *http.Request) {
+func (i *initRunner) awaitReady(w http.ResponseWriter, r *http.Request) {
 	select {
-	case <-a.readiness.known:
+	case <-i.known:
 	case <-r.Context().Done():
 		return
 	}
 	var answer guest.Readiness
-	if a.readiness.failure != nil {
-		answer.Failure = a.readiness.failure.Error()
+	if i.failure != nil {
+		answer.Failure = i.failure.Error()
 	}
 	writeJSON(w, http.StatusOK, answer)
 }

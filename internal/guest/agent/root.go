@@ -56,7 +56,7 @@ func (a *agent) mountRoot(m guest.Mount) error {
 		// Write the files out now, so that they are part of the template's disk. Otherwise each sandbox would write its own copy.
 		unix.Sync()
 	}
-	a.startInit(m)
+	a.init.start(m)
 	return nil
 }
 

@@ -39,7 +39,7 @@ var maskedUnits = []string{
 
 // bootSystemd starts the image's systemd as process 1 of a PID namespace, and returns once it has reached its default target.
 // The agent stays process 1 of the VM, and so outlives whatever systemd does.
-func (a *agent) bootSystemd(ctx context.Context) error {
+func (i *initRunner) bootSystemd(ctx context.Context) error {
 	found := slices.IndexFunc(systemdPrograms, func(path string) bool { _, err := os.Stat(path); return err == nil })
 	if found < 0 {
 		return fmt.Errorf("the image has no %s; install its package systemd", systemdPrograms[0])
@@ -47,12 +47,12 @@ func (a *agent) bootSystemd(ctx context.Context) error {
 	if err := prepareForSystemd(); err != nil {
 		return err
 	}
-	a.procMount.Store(new(ownProc))
+	i.agent.procMount.Store(new(ownProc))
 	socket, err := new(net.ListenConfig).ListenPacket(ctx, "unixgram", notifySocket)
 	if err != nil {
 		return err
 	}
-	systemd, err := a.forkSystemd(systemdPrograms[found])
+	systemd, err := i.forkSystemd(systemdPrograms[found])
 	if err != nil {
 		return errors.Join(err, socket.Close())
 	}
@@ -72,7 +72,7 @@ func (a *agent) bootSystemd(ctx context.Context) error {
 	case <-systemd.reaped:
 		return fmt.Errorf("it ended with %s", systemd.describeEnd().Status)
 	case <-ctx.Done():
-		return a.explainWithJobs(context.Cause(ctx))
+		return i.explainWithJobs(context.Cause(ctx))
 	}
 }
 
@@ -94,13 +94,13 @@ func prepareForSystemd() error {
 	return errors.Join(errs...)
 }
 
-func (a *agent) forkSystemd(program string) (*process, error) {
+func (i *initRunner) forkSystemd(program string) (*process, error) {
 	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		return nil, err
 	}
 	defer null.Close()
-	t := a.processes
+	t := i.agent.processes
 	p := t.newProcess(envd.ProcessInfo{Config: envd.Command{Cmd: "agentenv-guest", Args: []string{ExecInitArg, program}}})
 	p.cgroup, p.hidden = "init.scope", true
 	if err := t.freezer.gate.Acquire(context.Background(), 1); err != nil {
@@ -116,7 +116,7 @@ func (a *agent) forkSystemd(program string) (*process, error) {
 	if err != nil {
 		return nil, err
 	}
-	namespace, err := openPIDNamespace(a.proc, p.pid)
+	namespace, err := openPIDNamespace(i.agent.proc, p.pid)
 	if err == nil {
 		t.namespace.Store(namespace)
 	}
@@ -165,8 +165,8 @@ func endAsSystemdDid(status syscall.WaitStatus, announced string) {
 }
 
 // explainWithJobs adds the units that a boot is waiting for.
-func (a *agent) explainWithJobs(cause error) error {
-	list, err := a.launchOf(&guest.Entrypoint{}, []string{"systemctl", "list-jobs", "--no-pager"})
+func (i *initRunner) explainWithJobs(cause error) error {
+	list, err := i.launchOf(&guest.Entrypoint{}, []string{"systemctl", "list-jobs", "--no-pager"})
 	if err != nil {
 		return cause
 	}
@@ -174,7 +174,7 @@ func (a *agent) explainWithJobs(cause error) error {
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
 	var output tail
-	if p, l, err := a.processes.start(ctx, list); err == nil {
+	if p, l, err := i.agent.processes.start(ctx, list); err == nil {
 		follow(p, l, output.add)
 	}
 	return output.explain(cause, "systemctl's")
