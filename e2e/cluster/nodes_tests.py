@@ -93,10 +93,12 @@ def traffic(node, sandbox):
 def test_any_node_answers_for_all(nodes):
     a, b, c = nodes
     made = [node.create("keeper") for node in nodes]
-    assert len({a.info(s.sandbox_id)["node"] for s in made}) == 3
+    # They need not be spread evenly: the nodes report this one machine's free memory, each at a moment of its own.
+    owners = [a.info(s.sandbox_id)["node"] for s in made]
     assert a.listed() == b.listed() == c.listed()
     assert all(ask(through(node, s)) == sums(EMPTY) for node in nodes for s in made)
-    assert [n["running"]["sandboxes"] for n in b.request("GET", "/nodes").body] == [1, 1, 1]
+    running = {n["name"]: n["running"]["sandboxes"] for n in b.request("GET", "/nodes").body}
+    assert running == {name: owners.count(name) for name in "abc"}
     once = {"X-API-Key": a.env["E2B_API_KEY"], "Idempotency-Key": "once"}
     answers = [node.request("POST", "/sandboxes", {"templateID": "keeper"}, once).body for node in nodes]
     assert len({answer["sandboxID"] for answer in answers}) == 1
