@@ -1,6 +1,5 @@
 """Keeps every CPU from all other processes for some seconds. The kernel still answers the network."""
 
-import ctypes
 import os
 import sys
 import time
@@ -8,7 +7,6 @@ from pathlib import Path
 
 end = time.monotonic() + int(sys.argv[1])
 # Or the kernel would keep a twentieth of the time for the others.
-assert ctypes.CDLL(None).mount(b"none", b"/sys/kernel/debug", b"debugfs", 0, None) == 0
 for share in Path("/sys/kernel/debug/sched").glob("fair_server/*/runtime"):
     share.write_text("0")
 Path("/proc/sys/kernel/sched_rt_runtime_us").write_text("-1")
