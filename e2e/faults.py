@@ -111,6 +111,7 @@ def collecting(case, role, _):
     SERVER.cli("gc")
     with case.armed(role):
         child.kill()
+        SERVER.run("gc")  # only this lists the whole store; it may be what the fault strikes
 
 
 def compacting(case, role, _):

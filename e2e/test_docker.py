@@ -185,9 +185,7 @@ def test_a_shutdown_by_init_says_how_and_enabled_units_start_again(server):
 
 def test_egress_rules_bind_containers(machine):
     def reached(network):
-        script = "; ".join(
-            f"busybox timeout 5 wget -qO- http://{host}/ || echo -" for host in ("stand-in.test", OTHER)
-        )
+        script = "; ".join(f"busybox timeout 5 wget -qO- http://{host}/ || echo -" for host in ("stand-in.test", OTHER))
         return sh(machine, f"docker run --rm --network {network} {REGISTRY}/busybox:V1 sh -c '{script}'").split()
 
     sh(machine, "docker network create own")
