@@ -289,11 +289,12 @@ func (s *Slot) retire() {
 	s.release()
 }
 
-// KillAll ends every slot, be it in use, idle or still starting, giving reason as the cause.
+// KillAll ends every slot, be it in use, idle or still starting, giving reason as the cause. None of them lingers.
 func (p *Pool) KillAll(reason string) {
 	p.killedAll.Store(&reason)
 	for _, s := range p.all() {
 		s.KillBecause(reason)
+		s.Kill()
 	}
 }
 
