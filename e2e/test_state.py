@@ -293,8 +293,13 @@ def test_a_first_pause_is_warmed_before_its_resume(server, sandbox):
     before = set(server.cached_memories())
     sandbox.pause()
     (memory,) = set(server.cached_memories()) - before
-    assert cached_bytes(memory) > 16 * MIB
+    # Firecracker maps the memory of the template instead, and writes the few changed pages over it.
+    if server.status()["vmm"]["vmm"] == "qemu":
+        assert cached_bytes(memory) > 16 * MIB
+    reads = server.fuse_reads()
     assert sh(sandbox.connect(), "echo back") == "back"
+    if server.status()["vmm"]["vmm"] == "firecracker":
+        assert server.fuse_reads() - reads < 30
     assert set(server.cached_memories()) - before == {memory}
 
 
