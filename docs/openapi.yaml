@@ -155,6 +155,31 @@ paths:
                 dnsServers: &servers { type: array, items: { type: string }, maxItems: 10 }
                 allow_internet_access: &flag { type: boolean }
       responses: *done
+  /sandboxes/{id}/mirror:
+    parameters: *id
+    put:
+      summary: Let Docker in a running sandbox pull the team's images from the host's cache, until its VM or the API service ends
+      requestBody:
+        content:
+          application/json:
+            schema:
+              properties:
+                images: { type: array, items: { type: string }, description: References for which the mirror's own are wanted }
+                logins: &logins
+                  description: By registry. They stay on the host
+                  additionalProperties: { properties: { username: { type: string }, password: { type: string } } }
+                pull: { type: boolean, description: Resolve tags afresh }
+      responses:
+        "200":
+          description: How to use it
+          content:
+            application/json:
+              schema:
+                properties:
+                  images: { additionalProperties: { type: string }, description: What to give docker pull for each reference }
+                  sourcePolicy: { type: object, description: The content of the file that EXPERIMENTAL_BUILDKIT_SOURCE_POLICY names }
+        default: *error
+    delete: { summary: End that, responses: *done }
   /sandboxes/{id}/metrics:
     parameters: *id
     get:
@@ -280,6 +305,9 @@ paths:
       responses:
         "200": { description: One page, content: { application/json: { schema: { $ref: "#/components/schemas/BuildStatus" } } } }
         default: *error
+  /templates/{ref}/builds/{buildID}/cancel:
+    parameters: *build
+    post: { summary: "End a job, unless it has finished", responses: *done }
   /templates/tags:
     post:
       summary: Give a build more tags
@@ -367,6 +395,7 @@ components:
         templateID: { type: string, x-agentenv-extension: An image reference that starts with its registry }
         timeout: *timeout
         # The key agentenv.init chooses what starts in the guest: none, entrypoint or systemd.
+        # agentenv.cmd, a JSON array, replaces the image's CMD. agentenv.defaults=docker gives it Docker's default user and folder.
         metadata: &pairs { type: object, additionalProperties: *text }
         envVars: *pairs
         cpuCount: { type: integer, description: A snapshot keeps its own. Also as the metadata agentenv.cpus }
@@ -467,11 +496,23 @@ components:
         { id: *text, key: *text, team: *text, role: { enum: [admin, member, read-only] }, name: *text, hint: *text, createdAt: *time, expiresAt: *time }
     Reserve:
       properties:
-        { name: *text, alias: *text, tags: *texts, cpuCount: *number, memoryMB: *number, minFreeDiskMb: *number, maxCpuCount: *refused, maxMemoryMB: *refused }
+        { name: *text, alias: *text, tags: *texts, cpuCount: *number, memoryMB: *number, diskSizeMB: *number, minFreeDiskMb: *number, maxCpuCount: *refused, maxMemoryMB: *refused }
     Reserved:
-      properties: { templateID: *text, buildID: *text, names: *texts, aliases: *texts, tags: *texts, public: *flag }
+      properties: { templateID: *text, buildID: *text, names: *texts, aliases: *texts, tags: *texts, public: *flag, maxUploadBytes: *number }
     Recipe:
       properties:
+        dockerfile:
+          description: A build by BuildKit. Of the other fields, only force may stand beside it
+          required: [content, contextHash]
+          properties:
+            content: { type: string, description: "The Dockerfile, in base64" }
+            ignore: { type: string, description: "What takes the place of the context's .dockerignore, in base64" }
+            contextHash: { type: string, description: The hash under which a tar of the context has been uploaded }
+            args: *pairs
+            target: *text
+            pull: *flag
+            logins: *logins
+            init: { enum: [none, entrypoint, systemd] }
         fromImage: *text
         fromTemplate: *text
         fromImageRegistry: { properties: { type: { enum: [registry, gcp] }, username: *text, password: *text, serviceAccountJson: *text } }

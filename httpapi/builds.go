@@ -28,6 +28,8 @@ type Reserved struct {
 	Aliases    []string `json:"aliases"`
 	Tags       []string `json:"tags"`
 	Public     bool     `json:"public"`
+	// MaxUploadBytes lets a client refuse a large context before it has packed it.
+	MaxUploadBytes int64 `json:"maxUploadBytes"`
 }
 
 type reserveRequest struct {
@@ -36,6 +38,7 @@ type reserveRequest struct {
 	Alias string   `json:"alias"`
 	Tags  []string `json:"tags"`
 	sizes
+	DiskSizeMB    *int `json:"diskSizeMB"`
 	MaxCPUCount   *int `json:"maxCpuCount"`
 	MaxMemoryMB   *int `json:"maxMemoryMB"`
 	MinFreeDiskMB int  `json:"minFreeDiskMb"`
@@ -46,7 +49,7 @@ func (h buildRoutes) reserve(w http.ResponseWriter, r *http.Request, _ string) e
 	if err != nil {
 		return err
 	}
-	size, err := (&createRequest{sizes: req.sizes}).size()
+	size, err := (&createRequest{sizes: req.sizes, DiskSizeMB: req.DiskSizeMB}).size()
 	switch {
 	case err != nil:
 		return err
@@ -60,18 +63,19 @@ func (h buildRoutes) reserve(w http.ResponseWriter, r *http.Request, _ string) e
 		return err
 	}
 	noteCreated(r, job.Team+"/"+job.Name+":"+job.ID)
-	return writeJSON(w, http.StatusAccepted, Reserved{job.TemplateID, job.ID, []string{job.Team + "/" + job.Name}, []string{job.Name}, job.Tags, false})
+	return writeJSON(w, http.StatusAccepted, Reserved{job.TemplateID, job.ID, []string{job.Team + "/" + job.Name}, []string{job.Name}, job.Tags, false, h.builder.MaxUploadBytes()})
 }
 
-// BuildRequest is a recipe as the SDKs send it.
+// BuildRequest is a recipe as the SDKs send it, or else a Dockerfile.
 type BuildRequest struct {
-	FromImage    string         `json:"fromImage,omitempty"`
-	FromTemplate string         `json:"fromTemplate,omitempty"`
-	Registry     *registryLogin `json:"fromImageRegistry,omitempty"`
-	Steps        []build.Step   `json:"steps"`
-	StartCmd     string         `json:"startCmd,omitempty"`
-	ReadyCmd     string         `json:"readyCmd,omitempty"`
-	Force        bool           `json:"force"`
+	Dockerfile   *build.Dockerfile `json:"dockerfile,omitempty"`
+	FromImage    string            `json:"fromImage,omitempty"`
+	FromTemplate string            `json:"fromTemplate,omitempty"`
+	Registry     *registryLogin    `json:"fromImageRegistry,omitempty"`
+	Steps        []build.Step      `json:"steps"`
+	StartCmd     string            `json:"startCmd,omitempty"`
+	ReadyCmd     string            `json:"readyCmd,omitempty"`
+	Force        bool              `json:"force"`
 }
 
 type registryLogin struct {
@@ -100,7 +104,10 @@ func (h buildRoutes) start(w http.ResponseWriter, r *http.Request, templateID st
 	if err != nil {
 		return err
 	}
-	recipe := build.Recipe{Template: req.FromTemplate, Steps: req.Steps, Start: req.StartCmd, Ready: req.ReadyCmd, Force: req.Force}
+	recipe := build.Recipe{Dockerfile: req.Dockerfile, Template: req.FromTemplate, Steps: req.Steps, Start: req.StartCmd, Ready: req.ReadyCmd, Force: req.Force}
+	if req.Dockerfile != nil && req.Registry != nil {
+		return badRequest("a dockerfile takes its logins in dockerfile.logins, not in fromImageRegistry")
+	}
 	if req.FromImage != "" {
 		recipe.Image = &imagecache.Remote{Reference: req.FromImage}
 		recipe.Image.Auth, err = req.Registry.auth()
@@ -112,6 +119,10 @@ func (h buildRoutes) start(w http.ResponseWriter, r *http.Request, templateID st
 		w.WriteHeader(http.StatusAccepted)
 	}
 	return err
+}
+
+func (h buildRoutes) cancel(w http.ResponseWriter, r *http.Request, templateID string) error {
+	return noContent(w, h.builder.Cancel(caller(r), templateID, r.PathValue("buildID")))
 }
 
 // BuildStatus is a build's state with a page of its log.

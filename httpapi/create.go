@@ -89,11 +89,11 @@ func (h createRoutes) start(ctx context.Context, req *createRequest, timeout tim
 }
 
 func (h createRoutes) startHere(ctx context.Context, who auth.Caller, req *createRequest, timeout time.Duration, request string) (Connection, error) {
-	size, err := req.size()
+	want, err := req.want()
 	if err != nil {
 		return Connection{}, err
 	}
-	s, err := h.Sandboxes.Create(ctx, who, req.TemplateID, service.Want{Size: size, Init: req.Metadata[InitKey]}, timeout, func(spec *sandbox.Spec) error {
+	s, err := h.Sandboxes.Create(ctx, who, req.TemplateID, want, timeout, func(spec *sandbox.Spec) error {
 		spec.Request = request
 		if req.AutoResume.Enabled {
 			spec.AutoResume = min(max(timeout, v2Timeout), h.MaxTimeout)

@@ -10,12 +10,15 @@ import (
 	"agentenv/internal/engine"
 	"agentenv/internal/guest"
 	"agentenv/internal/sandbox"
+	"agentenv/internal/service"
 	"agentenv/internal/templates"
 )
 
 const (
 	// InitKey is the key in a create's metadata that chooses the init.
 	InitKey = "agentenv.init"
+	// cmdKey replaces the image's CMD, and defaultsKey chooses the user and the folder for an image that names none.
+	cmdKey, defaultsKey = "agentenv.cmd", "agentenv.defaults"
 
 	v1Timeout = 15 * time.Second
 	v2Timeout = 300 * time.Second
@@ -86,6 +89,25 @@ func (req *createRequest) size() (size templates.Size, err error) {
 	return size, nil
 }
 
+// want returns what the request asks of its template.
+func (req *createRequest) want() (want service.Want, err error) {
+	want.Init = req.Metadata[InitKey]
+	if err := guest.CheckInit(want.Init); err != nil {
+		return want, badRequest("the metadata %s: %v", InitKey, err)
+	}
+	if text, given := req.Metadata[cmdKey]; given {
+		if json.Unmarshal([]byte(text), &want.Cmd) != nil || len(want.Cmd) == 0 || want.Init != guest.InitEntrypoint {
+			return want, badRequest("the metadata %s must be a JSON array of one or more strings, and needs %s to be %s", cmdKey, InitKey, guest.InitEntrypoint)
+		}
+	}
+	if text, given := req.Metadata[defaultsKey]; given && text != "docker" {
+		return want, badRequest("the metadata %s can only be docker, not %.40q", defaultsKey, text)
+	}
+	want.DockerDefaults = req.Metadata[defaultsKey] != ""
+	want.Size, err = req.size()
+	return want, err
+}
+
 func isFalse(option *bool) bool { return option != nil && !*option }
 
 func (req *createRequest) check() error {
@@ -113,8 +135,8 @@ func (req *createRequest) check() error {
 	if size := textSize(req.Metadata); size > maxMetadataBytes {
 		return badRequest("metadata has %d bytes, and the limit is %d", size, maxMetadataBytes)
 	}
-	if err := guest.CheckInit(req.Metadata[InitKey]); err != nil {
-		return badRequest("the metadata %s: %v", InitKey, err)
+	if _, err := req.want(); err != nil {
+		return err
 	}
 	return checkEnv(req.EnvVars)
 }

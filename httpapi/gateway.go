@@ -165,7 +165,7 @@ func (g *gateway) upload(w http.ResponseWriter, r *http.Request, receive func(ht
 	if g.cluster == nil || infoOf(r.Context()).hops > 0 {
 		return receive(w, r)
 	}
-	templateID, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, uploadsPath), "/")
+	templateID, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, UploadsPath), "/")
 	target, _ := g.cluster.Router.Placer.Builder(templateID)
 	if target.Self {
 		return receive(w, r)

@@ -32,6 +32,7 @@ type Config struct {
 	Templates *service.Templates
 	Catalog   *templates.Catalog
 	Builder   *build.Builder
+	Mirrors   *service.Mirrors
 	Pools     *service.Pools
 	Meter     *service.Meter
 	Kernels   *engine.Kernels
@@ -164,7 +165,7 @@ func (a *API) front(control func(http.ResponseWriter, *http.Request, *requestInf
 			}
 		case r.Method == http.MethodGet && r.URL.Path == "/health":
 			err = noContent(w, a.gateway.healthy())
-		case r.Method == http.MethodPut && strings.HasPrefix(r.URL.Path, uploadsPath):
+		case r.Method == http.MethodPut && strings.HasPrefix(r.URL.Path, UploadsPath):
 			err = a.gateway.upload(w, r, a.uploads.receive)
 		default:
 			err = control(w, r, info)

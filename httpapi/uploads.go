@@ -16,8 +16,8 @@ import (
 	"agentenv/internal/build"
 )
 
-// uploadsPath starts the links to which the SDKs send archives, without a key. The rest is TEMPLATE/HASH/EXPIRY/KEY_ID.
-const uploadsPath = "/uploads/"
+// UploadsPath starts the links to which the SDKs send archives, without a key. The rest is TEMPLATE/HASH/EXPIRY/KEY_ID.
+const UploadsPath = "/uploads/"
 
 const maxDrained = 256 << 20
 
@@ -48,7 +48,7 @@ func (h uploadRoutes) link(w http.ResponseWriter, r *http.Request, templateID st
 	if err != nil {
 		return err
 	}
-	link := url.URL{Scheme: "http", Host: r.Host, Path: fmt.Sprintf("%s%s/%s/%d/%s", uploadsPath, templateID, hash, time.Now().Add(build.UploadTime).Unix(), caller(r).KeyID)}
+	link := url.URL{Scheme: "http", Host: r.Host, Path: fmt.Sprintf("%s%s/%s/%d/%s", UploadsPath, templateID, hash, time.Now().Add(build.UploadTime).Unix(), caller(r).KeyID)}
 	link.RawQuery = "signature=" + h.sign(link.Path)
 	if r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https" {
 		link.Scheme = "https"
@@ -61,7 +61,7 @@ func (h uploadRoutes) receive(w http.ResponseWriter, r *http.Request) (err error
 	if !sameToken(r.URL.Query().Get("signature"), h.sign(r.URL.Path)) {
 		return h.throttle.fail(w, r, refuse(http.StatusUnauthorized, "the link is not valid, or is from before the server's restart; build again"))
 	}
-	parts := strings.Split(strings.TrimPrefix(r.URL.Path, uploadsPath), "/")
+	parts := strings.Split(strings.TrimPrefix(r.URL.Path, UploadsPath), "/")
 	if expiry, _ := strconv.ParseInt(parts[2], 10, 64); expiry < time.Now().Unix() {
 		return refuse(http.StatusUnauthorized, "the link has expired; build again")
 	}

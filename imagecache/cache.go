@@ -78,7 +78,7 @@ func Open(dir string) (*Cache, error) {
 	c.pins = newPins(dir, folders, c.holds, c.devices, c.settings)
 	merger := newMerger(c.holds, c.devices)
 	c.bucketImages = &bucketImages{folders: folders, logins: logins, holds: c.holds, devices: c.devices, settings: c.settings}
-	c.importer = &importer{local: folders.local, merger: merger}
+	c.importer = &importer{local: folders.local, merger: merger, devices: c.devices}
 	c.puller = &puller{
 		cached: folders.cached, logins: logins, merger: merger, holds: c.holds, devices: c.devices, settings: c.settings,
 		indexer: &layerIndexer{cached: folders.cached, settings: c.settings},
@@ -139,6 +139,30 @@ func (c *Cache) ReadImage(ctx context.Context, id string, p []byte, off int64) e
 		return err
 	}
 	return d.readAt(ctx, p, off)
+}
+
+// Contents returns what a build needs of an image, under a lease. The image in the result may be another index of the same one.
+func (c *Cache) Contents(ctx context.Context, id, lease string) (Contents, error) {
+	return c.puller.contents(ctx, id, lease)
+}
+
+// ReadLayer fills p from the tar of a layer.
+func (c *Cache) ReadLayer(ctx context.Context, of LayerOf, p []byte, off int64) error {
+	tar, err := c.devices.openLayer(ctx, of)
+	if err == nil {
+		_, err = tar.ReadAt(p, off)
+	}
+	return err
+}
+
+// Imported returns the image and the layers of an import. Of any other image it returns no layers.
+func (c *Cache) Imported(id string) (Contents, error) {
+	index, err := readIndex(c.folders.of(id), id)
+	if err != nil || index.Image.Origin != "" {
+		return Contents{Image: index.Image}, err
+	}
+	layers, err := c.devices.layersOf(index)
+	return Contents{Image: index.Image, Layers: layers}, err
 }
 
 // ReadFile fills p from a file of the bucket.

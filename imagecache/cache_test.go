@@ -80,7 +80,7 @@ func keepOnly(c *Cache, images ...string) error {
 func localImage(tars ...[]byte) *Local {
 	local := &Local{config: new(v1.ConfigFile)}
 	for _, data := range tars {
-		local.layers = append(local.layers, func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(data)), nil })
+		local.layers = append(local.layers, LocalLayer{Open: func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(data)), nil }})
 	}
 	return local
 }

@@ -25,8 +25,12 @@ type Image struct {
 	User       string   `json:"user,omitempty"`
 	WorkingDir string   `json:"workingDir,omitempty"`
 	// Command is ENTRYPOINT followed by CMD.
-	Command     []string         `json:"command,omitempty"`
-	Healthcheck *v1.HealthConfig `json:"healthcheck,omitempty"`
+	Command []string `json:"command,omitempty"`
+	// EntrypointLen is how much of Command is ENTRYPOINT.
+	EntrypointLen int              `json:"entrypointLen,omitempty"`
+	Healthcheck   *v1.HealthConfig `json:"healthcheck,omitempty"`
+	// Built is set for the result of a team's build, which counts towards its quota.
+	Built bool `json:"built,omitempty"`
 }
 
 // IsID tells an image's ID from the shorter ones of snapshots and leases.
@@ -36,6 +40,9 @@ func IsID(id string) bool { return len(id) == 2*sha256.Size }
 type imageIndex struct {
 	Image  Image    `json:"image"`
 	Layers []string `json:"layers"`
+	// Config and DiffIDs are for builds that start from the image. A layer that was indexed from its table of contents has an empty DiffID.
+	Config  *v1.Config `json:"config,omitempty"`
+	DiffIDs []string   `json:"diffIDs,omitempty"`
 }
 
 func filesOf(stem string, suffixes ...string) (names []string) {

@@ -24,7 +24,42 @@ import (
 // them to the cache, which has no right to open anything outside its folder.
 type Local struct {
 	config *v1.ConfigFile
-	layers []func() (io.ReadCloser, error) // uncompressed tars, lowest first
+	layers []LocalLayer // lowest first
+	built  bool
+}
+
+// LocalLayer is a layer to upload, or one that the cache has.
+type LocalLayer struct {
+	// Open returns the uncompressed tar.
+	Open  func() (io.ReadCloser, error)
+	known *knownLayer
+}
+
+type knownLayer struct {
+	LayerOf
+	DiffID string `json:"diffID"`
+}
+
+// KnownLayer is a layer of an image that the caller holds until the import has ended.
+func KnownLayer(of LayerOf, diffID string) LocalLayer {
+	return LocalLayer{known: &knownLayer{of, diffID}}
+}
+
+// Built is the result of a team's build.
+func Built(config *v1.ConfigFile, layers []LocalLayer) *Local {
+	return &Local{config: config, layers: layers, built: true}
+}
+
+// The parts of an upload that follow its head.
+const (
+	partLayer = "layer"
+	partKnown = "known"
+	partEnd   = "end"
+)
+
+type uploadHead struct {
+	v1.ConfigFile
+	Built bool `json:"agentenvBuilt,omitempty"`
 }
 
 // OpenLocal opens oci:DIR or docker-archive:FILE. It returns nil for any other reference.
@@ -52,14 +87,14 @@ func OpenLocal(reference string) (*Local, error) {
 		return nil, fmt.Errorf("open %s: %w", reference, err)
 	}
 	for _, layer := range layers {
-		local.layers = append(local.layers, func() (io.ReadCloser, error) {
+		local.layers = append(local.layers, LocalLayer{Open: func() (io.ReadCloser, error) {
 			packed := int64(maxLayerBytes) // docker save does not compress, and asking for the size would read the whole layer
 			if scheme == "oci" {
 				packed, _ = layer.Size() // as the manifest says
 			}
 			stream, err := layer.Uncompressed()
 			return &bombGuard{ReadCloser: stream, packed: packed}, err
-		})
+		}})
 	}
 	return local, nil
 }
@@ -127,7 +162,7 @@ func platformImages(index v1.ImageIndex, depth int) (map[v1.Hash]v1.Image, error
 func RootTar(path string, env ...string) *Local {
 	return &Local{
 		config: &v1.ConfigFile{Config: v1.Config{Env: env}},
-		layers: []func() (io.ReadCloser, error){func() (io.ReadCloser, error) { return os.Open(path) }},
+		layers: []LocalLayer{{Open: func() (io.ReadCloser, error) { return os.Open(path) }}},
 	}
 }
 
@@ -149,24 +184,33 @@ func (l *Local) write(w io.Writer) error {
 	if err != nil {
 		return err
 	}
-	if err := json.NewEncoder(part).Encode(l.config); err != nil {
+	if err := json.NewEncoder(part).Encode(uploadHead{*l.config, l.built}); err != nil {
 		return err
 	}
-	for i, open := range l.layers {
-		if part, err = parts.CreateFormField("layer"); err != nil {
-			return err
-		}
-		layer, err := open()
-		if err == nil {
-			_, err = io.Copy(part, layer)
-			err = errors.Join(err, layer.Close())
-		}
-		if err != nil {
+	for i, layer := range l.layers {
+		if err := layer.write(parts); err != nil {
 			return fmt.Errorf("send layer %d: %w", i+1, err)
 		}
 	}
-	if _, err := parts.CreateFormField("end"); err != nil {
+	if _, err := parts.CreateFormField(partEnd); err != nil {
 		return err
 	}
 	return parts.Close()
+}
+
+func (l LocalLayer) write(parts *multipart.Writer) error {
+	if l.known != nil {
+		text, err := json.Marshal(l.known)
+		return cmp.Or(err, parts.WriteField(partKnown, string(text)))
+	}
+	part, err := parts.CreateFormField(partLayer)
+	if err != nil {
+		return err
+	}
+	tar, err := l.Open()
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(part, tar)
+	return errors.Join(err, tar.Close())
 }

@@ -48,6 +48,7 @@ func (m *merger) merge(ctx context.Context, folder *bounded.Folder, config *v1.C
 		if err != nil {
 			return Image{}, fmt.Errorf("layer %d: %w", n+1, err)
 		}
+		index.DiffIDs = append(index.DiffIDs, layer.DiffID)
 	}
 	metadata, extents, err := layOut(merged)
 	if err != nil {
@@ -57,7 +58,9 @@ func (m *merger) merge(ctx context.Context, folder *bounded.Folder, config *v1.C
 	index.Image.User = config.Config.User
 	index.Image.WorkingDir = config.Config.WorkingDir
 	index.Image.Command = slices.Concat(config.Config.Entrypoint, config.Config.Cmd)
+	index.Image.EntrypointLen = len(config.Config.Entrypoint)
 	index.Image.Healthcheck = config.Config.Healthcheck
+	index.Config = &config.Config
 	hash := sha256.New()
 	hash.Write(metadata)
 	if err := json.NewEncoder(hash).Encode([]any{index, extents}); err != nil {

@@ -26,6 +26,9 @@ type Remote struct {
 	Tenant string `json:"tenant,omitempty"`
 	// Refresh asks the registry even for a tag that has been resolved before.
 	Refresh bool `json:"refresh,omitempty"`
+
+	// ignoreTOC streams eStargz layers too.
+	ignoreTOC bool
 }
 
 // NamesRegistry reports whether a reference starts with a registry, and so cannot be a template's name.
@@ -114,6 +117,9 @@ func (p *puller) fetch(ctx context.Context, ref name.Reference, r Remote, lease 
 	g, indexing := errgroup.WithContext(ctx)
 	g.SetLimit(2 * maxScans)
 	for n, descriptor := range found.Layers {
+		if r.ignoreTOC {
+			descriptor.Annotations = nil
+		}
 		layer := newLayerSource(repo, descriptor)
 		p.cached.Hold(layer.files()...)
 		defer p.cached.Release(layer.files()...)

@@ -31,6 +31,8 @@ const (
 	callExport    = "/v1/export"
 	callAdopt     = "/v1/adopt"
 	callEvict     = "/v1/evict"
+	callContents  = "/v1/contents"
+	callImported  = "/v1/imported"
 
 	maxRead = 4 << 20
 )
@@ -41,6 +43,13 @@ type readRequest struct {
 	Size   int    `json:"size"`
 	// File, if set, is a file of the bucket to read instead of an image.
 	File *bucket.Read `json:"far,omitempty"`
+	// Layer, if set, is a layer's tar to read instead.
+	Layer *LayerOf `json:"layer,omitempty"`
+}
+
+type contentsRequest struct {
+	Image string `json:"image"`
+	Lease string `json:"lease"`
 }
 
 type adoptRequest struct {
@@ -69,6 +78,10 @@ func (c *Cache) Handler() http.Handler {
 	localrpc.Query(mux, callExport, c.Export)
 	localrpc.Handle(mux, callAdopt, func(ctx context.Context, r adoptRequest) (Image, error) { return c.Adopt(ctx, r.Shared, r.Lease) })
 	localrpc.Command(mux, callEvict, c.Evict)
+	localrpc.Handle(mux, callContents, func(ctx context.Context, r contentsRequest) (Contents, error) {
+		return c.Contents(ctx, r.Image, r.Lease)
+	})
+	localrpc.Query(mux, callImported, c.Imported)
 	mux.HandleFunc("POST "+callImport, func(w http.ResponseWriter, r *http.Request) {
 		image, err := c.Import(r.Context(), r.Body, r.URL.Query().Get("lease"))
 		// Read the rest of the upload. Otherwise the sender reports its failed write, and not our error.
@@ -84,9 +97,12 @@ func (c *Cache) Handler() http.Handler {
 		_, _ = io.Copy(io.Discard, r.Body) // net/http notices a caller that leaves only once the body has been read
 		data := make([]byte, req.Size)
 		var err error
-		if req.File != nil {
+		switch {
+		case req.File != nil:
 			err = c.ReadFile(r.Context(), *req.File, data)
-		} else {
+		case req.Layer != nil:
+			err = c.ReadLayer(r.Context(), *req.Layer, data, req.Offset)
+		default:
 			err = c.ReadImage(r.Context(), req.Image, data, req.Offset)
 		}
 		if err != nil {
@@ -183,6 +199,21 @@ func (c *Client) Adopt(ctx context.Context, s Shared, lease string) (Image, erro
 // Evict calls Cache.Evict.
 func (c *Client) Evict(ctx context.Context, files map[string]bucket.File) error {
 	return c.rpc.Do(ctx, callEvict, files)
+}
+
+// Contents calls Cache.Contents.
+func (c *Client) Contents(ctx context.Context, id, lease string) (Contents, error) {
+	return localrpc.Call[Contents](ctx, c.rpc, callContents, contentsRequest{id, lease})
+}
+
+// Imported calls Cache.Imported.
+func (c *Client) Imported(ctx context.Context, id string) (Contents, error) {
+	return localrpc.Call[Contents](ctx, c.rpc, callImported, id)
+}
+
+// ReadLayer calls Cache.ReadLayer.
+func (c *Client) ReadLayer(ctx context.Context, of LayerOf, p []byte, off int64) error {
+	return c.read(ctx, readRequest{Layer: &of, Offset: off, Size: len(p)}, p)
 }
 
 // ReadFile calls Cache.ReadFile.

@@ -11,6 +11,8 @@ type Share struct {
 	Bytes int64 `json:"bytes"`
 	// Alone is the part of Bytes that no VM, and no snapshot outside the list, uses. Deleting the list would free it.
 	Alone int64 `json:"alone"`
+	// Image is the one below it, which is not counted.
+	Image string `json:"image,omitempty"`
 }
 
 func sizeOnDisk(path string) int64 {
@@ -34,6 +36,7 @@ func (s *Store) Shares(list []string) []Share {
 	type listed struct {
 		layers   []*layer
 		unsealed int64
+		image    string
 	}
 	found := map[string]listed{}
 	ownersOutside := map[*layer]int{}
@@ -49,13 +52,13 @@ func (s *Store) Shares(list []string) []Share {
 			}
 			ownersOutside[l]--
 		}
-		found[id] = listed{layers, unsealed}
+		found[id] = listed{layers, unsealed, s.imageOf(o)}
 	}
 	shares := make([]Share, len(list))
 	counted := map[*layer]bool{}
 	for i, id := range list {
 		share := &shares[i]
-		share.Bytes = found[id].unsealed
+		share.Bytes, share.Image = found[id].unsealed, found[id].image
 		for _, l := range found[id].layers {
 			if counted[l] {
 				continue
@@ -74,6 +77,16 @@ func (s *Store) Shares(list []string) []Share {
 		}
 	}
 	return shares
+}
+
+func (s *Store) imageOf(o *owner) string {
+	switch {
+	case o.snap != nil:
+		return o.snap.platform.Image
+	case o.slot != nil:
+		return s.slots.platform(o.slot.name).Image
+	}
+	return ""
 }
 
 // findOwner returns the snapshot or slot named id, or else an owner of nothing. For a slot it also returns its unsealedBytes.

@@ -91,7 +91,7 @@ func TestAFailedBuildSaysWhyAndLeavesTheOldOne(t *testing.T) {
 		h.Build("app", fromBase(step("RUN", "echo old >/mark")))
 		for words, recipe := range map[string]httpapi.BuildRequest{
 			"step 2: failed to run command 'echo why; exit 3': exit status 3\nwhy": fromBase(step("RUN", "echo"), step("RUN", "echo why; exit 3")),
-			"cannot expand":            fromBase(step("WORKDIR", "${A%b}")),
+			"cannot expand":            fromBase(step("WORKDIR", "${A:1}")),
 			"builds.timeout_seconds":   fromBase(step("RUN", "sleep 1000")),
 			"its guest rebooted":       fromBase(step("RUN", "reboot")),
 			"start command has failed": {FromTemplate: "base", StartCmd: "exit 1"},

@@ -29,6 +29,7 @@ var ErrStarted = errors.New("has been started already")
 
 var (
 	errInterrupted = errors.New("the server stopped during the build; build again, which goes on from the last finished step")
+	errCanceled    = errors.New("the build was canceled")
 	errDeleted     = errors.New("the template was deleted during the build")
 )
 
@@ -38,6 +39,8 @@ type Config struct {
 	Steps     *StepCache
 	Maker     *Maker
 	Images    *Images
+	Builders  *Builders
+	Mirrors   *Mirrors
 	Admission *admission.Controller
 	// DefaultSize is the size of a template that does not ask for another.
 	DefaultSize templates.Size
@@ -134,14 +137,17 @@ func (b *Builder) Start(who auth.Caller, templateID, id string, recipe Recipe) e
 			return err
 		}
 	}
-	j.Status, j.UpdatedAt = Building, time.Now().UTC()
+	j.Status, j.UpdatedAt, j.LogID = Building, time.Now().UTC(), id
+	if r != nil {
+		j.LogID = r.job.ID
+	}
 	if err := js.table.Put(id, *j); err != nil {
-		j.Status = Waiting
+		j.Status, j.LogID = Waiting, ""
 		return err
 	}
 	if r == nil {
 		ctx, cancel := context.WithCancelCause(context.Background())
-		r = &run{builder: b, who: who, job: *j, recipe: recipe, footprint: recipe.footprint(), log: new(buildLog), cancel: cancel}
+		r = &run{builder: b, who: who, job: *j, recipe: recipe, footprint: recipe.footprint(), log: js.logs.create(id), cancel: cancel}
 		b.runs[key] = r
 		b.work.Go(func() { r.end(r.build(ctx)) })
 	}
@@ -149,6 +155,34 @@ func (b *Builder) Start(who auth.Caller, templateID, id string, recipe Recipe) e
 	j.log = r.log
 	return nil
 }
+
+// Cancel fails a job that has not finished. Its run goes on if other jobs share it. A job whose build is being recorded is left to finish.
+func (b *Builder) Cancel(who auth.Caller, templateID, id string) error {
+	js := b.Jobs
+	js.mu.Lock()
+	defer js.mu.Unlock()
+	j, err := js.findLocked(who, templateID, id)
+	if err != nil {
+		return err
+	}
+	if j.Status == Waiting {
+		js.finishLocked(j, "", errCanceled)
+	}
+	for key, r := range b.runs {
+		if at := slices.Index(r.members, j); at >= 0 {
+			r.members = slices.Delete(r.members, at, at+1)
+			js.finishLocked(j, "", errCanceled)
+			if len(r.members) == 0 {
+				r.cancel(errCanceled)
+				delete(b.runs, key)
+			}
+		}
+	}
+	return nil
+}
+
+// MaxUploadBytes is the size of the largest archive that Upload takes.
+func (b *Builder) MaxUploadBytes() int64 { return b.Jobs.uploads.limit }
 
 func (b *Builder) checkRoomLocked(team string, recipe Recipe) error {
 	running, bytes := 0, recipe.footprint()
@@ -180,7 +214,7 @@ func (b *Builder) ForgetTemplate(templateID string) {
 		}
 	}
 	js.uploads.removeOf(templateID)
-	if b.Steps.forgetTemplate(templateID) != nil {
+	if b.Steps.release(templateID, func(string, CachedStep) bool { return true }) != nil {
 		slog.Warn("the cached steps of a deleted template stay until they are evicted", "template_id", templateID)
 	}
 }

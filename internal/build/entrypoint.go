@@ -21,7 +21,7 @@ func entrypointOf(image imagecache.Image) *guest.Entrypoint {
 	if len(image.Command) == 0 {
 		return nil
 	}
-	return &guest.Entrypoint{Args: image.Command, User: image.User, Dir: image.WorkingDir, Health: healthOf(image.Healthcheck)}
+	return &guest.Entrypoint{Args: image.Command, Fixed: image.EntrypointLen, User: image.User, Dir: image.WorkingDir, Health: healthOf(image.Healthcheck)}
 }
 
 func healthOf(check *v1.HealthConfig) *guest.Health {

@@ -16,10 +16,12 @@ import (
 	"agentenv/internal/templates"
 )
 
-// ImageService is the part of the image service's client that adds images.
+// ImageService is the part of the image service's client that builds use.
 type ImageService interface {
 	engine.Importer
 	Pull(ctx context.Context, r imagecache.Remote, lease string) (imagecache.Image, error)
+	Contents(ctx context.Context, id, lease string) (imagecache.Contents, error)
+	ReadLayer(ctx context.Context, of imagecache.LayerOf, p []byte, off int64) error
 }
 
 // Source is an image in a registry, or else the stream of a local one.
@@ -45,6 +47,15 @@ func (i *Images) Add(ctx context.Context, team string, source Source) (imagecach
 		return i.pull(ctx, team, *source.Remote)
 	}
 	return i.Collector.Holds.AddImage(func(lease string) (imagecache.Image, error) { return i.Service.Import(ctx, source.Stream, lease) })
+}
+
+// contents returns what Docker needs of an image, and a hold on the image that has it.
+func (i *Images) contents(ctx context.Context, id string) (contents imagecache.Contents, hold *collector.Hold, err error) {
+	_, hold, err = i.Collector.Holds.AddImage(func(lease string) (_ imagecache.Image, err error) {
+		contents, err = i.Service.Contents(ctx, id, lease)
+		return contents.Image, err
+	})
+	return contents, hold, err
 }
 
 func (i *Images) pull(ctx context.Context, team string, remote imagecache.Remote) (imagecache.Image, *collector.Hold, error) {

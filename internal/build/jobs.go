@@ -25,8 +25,8 @@ const (
 
 const (
 	maxUnfinished = 1024 // of one team
-	// maxFinished is how many finished jobs are remembered, and maxLogs how many of those keep their logs.
-	maxFinished, maxLogs = 4096, 64
+	// maxFinished is how many finished jobs are remembered, maxLogs how many of those keep their logs, and maxLogsInMemory how many have them at hand.
+	maxFinished, maxLogs, maxLogsInMemory = 4096, 1024, 16
 	// UploadTime is how long a job waits for its files and its recipe.
 	UploadTime = 2 * time.Hour
 )
@@ -42,11 +42,13 @@ type Job struct {
 	// MinFreeMiB is the disk space that the steps must leave.
 	MinFreeMiB int    `json:"minFreeMiB,omitempty"`
 	Status     string `json:"status"`
-	// Reason says why it failed, and Step where: "base", "finalize" or a number from 1.
+	// Reason says why it failed, and Step where: "base", "finalize", a number from 1, "dockerfile" or "export".
 	Reason    string    `json:"reason,omitempty"`
 	Step      string    `json:"step,omitempty"`
 	CreatedAt time.Time `json:"createdAt"`
 	UpdatedAt time.Time `json:"updatedAt"`
+	// LogID names the file of its log, which the jobs of one run share.
+	LogID string `json:"logID,omitempty"`
 
 	log *buildLog
 	// uploads names the archives that it needs, which are kept until it has finished.
@@ -63,6 +65,7 @@ type Jobs struct {
 	table   records.Table[Job]
 	catalog *templates.Catalog
 	uploads *Uploads
+	logs    logFiles
 
 	// mu also guards the runs of the Builder.
 	mu   sync.Mutex
@@ -70,8 +73,12 @@ type Jobs struct {
 }
 
 // OpenJobs loads the jobs. Those that were building count as failed.
-func OpenJobs(db *records.DB, catalog *templates.Catalog, uploads *Uploads) (*Jobs, error) {
-	js := &Jobs{table: JobTable(db), catalog: catalog, uploads: uploads, byID: map[string]*Job{}}
+func OpenJobs(db *records.DB, catalog *templates.Catalog, uploads *Uploads, logsDir string) (*Jobs, error) {
+	logs, err := openLogFiles(logsDir)
+	if err != nil {
+		return nil, err
+	}
+	js := &Jobs{table: JobTable(db), catalog: catalog, uploads: uploads, logs: logs, byID: map[string]*Job{}}
 	all, err := js.table.All()
 	for id, j := range all {
 		if j.Status == Building {
@@ -116,7 +123,11 @@ func (js *Jobs) expireLocked() {
 		finished++
 		if finished > maxFinished {
 			old = append(old, j.ID)
-		} else if finished > maxLogs && time.Since(j.UpdatedAt) > time.Minute {
+		}
+		if finished > maxLogs {
+			j.LogID = ""
+		}
+		if finished > maxLogsInMemory {
 			j.log = nil
 		}
 	}
@@ -130,6 +141,11 @@ func (js *Jobs) deleteLocked(ids []string) {
 	if len(ids) > 0 {
 		_ = js.table.Delete(ids...) // any that stay on disk expire again after the next start
 	}
+	logs := map[string]bool{}
+	for _, j := range js.byID {
+		logs[logName(j.LogID)] = true
+	}
+	js.logs.keepOnly(logs)
 }
 
 func (js *Jobs) findLocked(who auth.Caller, templateID, id string) (*Job, error) {
@@ -190,6 +206,12 @@ func (js *Jobs) neededUploads() map[string]bool {
 // checkUploadsLocked makes a job need exactly the archives of its recipe, and fails if one is missing.
 func (js *Jobs) checkUploadsLocked(j *Job, recipe Recipe) error {
 	j.uploads = nil
+	if d := recipe.Dockerfile; d != nil {
+		j.uploads = []string{uploadName(j.TemplateID, d.ContextHash)}
+		if !js.uploads.has(j.uploads[0]) {
+			return fmt.Errorf("%w dockerfile: its context has not been uploaded", templates.ErrInvalid)
+		}
+	}
 	for i, s := range recipe.Steps {
 		if s.Type != stepCopy {
 			continue
@@ -231,6 +253,9 @@ func (js *Jobs) Status(who auth.Caller, templateID, id string, offset, limit int
 		job.ID, job.TemplateID = id, t.ID
 		job.Status, job.Reason = Ready, ""
 		err = nil
+	}
+	if job.log == nil {
+		return job, js.logs.page(job.LogID, offset, limit), err
 	}
 	return job, job.log.page(offset, limit), err
 }

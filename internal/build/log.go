@@ -2,7 +2,9 @@ package build
 
 import (
 	"bytes"
+	"encoding/json"
 	"fmt"
+	"os"
 	"strings"
 	"sync"
 	"time"
@@ -12,6 +14,8 @@ const (
 	// maxOutput bounds what a build's log keeps of its commands. Its own few lines are always kept.
 	maxOutput = 2 << 20
 	maxLine   = 4 << 10
+	// maxTail is how much of the end of a stream is remembered.
+	maxTail = 64 << 10
 	// entryCost is what an entry takes besides its text.
 	entryCost = 64
 )
@@ -29,6 +33,8 @@ type buildLog struct {
 	entries []LogEntry
 	output  int
 	step    string
+	// file gets each entry too, unless it is nil.
+	file *os.File
 }
 
 func (l *buildLog) enter(step string) {
@@ -40,7 +46,25 @@ func (l *buildLog) enter(step string) {
 func (l *buildLog) say(level, format string, args ...any) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.entries = append(l.entries, LogEntry{time.Now().UTC(), level, fmt.Sprintf(format, args...), l.step})
+	entry := LogEntry{time.Now().UTC(), level, fmt.Sprintf(format, args...), l.step}
+	l.entries = append(l.entries, entry)
+	// After a failed write the file gets no more, so that it has no gap.
+	if l.file != nil && json.NewEncoder(l.file).Encode(entry) != nil {
+		l.closeLocked()
+	}
+}
+
+func (l *buildLog) close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.closeLocked()
+}
+
+func (l *buildLog) closeLocked() {
+	if l.file != nil {
+		_ = l.file.Close()
+		l.file = nil
+	}
 }
 
 func (l *buildLog) sayOutput(line []byte) {
@@ -57,9 +81,6 @@ func (l *buildLog) sayOutput(line []byte) {
 }
 
 func (l *buildLog) page(offset, limit int) []LogEntry {
-	if l == nil {
-		return []LogEntry{}
-	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	rest := l.entries[min(offset, len(l.entries)):]
@@ -70,11 +91,13 @@ func (l *buildLog) page(offset, limit int) []LogEntry {
 type lines struct {
 	log           *buildLog
 	partial, tail []byte
+	// edit, if set, changes each line of the log.
+	edit func(string) string
 }
 
 func (w *lines) Write(p []byte) (int, error) {
 	w.tail = append(w.tail, p...)
-	w.tail = w.tail[max(0, len(w.tail)-maxLine/2):]
+	w.tail = w.tail[max(0, len(w.tail)-maxTail):]
 	for line := range bytes.Lines(p) {
 		w.partial = append(w.partial, line[:min(len(line), maxLine-len(w.partial))]...)
 		if line[len(line)-1] == '\n' {
@@ -86,9 +109,15 @@ func (w *lines) Write(p []byte) (int, error) {
 
 func (w *lines) flush() {
 	if len(w.partial) > 0 && w.log != nil {
+		if w.edit != nil {
+			w.partial = []byte(w.edit(string(w.partial)))
+		}
 		w.log.sayOutput(w.partial)
 	}
 	w.partial = w.partial[:0]
 }
 
-func (w *lines) end() string { return strings.TrimSpace(string(w.tail)) }
+// end returns the last of the stream, in a length that suits an error.
+func (w *lines) end() string { return lastOf(string(w.tail)) }
+
+func lastOf(text string) string { return strings.TrimSpace(text[max(0, len(text)-maxLine/2):]) }

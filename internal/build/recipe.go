@@ -17,11 +17,12 @@ const (
 	maxText = 128<<10 - 2048
 )
 
-// Recipe says how to build a template. Exactly one of Image and Template is where it starts.
+// Recipe says how to build a template. It is either a Dockerfile, or steps that start from one of Image and Template.
 type Recipe struct {
-	Image    *imagecache.Remote
-	Template string
-	Steps    []Step
+	Dockerfile *Dockerfile
+	Image      *imagecache.Remote
+	Template   string
+	Steps      []Step
 	// Start runs after the steps, and the snapshot is taken once Ready succeeds.
 	Start, Ready string
 	// Force leaves the cache out.
@@ -95,13 +96,21 @@ func (s Step) problem() string {
 			}
 		}
 	case !slices.Contains([]string{stepRun, stepCopy, stepWorkdir, stepUser}, s.Type):
-		return fmt.Sprintf("there is no type %.40q; use RUN, COPY, ENV, WORKDIR or USER", s.Type)
+		return fmt.Sprintf("there is no type %.40q; use RUN, COPY, ENV, WORKDIR or USER; %s", s.Type, useDockerfile)
 	}
 	return ""
 }
 
 func (r Recipe) check() error {
 	switch {
+	case r.Dockerfile != nil && (r.Image != nil || r.Template+r.Start+r.Ready != "" || len(r.Steps) > 0):
+		return fmt.Errorf("%w build: with a dockerfile it can have no fromImage, fromTemplate, steps, startCmd or readyCmd", templates.ErrInvalid)
+	case r.Dockerfile != nil && r.Dockerfile.problem() != "":
+		return fmt.Errorf("%w dockerfile: %s", templates.ErrInvalid, r.Dockerfile.problem())
+	case r.Dockerfile != nil:
+		return nil
+	case r.Image != nil && (strings.Contains(r.Image.Reference, "$") || r.Image.Reference == "scratch" || strings.HasPrefix(r.Image.Reference, "--")):
+		return fmt.Errorf("%w build: an SDK's build cannot start from %.200q; %s", templates.ErrInvalid, r.Image.Reference, useDockerfile)
 	case (r.Image == nil) == (r.Template == ""):
 		return fmt.Errorf("%w build: it needs either fromImage or fromTemplate", templates.ErrInvalid)
 	case len(r.Steps) > maxSteps:
@@ -121,38 +130,10 @@ func (r Recipe) check() error {
 	return nil
 }
 
-var variable = regexp.MustCompile(`\$(?:([a-zA-Z_]\w*)|\{([a-zA-Z_]\w*)(?:(:?[-+])((?:[^{}]|\{[^{}]*\})*))?\}|\{[^}]*\}?)`)
-
-// expand replaces $NAME, ${NAME}, ${NAME:-other} and ${NAME:+other}. No shell sees the text.
-func expand(text string, env map[string]string) (result string, err error) {
-	size := len(text)
-	result = variable.ReplaceAllStringFunc(text, func(whole string) string {
-		m := variable.FindStringSubmatch(whole)
-		value, set := env[m[1]+m[2]]
-		set = set && (value != "" || !strings.HasPrefix(m[3], ":"))
-		switch {
-		case err != nil:
-			return ""
-		case m[1]+m[2] == "":
-			err = fmt.Errorf("cannot expand %.80q: use $NAME, ${NAME}, ${NAME:-other} or ${NAME:+other}", whole)
-		case strings.HasSuffix(m[3], "-") && !set, strings.HasSuffix(m[3], "+") && set:
-			value, err = expand(m[4], env)
-		case strings.HasSuffix(m[3], "+"):
-			value = ""
-		}
-		size += len(value) - len(whole)
-		if size > maxText && err == nil {
-			err = fmt.Errorf("%.80q expands to more than %d bytes", text, maxText)
-		}
-		return value
-	})
-	return result, err
-}
-
 // footprint estimates the memory that the recipe takes.
 func (r Recipe) footprint() int {
 	const perString = 32
-	bytes := len(r.Start) + len(r.Ready) + len(r.Template)
+	bytes := len(r.Start) + len(r.Ready) + len(r.Template) + r.Dockerfile.footprint()
 	if r.Image != nil && r.Image.Auth != nil {
 		bytes += len(r.Image.Auth.Username) + len(r.Image.Auth.Password)
 	}

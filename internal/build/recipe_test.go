@@ -6,14 +6,16 @@ import (
 	"testing"
 )
 
-var someEnv = map[string]string{"A": "1", "EMPTY": "", "LONG": strings.Repeat("x", maxText/2+1)}
+var quietly = expander{map[string]string{"A": "1", "EMPTY": "", "V": "3.13.1", "LONG": strings.Repeat("x", maxText/2+1)}, func(string) {}}
 
 func TestExpand(t *testing.T) {
 	for text, want := range map[string]string{
 		"$A/${A}x/$Ax": "1/1x/", "${NO:-a b}${A:-c}": "a b1", "${EMPTY-a}${EMPTY:-b}": "b", "${A:+:${A}}${NO:+x}${EMPTY+y}": ":1y",
-		"$ $1 $(id) `id` a$": "$ $1 $(id) `id` a$", "${A%.x}": "error", "${A": "error", "$LONG$LONG": "error",
+		"$ $1 $(id) `id` a$": "$ $1 $(id) `id` a$", "${A": "error", "$LONG$LONG": "error", "${#A}": "error", "${A:1}": "error",
+		"${V%.*} ${V%%.*} ${V#*.} ${V##*.} ${V%x}": "3.13 3 13.1 1 3.13.1", "${V/./-} ${V//./-} ${V//.} ${V/?3/$A}": "3-13.1 3-13-1 3131 3.1.1",
+		"${A:?no}": "1", "${EMPTY?no}": "", "${EMPTY:?no}": "error", "${V%[0-9]}": "error", "${LONG//x/$LONG}": "error",
 	} {
-		got, err := expand(text, someEnv)
+		got, err := quietly.expand(text)
 		if err != nil {
 			got = "error"
 		}
@@ -35,7 +37,7 @@ func FuzzSteps(f *testing.F) {
 			t.Fatalf("%+v has passed", s)
 		}
 		for _, arg := range s.Args {
-			if got, err := expand(arg, someEnv); err == nil && len(got) > maxText {
+			if got, err := quietly.expand(arg); err == nil && len(got) > maxText {
 				t.Fatalf("%q has grown to %d bytes", arg, len(got))
 			}
 		}

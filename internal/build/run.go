@@ -72,6 +72,9 @@ func (r *run) build(ctx context.Context) error {
 		r.cancel(fmt.Errorf("the build has taken longer than builds.timeout_seconds, %s", b.Maker.Timeout))
 	})
 	defer timeout.Stop()
+	if r.recipe.Dockerfile != nil {
+		return r.buildDockerfile(ctx)
+	}
 	defer func() {
 		r.dropVM()
 		r.image.Close()
@@ -81,7 +84,7 @@ func (r *run) build(ctx context.Context) error {
 	if err := r.findBase(ctx); err != nil {
 		return err
 	}
-	grant, err := r.awaitRoom(ctx)
+	grant, err := r.awaitRoom(ctx, r.shape.Load())
 	if err != nil {
 		return err
 	}
@@ -110,14 +113,19 @@ func (r *run) findBase(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	r.image = hold
+	r.shape = r.size().Shape(guest.Root{Env: image.Env, Entrypoint: entrypointOf(image)})
+	r.scope = templates.Scope{User: cmp.Or(image.User, firstUser), Dir: image.WorkingDir}
+	return nil
+}
+
+// size is that of a template which starts with an empty disk.
+func (r *run) size() templates.Size {
 	size := r.job.Size.Or(r.builder.DefaultSize)
 	if free := r.job.MinFreeMiB; free > 0 {
 		size.DiskMiB = max(size.DiskMiB, min(free+free/16+stepsDiskMiB, templates.MaxDiskMiB))
 	}
-	r.image = hold
-	r.shape = size.Shape(guest.Root{Env: image.Env, Entrypoint: entrypointOf(image)})
-	r.scope = templates.Scope{User: firstUser}
-	return nil
+	return size
 }
 
 func (r *run) baseOnTemplate() error {
@@ -125,6 +133,10 @@ func (r *run) baseOnTemplate() error {
 	_, base, err := r.builder.Maker.Catalog.Resolve(r.who, r.recipe.Template)
 	if err != nil {
 		return err
+	}
+	if size := r.job.Size.DiskMiB; size != 0 && size != base.DiskMiB {
+		base.Hold.Close()
+		return fmt.Errorf("%w diskSizeMB: a build from a template keeps the size of its disk, %d MiB", templates.ErrInvalid, base.DiskMiB)
 	}
 	r.disk = base.Hold
 	r.shape = r.job.Size.Or(templates.SizeOf(base.Shape)).Shape(guest.Root{Env: base.Root.Env, Init: base.Root.Init, Entrypoint: base.Root.Entrypoint})
@@ -135,10 +147,10 @@ func (r *run) baseOnTemplate() error {
 	return nil
 }
 
-// awaitRoom counts the build as a sandbox of its size, for as long as that takes.
-func (r *run) awaitRoom(ctx context.Context) (*admission.Grant, error) {
+// awaitRoom counts a VM of the build as a sandbox, for as long as that takes.
+func (r *run) awaitRoom(ctx context.Context, load admission.Load) (*admission.Grant, error) {
 	for first := true; ; first = false {
-		grant, err := r.builder.Admission.AdmitBuild(ctx, r.job.Team, r.shape.Load())
+		grant, err := r.builder.Admission.AdmitBuild(ctx, r.job.Team, load)
 		if !errors.Is(err, admission.ErrFull) {
 			return grant, err
 		}
@@ -237,17 +249,22 @@ func (r *run) finalize(ctx context.Context) error {
 		r.start = &templates.Start{Command: r.recipe.Start, Ready: r.recipe.Ready, Scope: r.scope}
 	}
 	r.shape.Root.User, r.shape.Root.WorkingDir = r.scope.User, r.scope.Dir
+	r.shape.Root.Env = withVariables(r.shape.Root.Env, r.scope.Env)
 	key := templates.Hash(r.disk.ID(), r.shape, r.scope, r.start, r.job.MinFreeMiB)
+	return r.finishWith(ctx, key, func() (templates.Held, error) {
+		wanted := templates.Build{Shape: r.shape, Built: &templates.Built{Key: key, Env: r.scope.Env, Start: r.start}}
+		options := engine.BuildOptions{Description: vmDescription, Shape: r.shape}
+		return r.builder.Maker.finish(ctx, r.disk.ID(), wanted, options, r.job.MinFreeMiB, r.log)
+	})
+}
+
+// finishWith records the template's build with a key, and first makes that if there is none.
+func (r *run) finishWith(ctx context.Context, key string, makeBuild func() (templates.Held, error)) (err error) {
 	made, found := r.sameBuild(key)
 	if found {
 		r.log.say("info", "CACHED The template has this build already")
-	} else {
-		var err error
-		wanted := templates.Build{Shape: r.shape, Built: &templates.Built{Key: key, Env: r.scope.Env, Start: r.start}}
-		options := engine.BuildOptions{Description: vmDescription, Shape: r.shape}
-		if made, err = r.builder.Maker.finish(ctx, r.disk.ID(), wanted, options, r.job.MinFreeMiB, r.log); err != nil {
-			return err
-		}
+	} else if made, err = makeBuild(); err != nil {
+		return err
 	}
 	defer made.Hold.Close()
 	return r.record(ctx, made.Build)
@@ -312,6 +329,7 @@ func (r *run) end(err error) {
 		// The error may quote a command or its output, which are not for the server's log.
 		slog.Info("template build failed", "template", r.job.Name, "build_id", r.job.ID, "step", r.step)
 	}
+	r.log.close()
 	members, jobs := r.closeMembers(), r.builder.Jobs
 	jobs.mu.Lock()
 	defer jobs.mu.Unlock()

@@ -18,12 +18,16 @@ const (
 	stepLife = 14 * 24 * time.Hour
 )
 
-// CachedStep is the disk after a step of a build. Its key covers the disk before, the step and its scope.
+// CachedStep is the disk after a step of a build, whose key covers the disk before, the step and its scope.
+// Or else it is a builder after a Dockerfile, whose key covers the input of that.
 type CachedStep struct {
 	Snapshot string `json:"snapshot"`
 	Team     string `json:"team"`
 	// Home is that of the scope's user.
 	Home string `json:"home"`
+	// Builder is set for a builder, and is the same for those that can stand in for each other. Image is the last that it made, which is not held.
+	Builder string `json:"builder,omitempty"`
+	Image   string `json:"image,omitempty"`
 	// Templates are those that have used the step. It is deleted with the last of them.
 	Templates []string  `json:"templates"`
 	UsedAt    time.Time `json:"usedAt"`
@@ -89,7 +93,10 @@ func (c *StepCache) putLocked(key string, s CachedStep) error {
 func (c *StepCache) drop(match func(CachedStep) bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	keys := slices.DeleteFunc(slices.Collect(maps.Keys(c.byKey)), func(key string) bool { return !match(c.byKey[key]) })
+	return c.dropLocked(slices.DeleteFunc(slices.Collect(maps.Keys(c.byKey)), func(key string) bool { return !match(c.byKey[key]) }))
+}
+
+func (c *StepCache) dropLocked(keys []string) error {
 	if len(keys) == 0 {
 		return nil
 	}
@@ -103,22 +110,25 @@ func (c *StepCache) drop(match func(CachedStep) bool) error {
 	return nil
 }
 
-// forgetTemplate drops the steps that only this template has used, and takes its name off the others.
-func (c *StepCache) forgetTemplate(id string) error {
-	if err := c.drop(func(s CachedStep) bool { return slices.Equal(s.Templates, []string{id}) }); err != nil {
-		return err
-	}
+// release takes a template's name off the steps that match, and drops those that no other template has used.
+func (c *StepCache) release(id string, match func(key string, s CachedStep) bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	var unused []string
 	for key, s := range c.byKey {
-		if at := slices.Index(s.Templates, id); at >= 0 {
+		at := slices.Index(s.Templates, id)
+		switch {
+		case at < 0 || !match(key, s):
+		case len(s.Templates) == 1:
+			unused = append(unused, key)
+		default:
 			s.Templates = slices.Delete(slices.Clone(s.Templates), at, at+1)
 			if err := c.putLocked(key, s); err != nil {
 				return err
 			}
 		}
 	}
-	return nil
+	return c.dropLocked(unused)
 }
 
 // SnapshotsOf lists those of a team's steps.

@@ -5,9 +5,8 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"os"
 	"path"
-	"path/filepath"
+	"slices"
 	"strings"
 
 	"agentenv/internal/guest"
@@ -54,13 +53,18 @@ func (r *run) expandArgs(s Step) (args []string, err error) {
 		env[name] = value
 	}
 	maps.Copy(env, r.scope.Env)
+	var unset []string
+	e := expander{env, func(name string) { unset = append(unset, name) }}
 	for i, arg := range s.Args {
 		if literal := s.Type == stepRun || s.Type == stepCopy && i == 0 || s.Type == stepEnv && i%2 == 0; !literal {
-			if arg, err = expand(arg, env); err != nil {
+			if arg, err = e.expand(arg); err != nil {
 				return nil, err
 			}
 		}
 		args = append(args, arg)
+	}
+	if len(unset) > 0 {
+		r.log.say("warn", "%.100s: nothing is put in place of $%.200s, which is not set", s, strings.Join(slices.Compact(unset), " and $"))
 	}
 	s.Args = args
 	if s.problem() != "" {
@@ -85,6 +89,19 @@ func (r *run) setEnv(pairs []string) error {
 	return nil
 }
 
+// withVariables returns an image's variables with those of a recipe in their place, or after them.
+func withVariables(image []string, set map[string]string) []string {
+	env := slices.DeleteFunc(slices.Clone(image), func(pair string) bool {
+		name, _, _ := strings.Cut(pair, "=")
+		_, replaced := set[name]
+		return replaced
+	})
+	for _, name := range slices.Sorted(maps.Keys(set)) {
+		env = append(env, name+"="+set[name])
+	}
+	return env
+}
+
 func (r *run) resolve(name string) string {
 	if name == "~" || strings.HasPrefix(name, "~/") {
 		return path.Join(r.scope.Home, name[1:])
@@ -102,9 +119,9 @@ func (r *run) prepare(ctx context.Context, agent *guest.Client) error {
 }
 
 func (r *run) copy(ctx context.Context, agent *guest.Client, s Step) error {
-	archive, err := os.Open(filepath.Join(r.builder.Jobs.uploads.dir, uploadName(r.job.TemplateID, s.FilesHash)))
+	archive, err := r.builder.Jobs.uploads.open(uploadName(r.job.TemplateID, s.FilesHash))
 	if err != nil {
-		return fmt.Errorf("its files are gone; build again: %w", err)
+		return err
 	}
 	defer archive.Close()
 	spec := guest.Copy{Source: s.arg(0), Target: r.resolve(s.arg(1)), Owner: cmp.Or(s.arg(2), r.scope.User)}

@@ -21,7 +21,7 @@ var uploadFile = durable.NewKind("upload")
 // ErrTooLarge refuses an upload.
 var ErrTooLarge = errors.New("too large")
 
-// Uploads keeps the archives of COPY steps as they were sent. The host never reads what is in them.
+// Uploads keeps the archives of COPY steps and the contexts of Dockerfiles as they were sent. The host never reads what is in them.
 type Uploads struct {
 	dir   string
 	limit int64
@@ -60,6 +60,14 @@ func (u *Uploads) has(name string) bool {
 		u.files[name] = upload{f.size, time.Now()}
 	}
 	return ok
+}
+
+func (u *Uploads) open(name string) (*os.File, error) {
+	f, err := os.Open(filepath.Join(u.dir, name))
+	if err != nil {
+		return nil, fmt.Errorf("its files are gone; build again: %w", err)
+	}
+	return f, nil
 }
 
 // makeRoom removes the least recently used files that are not needed.

@@ -76,6 +76,9 @@ func (c *client) send(ctx context.Context, method, path string, in any) (*http.R
 	if err != nil {
 		return nil, err
 	}
+	if section, ok := in.(*io.SectionReader); ok {
+		req.ContentLength = section.Size()
+	}
 	maps.Copy(req.Header, c.header)
 	if c.key != "" {
 		req.Header.Set("X-API-Key", c.key)

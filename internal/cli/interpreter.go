@@ -6,10 +6,8 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"net/http"
+	"io"
 	"path/filepath"
-	"strings"
-	"time"
 
 	"agentenv/httpapi"
 	"agentenv/imagecache"
@@ -31,30 +29,16 @@ func (c *client) makeInterpreter(ctx context.Context, files string) (err error) 
 	if err != nil {
 		return err
 	}
-	job, err := post[httpapi.Reserved](ctx, c, "/v3/templates", map[string]any{"name": auth.SharedTeam + "/" + templates.Interpreter, "memoryMB": interpreter.MemoryMiB})
+	reserved, err := post[httpapi.Reserved](ctx, c, "/v3/templates", map[string]any{"name": auth.SharedTeam + "/" + templates.Interpreter, "memoryMB": interpreter.MemoryMiB})
 	if err != nil {
 		return err
 	}
-	hash, template := fmt.Sprintf("%x", sha256.Sum256(archive)), "/templates/"+job.TemplateID
-	link, err := get[httpapi.UploadLink](ctx, c, template+"/files/"+hash)
-	if err != nil {
+	job, hash := buildJob{c, reserved}, fmt.Sprintf("%x", sha256.Sum256(archive))
+	if err := job.upload(ctx, hash, io.NewSectionReader(bytes.NewReader(archive), 0, int64(len(archive)))); err != nil {
 		return err
 	}
-	if err := c.do(ctx, http.MethodPut, strings.TrimPrefix(link.URL, c.base), bytes.NewReader(archive)); err != nil {
-		return err
-	}
-	if err := c.do(ctx, http.MethodPost, "/v2"+template+"/builds/"+job.BuildID, httpapi.BuildRequest{
+	return job.run(ctx, httpapi.BuildRequest{
 		FromTemplate: system, StartCmd: interpreter.Start, ReadyCmd: interpreter.Ready,
 		Steps: []build.Step{{Type: "COPY", Args: []string{interpreter.Source, interpreter.Dir, "root", "0755"}, FilesHash: hash}},
-	}); err != nil {
-		return err
-	}
-	for ; ; time.Sleep(200 * time.Millisecond) {
-		status, err := get[httpapi.BuildStatus](ctx, c, template+"/builds/"+job.BuildID+"/status?limit=0")
-		if err != nil || status.Status == build.Ready {
-			return err
-		} else if status.Reason != nil {
-			return errors.New(status.Reason.Message)
-		}
-	}
+	}, io.Discard)
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -25,6 +26,19 @@ func plain(text string) string {
 		return strconv.Quote(text)
 	}
 	return text
+}
+
+// colours matches the escape sequences that set the colour of text.
+var colours = regexp.MustCompile("\x1b\\[[0-9;]*m")
+
+// printable is like plain for the output of a program, whose lines and tabs it keeps.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if r == '\n' || r == '\t' || strconv.IsGraphic(r) {
+			return r
+		}
+		return -1
+	}, colours.ReplaceAllString(text, ""))
 }
 
 func localTime(t time.Time) string { return t.Local().Format(time.DateTime) }

@@ -42,6 +42,7 @@ type Images interface {
 	collector.Images
 	archive.Images
 	service.ImageCache
+	service.ImportLister
 	SetReserve(ctx context.Context, bytes int64) error
 }
 
@@ -57,6 +58,8 @@ type Adapters struct {
 	// Agent is the path of agentenv-guest.
 	Agent      string
 	FormatDisk func(ctx context.Context, path string, sizeMiB int) error
+	// SetUpDocker makes the template docker.
+	SetUpDocker func(context.Context) error
 	// PrivateBytes is the memory that the VMMs do not share.
 	PrivateBytes func() int64
 	// Bucket is nil on a host without one.
@@ -102,6 +105,9 @@ func OpenNode(ctx context.Context, config *settings.Settings, adapters Adapters)
 	if err := n.defaultSize().Check(); err != nil {
 		return nil, errors.New("the [sandbox] settings have an " + err.Error())
 	}
+	if err := n.builderSize().Check(); err != nil {
+		return nil, errors.New("the [builds] settings have an " + err.Error())
+	}
 	for _, open := range []func(context.Context) error{n.openSession, n.openCatalog, n.openArchive, n.openEngine, n.openCaches, n.openSandboxes} {
 		if err := open(ctx); err != nil {
 			n.Holds.Close()
@@ -117,6 +123,11 @@ func seconds(n int) time.Duration { return time.Duration(n) * time.Second }
 func (n *Node) defaultSize() templates.Size {
 	s := n.Settings.Sandbox
 	return templates.Size{VCPUs: s.CPUs, MemoryMiB: s.MemoryMiB, DiskMiB: s.DiskMiB}
+}
+
+func (n *Node) builderSize() templates.Size {
+	b := n.Settings.Builds
+	return templates.Size{VCPUs: b.CPUs, MemoryMiB: b.MemoryMiB, DiskMiB: b.DiskMiB}
 }
 
 // sharedTable returns the Keeper of a table that a cluster has in etcd, and a single host in its records.
@@ -186,7 +197,7 @@ func (n *Node) openCaches(context.Context) error {
 	if err != nil {
 		return err
 	}
-	if n.Jobs, err = build.OpenJobs(n.DB, n.Catalog, uploads); err != nil {
+	if n.Jobs, err = build.OpenJobs(n.DB, n.Catalog, uploads, s.Data("build-logs")); err != nil {
 		return err
 	}
 	n.Cache = &build.Cache{
@@ -198,7 +209,7 @@ func (n *Node) openCaches(context.Context) error {
 		ready = n.cluster.session.Ready
 	}
 	n.Collector = collector.New(collector.Config{Holds: n.Holds, Store: n.Store, Images: n.Images, Trim: n.Cache.Trim, Ready: ready})
-	n.Meter = &service.Meter{Index: n.Index, Cache: n.Cache, Jobs: n.Jobs}
+	n.Meter = &service.Meter{Index: n.Index, Cache: n.Cache, Jobs: n.Jobs, Images: n.Images}
 	return nil
 }
 
@@ -231,13 +242,15 @@ func (n *Node) makeServices() {
 	}
 	maker := &build.Maker{Launcher: n.Launcher, Catalog: n.Catalog, Share: share, Timeout: seconds(s.Builds.TimeoutSeconds)}
 	images := &build.Images{Service: n.Images, Kernels: n.Kernels, Cache: n.Cache, Collector: n.Collector}
-	n.Builder = build.NewBuilder(build.Config{
-		Jobs: n.Jobs, Steps: n.Cache.Steps, Maker: maker, Images: images, Admission: n.Admission, DefaultSize: n.defaultSize(), Parallel: s.Builds.Parallel,
-	})
 	n.Resolver = &service.Resolver{
 		Catalog: n.Catalog, Automatics: n.Cache.Automatics, Maker: maker, Images: images, Engine: n.Launcher.Engine,
 		Admission: n.Admission, Collector: n.Collector, DefaultSize: n.defaultSize(), InCluster: n.cluster != nil,
 	}
+	builders := &build.Builders{Catalog: n.Catalog, Engine: n.Launcher.Engine, Resolve: n.Resolver.Builder, SetUp: n.SetUpDocker, Size: n.builderSize()}
+	n.Builder = build.NewBuilder(build.Config{
+		Jobs: n.Jobs, Steps: n.Cache.Steps, Maker: maker, Images: images, Admission: n.Admission, DefaultSize: n.defaultSize(), Parallel: s.Builds.Parallel,
+		Builders: builders, Mirrors: &build.Mirrors{Images: images, Catalog: n.Catalog, Engine: n.Launcher.Engine},
+	})
 	n.Pools = service.NewPools(n.Resolver, n.Launcher.Standby, s.Sandbox.Pools)
 }
 
@@ -247,6 +260,7 @@ func (n *Node) API(host httpapi.Host, audit *slog.Logger) *httpapi.API {
 	return httpapi.New(httpapi.Config{
 		Directory: n.Directory, Manager: n.Manager, Bulk: n.Bulk, Catalog: n.Catalog, Builder: n.Builder, Pools: n.Pools, Meter: n.Meter,
 		Sandboxes: &service.Sandboxes{Manager: n.Manager, Resolver: n.Resolver},
+		Mirrors:   &service.Mirrors{Registry: n.Manager.Registry, Mirrors: n.Builder.Mirrors},
 		Templates: &service.Templates{Resolver: n.Resolver, Builder: n.Builder, Directory: n.Directory, Registry: n.Manager.Registry, ImageCache: n.Images},
 		Kernels:   n.Kernels, Teams: n.Teams, Replays: n.Replays, Cluster: n.clusterAPI(), Collect: n.Collect, Host: host, Records: n.DB, Audit: audit,
 		MaxTimeout: seconds(l.MaxTimeoutSeconds), RequestsPerSecond: l.RequestsPerSecond, Queue: seconds(l.QueueSeconds),

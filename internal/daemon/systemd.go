@@ -50,7 +50,7 @@ func DropIns(s *settings.Settings) (map[string]string, error) {
 		dir := strings.ReplaceAll(filepath.Clean(s.DataDir), "%", "%%")
 		mounts := fmt.Sprintf("[Unit]\nRequiresMountsFor=\"%[1]s\"\n[Service]\nEnvironment=\"DATA_DIR=%[1]s\"\n", dir)
 		units["agentenv-store.service"] = mounts // any path option would give it mounts of its own
-		for _, unit := range []string{"agentenv", "agentenv-images", "agentenv-setup", "agentenv-boot"} {
+		for _, unit := range []string{"agentenv", "agentenv-images", "agentenv-setup", "agentenv-setup-docker", "agentenv-boot"} {
 			units[unit+".service"] = mounts + fmt.Sprintf("ReadWritePaths=\"-%s\"\n", dir)
 		}
 	}

@@ -90,26 +90,28 @@ func (vm *VM) freeze(ctx context.Context) error {
 
 // Save captures the VM as a new, durable snapshot, and returns that held. The VM is left stopped.
 func (vm *VM) Save(ctx context.Context, diskOnly bool) (*collector.Hold, error) {
-	snapshot := vm.engine.Holds.Hold(ids.New())
-	_, err := vm.Capture(ctx, CaptureOptions{Snapshot: snapshot.ID(), DiskOnly: diskOnly})
-	if err == nil {
-		err = vm.engine.Sync(ctx, snapshot.ID())
-	}
-	if err != nil {
-		snapshot.Close()
-		return nil, err
-	}
-	return snapshot, nil
+	return vm.engine.newSnapshot(ctx, func(id string) error {
+		_, err := vm.Capture(ctx, CaptureOptions{Snapshot: id, DiskOnly: diskOnly})
+		return err
+	})
 }
 
 // SalvageDisk makes a durable snapshot of the disk of a VM that has ended and lingers, and returns that held.
 func (vm *VM) SalvageDisk(ctx context.Context) (*collector.Hold, error) {
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
-	snapshot := vm.engine.Holds.Hold(ids.New())
-	_, err := vm.engine.Store.CommitCapture(ctx, snapshots.Commit{Slot: vm.Name(), Snapshot: snapshot.ID(), DiskOnly: true})
+	return vm.engine.newSnapshot(ctx, func(id string) error {
+		_, err := vm.engine.Store.CommitCapture(ctx, snapshots.Commit{Slot: vm.Name(), Snapshot: id, DiskOnly: true})
+		return err
+	})
+}
+
+// newSnapshot has capture make a snapshot under a new ID, and returns that durable and held.
+func (e *Engine) newSnapshot(ctx context.Context, capture func(id string) error) (*collector.Hold, error) {
+	snapshot := e.Holds.Hold(ids.New())
+	err := capture(snapshot.ID())
 	if err == nil {
-		err = vm.engine.Sync(ctx, snapshot.ID())
+		err = e.Sync(ctx, snapshot.ID())
 	}
 	if err != nil {
 		snapshot.Close()

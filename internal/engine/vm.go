@@ -45,6 +45,15 @@ func (vm *VM) PrivateBytes() int64 { return vm.slot.PrivateBytes() }
 // Dial connects to a port of the guest.
 func (vm *VM) Dial(ctx context.Context, port int) (net.Conn, error) { return vm.slot.Dial(ctx, port) }
 
+// Listen is guest.Client.Listen.
+func (vm *VM) Listen(ctx context.Context, port int) (l net.Listener, err error) {
+	err = vm.Call(ctx, func(ctx context.Context, agent *guest.Client) (err error) {
+		l, err = agent.Listen(ctx, port)
+		return err
+	})
+	return l, err
+}
+
 // SetEgress replaces the policy on where the guest may send.
 func (vm *VM) SetEgress(e network.Egress) error { return vm.slot.SetEgress(e) }
 

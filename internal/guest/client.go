@@ -29,6 +29,7 @@ type Dialer func(ctx context.Context, port int) (net.Conn, error)
 // Client talks to one VM's agent.
 type Client struct {
 	control, envd *http.Client
+	dial          Dialer
 }
 
 // NewClient returns a client whose connections last until the dialer's owner closes them.
@@ -43,7 +44,7 @@ func NewClient(dial Dialer) *Client {
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		}
 	}
-	return &Client{control: to(ControlPort), envd: to(EnvdPort)}
+	return &Client{control: to(ControlPort), envd: to(EnvdPort), dial: dial}
 }
 
 func (c *Client) call(ctx context.Context, path string, in any) error {

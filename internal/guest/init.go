@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -44,10 +45,25 @@ func (r Root) WithInit(init string) Root {
 	return r
 }
 
+// WithDockerDefaults gives an image without USER or WORKDIR what a container of it has, in place of E2B's account and its home.
+func (r Root) WithDockerDefaults() Root {
+	r.User, r.WorkingDir, r.DockerDefaults = cmp.Or(r.User, "root"), cmp.Or(r.WorkingDir, "/"), true
+	return r
+}
+
+// WithCmd replaces the image's CMD, as the arguments of docker run do.
+func (r Root) WithCmd(cmd []string) Root {
+	e := *cmp.Or(r.Entrypoint, &Entrypoint{User: r.User, Dir: r.WorkingDir})
+	e.Args = slices.Concat(e.Args[:e.Fixed], cmd)
+	r.Entrypoint = &e
+	return r
+}
+
 // Entrypoint is what Docker would start for an image. A recipe's changes of user and folder do not affect it.
 type Entrypoint struct {
-	// Args is ENTRYPOINT followed by CMD.
+	// Args is ENTRYPOINT followed by CMD, and Fixed the length of the former.
 	Args   []string `json:"args"`
+	Fixed  int      `json:"fixed,omitempty"`
 	User   string   `json:"user,omitempty"`
 	Dir    string   `json:"dir,omitempty"`
 	Health *Health  `json:"health,omitempty"`

@@ -29,6 +29,10 @@ const (
 	// CallTunnel takes ?port=. If a service listens there on loopback, the agent answers TunnelOpen and then only relays bytes.
 	CallTunnel = "/v1/tunnel"
 	TunnelOpen = "HTTP/1.1 101 Switching Protocols\r\n\r\n"
+	// CallListen takes a port, on which the agent then listens on loopback.
+	CallListen = "/v1/listen"
+	// CallAccept is like CallTunnel, but waits for a connection that the guest makes to such a port.
+	CallAccept = "/v1/accept"
 )
 
 // IDVariable has the sandbox's ID. When a Wake changes it, the agent knows that it is a new sandbox, and drops the activity that it inherited.
@@ -83,6 +87,8 @@ type Root struct {
 	// Init is InitEntrypoint or InitSystemd, or empty if nothing is started.
 	Init       string      `json:"init,omitempty"`
 	Entrypoint *Entrypoint `json:"entrypoint,omitempty"`
+	// DockerDefaults is set by WithDockerDefaults. The image then gets no account that it did not have, except root's.
+	DockerDefaults bool `json:"dockerDefaults,omitempty"`
 }
 
 // VariablesSocket is an abstract Unix socket in the guest. It answers root and the default user with the sandbox's

@@ -52,6 +52,14 @@ func (r *Registry) Dial(ctx context.Context, id string, port int) (net.Conn, err
 	return conn, err
 }
 
+// Listen is engine.VM.Listen for a running sandbox.
+func (r *Registry) Listen(ctx context.Context, id string, port int) (net.Listener, error) {
+	if _, _, vm := r.lookUp(id); vm != nil {
+		return vm.Listen(ctx, port)
+	}
+	return nil, NotFound(id)
+}
+
 // Guard is engine.VM.Guard for a sandbox. It does nothing for one that is not running.
 func (r *Registry) Guard(ctx context.Context, id string) (_ context.Context, done func()) {
 	if _, _, vm := r.lookUp(id); vm != nil {

@@ -2,14 +2,18 @@ package service
 
 import (
 	"context"
+	"errors"
+	"io/fs"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"agentenv/imagecache"
 	"agentenv/internal/auth"
 	"agentenv/internal/build"
 	"agentenv/internal/sandbox"
+	"agentenv/snapshots"
 )
 
 const (
@@ -25,17 +29,25 @@ const (
 
 // Meter measures the disk space that teams use.
 type Meter struct {
-	Index *sandbox.Index
-	Cache *build.Cache
-	Jobs  *build.Jobs
+	Index  *sandbox.Index
+	Cache  *build.Cache
+	Jobs   *build.Jobs
+	Images ImportLister
 
 	byTeam sync.Map // of *gauge
+}
+
+// ImportLister is the part of the image service's client that lists the layers of imported images.
+type ImportLister interface {
+	Imported(ctx context.Context, id string) (imagecache.Contents, error)
 }
 
 // gauge has one team's last reading.
 type gauge struct {
 	reading sync.Mutex // held while one is taken
 	last    atomic.Pointer[reading]
+	// images has those that the last reading looked at, since an image never changes. It is guarded by reading.
+	images map[string]imagecache.Contents
 }
 
 type reading struct {
@@ -74,14 +86,14 @@ func (m *Meter) refresh(ctx context.Context, g *gauge, team string) (int64, erro
 		return last.bytes, nil
 	}
 	began := time.Now()
-	bytes, err := m.measure(ctx, team)
+	bytes, err := m.measure(ctx, g, team)
 	if err == nil {
 		g.last.Store(&reading{bytes, time.Now(), time.Since(began)})
 	}
 	return bytes, err
 }
 
-func (m *Meter) measure(ctx context.Context, team string) (int64, error) {
+func (m *Meter) measure(ctx context.Context, g *gauge, team string) (int64, error) {
 	free, own := m.Cache.Snapshots(), []string{}
 	templateIDs := map[string]bool{}
 	for _, t := range m.Cache.Catalog.List(auth.Caller{Team: team}) {
@@ -102,9 +114,46 @@ func (m *Meter) measure(ctx context.Context, team string) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	bytes := m.Jobs.UploadedBytes(team, templateIDs)
+	bytes, err := m.builtBytes(ctx, g, shares, len(free))
+	if err != nil {
+		return 0, err
+	}
+	bytes += m.Jobs.UploadedBytes(team, templateIDs)
 	for _, share := range shares[len(free):] {
 		bytes += share.Bytes
+	}
+	return bytes, nil
+}
+
+// builtBytes returns the size of the layers that only the team's builds have. The first free of the shares are not the team's.
+func (m *Meter) builtBytes(ctx context.Context, g *gauge, shares []snapshots.Share, free int) (bytes int64, err error) {
+	images, own, imported := map[string]imagecache.Contents{}, map[string]int64{}, map[string]bool{}
+	for i, share := range shares {
+		contents, known := images[share.Image]
+		if !known {
+			contents, known = g.images[share.Image]
+		}
+		if !known && share.Image != "" {
+			if contents, err = m.Images.Imported(ctx, share.Image); errors.Is(err, fs.ErrNotExist) {
+				continue
+			} else if err != nil {
+				return 0, err
+			}
+		}
+		images[share.Image] = contents
+		for _, layer := range contents.Layers {
+			if !contents.Image.Built {
+				imported[layer.DiffID] = true
+			} else if i >= free {
+				own[layer.DiffID] = layer.Size
+			}
+		}
+	}
+	g.images = images
+	for diffID, size := range own {
+		if !imported[diffID] {
+			bytes += size
+		}
 	}
 	return bytes, nil
 }

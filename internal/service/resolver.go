@@ -7,6 +7,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"reflect"
 	"sync"
 
 	"agentenv/imagecache"
@@ -45,29 +46,48 @@ type Want struct {
 	// Zeros in Size, and an empty Init, mean what the template has.
 	templates.Size
 	Init string
+	// Cmd, if set, replaces the image's CMD.
+	Cmd []string
+	// DockerDefaults asks for guest.Root.WithDockerDefaults.
+	DockerDefaults bool
 	// Surroundings matter only if an init has to be started for this create.
 	engine.Surroundings
 }
 
-// variant returns what an init is started with, and a hash that tells automatic templates with different ones apart.
+// apply returns a root with the choices of the create.
+func (w Want) apply(root guest.Root) guest.Root {
+	if w.DockerDefaults {
+		root = root.WithDockerDefaults()
+	}
+	if w.Cmd != nil {
+		root = root.WithCmd(w.Cmd)
+	}
+	return root.WithInit(w.Init)
+}
+
+// variant returns what an init is started with, and a hash that tells automatic templates with different choices apart.
 func (w Want) variant(init string) (engine.Surroundings, string) {
+	var choices string
+	if w.Cmd != nil || w.DockerDefaults {
+		choices = templates.Hash(w.Cmd, w.DockerDefaults)
+	}
 	switch init {
 	case "":
-		return engine.Surroundings{}, ""
+		return engine.Surroundings{}, choices
 	case guest.InitSystemd: // which passes no variables on to its services
 		w.Env = nil
 	}
 	if len(w.Env) == 0 {
 		w.Env = nil
 	}
-	return w.Surroundings, templates.Hash(init, w.Surroundings)
+	return w.Surroundings, templates.Hash(init, w.Surroundings) + choices
 }
 
 // metBy reports whether a build can be used as it is. The entrypoint in a template has not seen the create's variables,
 // so it is started anew for a create that asks for it and has some. A snapshot of a sandbox keeps its processes.
 func (w Want) metBy(b templates.Build) bool {
 	needsVariables := w.Init == guest.InitEntrypoint && len(w.Env) > 0 && b.SandboxID == ""
-	return w.Size == templates.SizeOf(b.Shape) && b.Root.WithInit(w.Init).Init == b.Root.Init && !needsVariables
+	return w.Size == templates.SizeOf(b.Shape) && reflect.DeepEqual(w.apply(b.Root), b.Root) && !needsVariables
 }
 
 // Resolve takes the reference of a template or of an image.
@@ -83,6 +103,12 @@ func (r *Resolver) Resolve(ctx context.Context, who auth.Caller, reference strin
 	defer held.Hold.Close()
 	remade, err := r.remake(ctx, who.Team, held.Build, want)
 	return t, remade, err
+}
+
+// Builder returns build.BuilderTemplate in a size.
+func (r *Resolver) Builder(ctx context.Context, team string, size templates.Size) (templates.Held, error) {
+	_, held, err := r.Resolve(ctx, auth.Caller{Team: team}, build.BuilderTemplate, Want{Size: size, Init: guest.InitSystemd})
+	return held, err
 }
 
 // ofTemplate returns a template's build, after making it again if it was made for another VMM or CPU.
@@ -120,7 +146,9 @@ func (r *Resolver) ofImage(ctx context.Context, team, reference string, want Wan
 	o.around, o.Variant = want.variant(guest.Root{}.WithInit(want.Init).Init)
 	o.source = func(ctx context.Context) (templates.Build, *collector.Hold, error) {
 		image, hold, err := r.Images.Add(ctx, team, build.Source{Remote: &imagecache.Remote{Reference: reference}})
-		return build.OfImage(image, size, want.Init), hold, err
+		wanted := build.OfImage(image, size, "")
+		wanted.Root = want.apply(wanted.Root)
+		return wanted, hold, err
 	}
 	held, err := r.automatic(ctx, o)
 	return templates.Template{ID: templates.AutomaticID(team, ref.Name(), size), Name: reference}, held, err
@@ -136,7 +164,7 @@ func (r *Resolver) remake(ctx context.Context, team string, b templates.Build, w
 	if _, err := r.Engine.Describe(ctx, b.Snapshot); err != nil && r.InCluster {
 		return templates.Held{}, err
 	}
-	wanted := templates.Build{Image: b.Image, Shape: want.Shape(b.Root.WithInit(want.Init))}
+	wanted := templates.Build{Image: b.Image, Shape: want.Shape(want.apply(b.Root))}
 	if b.Image == "" {
 		wanted.Snapshot, wanted.Built, wanted.Env = b.Snapshot, b.Built, b.Env
 	}

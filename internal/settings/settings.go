@@ -79,6 +79,9 @@ type Settings struct {
 		TimeoutSeconds int  `toml:"timeout_seconds"`
 		MaxCacheSize   Size `toml:"max_cache_size"`
 		MaxUploadsSize Size `toml:"max_uploads_size"`
+		CPUs           int  `toml:"cpus"`
+		MemoryMiB      int  `toml:"memory_mib"`
+		DiskMiB        int  `toml:"disk_mib"`
 	} `toml:"builds"`
 	Registries struct {
 		PlainHTTP     []string            `toml:"plain_http"`
@@ -143,6 +146,9 @@ func defaults() Settings {
 	s.Cache.MinFree = 2 << 30
 	s.Registries.OutageSeconds = 120
 	s.Builds.Parallel = 8
+	s.Builds.CPUs = 2
+	s.Builds.MemoryMiB = 2048
+	s.Builds.DiskMiB = 20 << 10
 	s.Builds.TimeoutSeconds = 2 * 3600
 	s.Builds.MaxCacheSize = 20 << 30
 	s.Builds.MaxUploadsSize = 10 << 30

@@ -47,7 +47,7 @@ type Build struct {
 	engine.Shape
 	// Image is set for a build that is only an image.
 	Image string `json:"image,omitempty"`
-	// Built is set for one that a recipe made.
+	// Built is set for one that a recipe made. That of a Dockerfile has both.
 	Built *Built `json:"built,omitempty"`
 	// VMM is what either kind was made for. Both can be made again for another.
 	VMM string `json:"vmm,omitempty"`

@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"agentenv/internal/guest"
 )
 
 // defaultUser is the account that E2B's SDKs expect in every sandbox.
@@ -39,7 +41,9 @@ func (a *agent) account(name string) (account, error) {
 			return acct, fmt.Errorf("%w: '%s'", errUnknownUser, spec)
 		}
 		acct.uid = int(uid)
-		acct.gid = int(uid)
+		if !root.DockerDefaults { // Docker gives such a user root's group
+			acct.gid = int(uid)
+		}
 		entry, _ = user.LookupId(name)
 	}
 	if entry != nil {
@@ -106,12 +110,15 @@ func (a account) mkdirAll(path string) error {
 	return os.Chown(path, a.uid, a.gid)
 }
 
-// addDefaultUser gives an image the accounts root and user, if it lacks them, and user passwordless sudo.
-func addDefaultUser() error {
+// addDefaultAccounts gives an image the accounts root and user, if it lacks them, and user passwordless sudo.
+func addDefaultAccounts(root guest.Root) error {
 	if _, err := user.LookupId("0"); err != nil {
 		if err := addAccount("root", 0, "/root"); err != nil {
 			return err
 		}
+	}
+	if root.DockerDefaults {
+		return nil
 	}
 	if err := ensureAccount(defaultUser); err != nil {
 		return err

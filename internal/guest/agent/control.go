@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"net/http"
 	"unsafe"
 
@@ -50,6 +51,9 @@ func (a *agent) controlHandler() http.Handler {
 	mux.HandleFunc("POST "+guest.CallPrepare, plainErrors(a.prepare))
 	mux.HandleFunc("POST "+guest.CallCopy, plainErrors(a.copyIn))
 	mux.HandleFunc("POST "+guest.CallTunnel, a.tunnel)
+	ports := &hostPorts{relay: a.relay, waiting: map[int]chan net.Conn{}}
+	control(mux, guest.CallListen, ports.listen)
+	mux.HandleFunc("POST "+guest.CallAccept, ports.accept)
 	mux.HandleFunc("POST "+guest.CallActivity, restHandler(func(w http.ResponseWriter, r *http.Request) error {
 		var query guest.ActivityQuery
 		if err := json.NewDecoder(r.Body).Decode(&query); err != nil {

@@ -65,8 +65,8 @@ func (a *agent) adaptImage(root guest.Root) error {
 	if err := a.addRuntimeFiles(root); err != nil {
 		return err
 	}
-	if err := addDefaultUser(); err != nil {
-		return fmt.Errorf("add the account %s: %w", defaultUser, err)
+	if err := addDefaultAccounts(root); err != nil {
+		return fmt.Errorf("add the default accounts: %w", err)
 	}
 	owner, err := a.account("")
 	if err != nil {

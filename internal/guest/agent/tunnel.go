@@ -22,6 +22,11 @@ func (a *agent) tunnel(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, err.Error(), http.StatusBadGateway)
 		return
 	}
+	a.relay(w, r, service)
+}
+
+// relay answers a request with TunnelOpen, and then joins its connection to one inside the guest.
+func (a *agent) relay(w http.ResponseWriter, r *http.Request, service net.Conn) {
 	defer service.Close()
 	host, _, err := http.NewResponseController(w).Hijack() // the host sends nothing until it has the answer
 	if err != nil {

@@ -94,6 +94,41 @@ func (i Images) Unpin(_ context.Context, name string) error {
 	})
 }
 
+// Contents gives an image one layer, which is its content.
+func (i Images) Contents(_ context.Context, id, lease string) (c imagecache.Contents, err error) {
+	err = i.process.do("Contents", func(h *Host) error {
+		if c, err = h.contents(id); err == nil {
+			h.leases[lease] = id
+		}
+		return err
+	})
+	return c, err
+}
+
+func (i Images) Imported(_ context.Context, id string) (c imagecache.Contents, err error) {
+	i.process.host.locked(func() { c, err = i.process.host.contents(id) })
+	return c, err
+}
+
+func (i Images) ReadLayer(_ context.Context, of imagecache.LayerOf, p []byte, off int64) error {
+	return i.process.do("ReadLayer", func(h *Host) error {
+		_, err := strings.NewReader(contentOf(h.images[of.Image])).ReadAt(p, off)
+		return err
+	})
+}
+
+func (h *Host) contents(id string) (imagecache.Contents, error) {
+	image, found := h.images[id]
+	if !found {
+		return imagecache.Contents{}, localrpc.NotFound("there is no image %q", id)
+	}
+	return imagecache.Contents{Image: image, Layers: []imagecache.Layer{{DiffID: id, Size: int64(len(contentOf(image)))}}}, nil
+}
+
+func contentOf(image imagecache.Image) string {
+	return strings.TrimPrefix(strings.Join(image.Env, ""), "IMAGE=")
+}
+
 func (Images) Export(context.Context, string) ([]string, error)    { return nil, nil }
 func (Images) Evict(context.Context, map[string]bucket.File) error { return nil }
 func (Images) Usage(context.Context) (imagecache.Usage, error)     { return imagecache.Usage{}, nil }

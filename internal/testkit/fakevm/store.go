@@ -174,7 +174,7 @@ func (s Store) Shares(_ context.Context, list []string) ([]snapshots.Share, erro
 	return shares, s.process.do("Shares", func(h *Host) error {
 		for i, id := range list {
 			if h.snapshots[id] != nil {
-				shares[i] = snapshots.Share{Bytes: SnapshotBytes, Alone: SnapshotBytes}
+				shares[i] = snapshots.Share{Bytes: SnapshotBytes, Alone: SnapshotBytes, Image: h.snapshots[id].Platform.Image}
 			}
 		}
 		return nil
