@@ -64,6 +64,8 @@ lint: deps
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
 	$(VENV)/mypy
+	scripts/install-deps harbor
+	cd packaging/harbor && $(CURDIR)/.tools/harbor/bin/mypy
 	npm --prefix e2e/js run --silent lint
 
 test-go: deps
@@ -120,7 +122,7 @@ test-builds:
 
 test-harbor:
 	scripts/install-deps server python registry harbor
-	scripts/with-server $(VENV)/pytest -m harbor
+	scripts/with-server --docker $(VENV)/pytest -rP -m harbor
 
 bench:
 	scripts/with-server --docker agentenv bench --all

@@ -14,7 +14,7 @@ printf pwd readlink rm sed sleep sort stat tar test touch tr true wc wget xargs"
 
 def base_images() -> dict[str, Image]:
     """By reference."""
-    folders: list[Member] = [(name, None, DIRECTORY) for name in ("bin", "etc", "root", "home", "usr", "var")]
+    folders: list[Member] = [(name, None, DIRECTORY) for name in ("bin", "etc", "root", "home", "lib", "usr", "var")]
     system = layer(
         *folders,
         ("tmp", None, DIRECTORY | {"mode": 0o1777}),
@@ -85,7 +85,7 @@ COPY --from=0 /out/tool ./
         shows="/two",
     ),
     "from-image-copy": Case("FROM tiny\nCOPY --from=ghcr.io/acme/service:1.2 /srv /copied\n", shows="/copied/old"),
-    "scratch": Case("FROM tiny AS full\nFROM scratch\nCOPY --from=full /bin /bin\nCOPY note /\n", {"note": "n"}),
+    "scratch": Case("FROM tiny AS full\nFROM scratch\nCOPY --from=full / /\nCOPY note /\n", {"note": "n"}),
     "arg-before-from": Case(
         """ARG HOST=ghcr.io
 ARG VERSION=0
@@ -98,7 +98,7 @@ ENV SEEN=$VERSION
         shows="SEEN=1.2",
     ),
     "args": Case(
-        "FROM tiny\nARG A=default B\nARG TARGETARCH\nARG ONLY_HERE=1\nENV A=$A B=$B ARCH=$TARGETARCH\nRUN env >/dev/null",
+        "FROM tiny\nARG A=default B\nARG TARGETARCH\nARG ONLY_HERE=1\nENV A=$A B=$B ARCH=$TARGETARCH",
         options=("--build-arg", 'B=x, "y"=$z `id`', "--build-arg", "UNUSED=1"),
         shows='B=x, "y"=$z `id`',
     ),
@@ -134,7 +134,7 @@ RUN --mount=type=cache,id=case,target=/cache cp /cache/file /from-cache
     ),
     "other-mounts": Case(
         """FROM tiny
-RUN --mount=type=bind,source=src,target=/in --mount=type=tmpfs,target=/scratch cp -r /in /scratch/x && cp -r /scratch/x /out
+RUN --mount=type=bind,source=src,target=/in --mount=type=tmpfs,target=/t cp -r /in /t/x && cp -r /t/x /out
 RUN --network=none --mount=type=secret,id=absent ls /sys/class/net | grep -c eth >/links || true
 """,
         TREE,
@@ -217,7 +217,9 @@ WORKDIR /v/${SHORT}
     "user-by-name": Case("FROM tiny\nUSER app\nWORKDIR /made/for/app\nRUN id >/tmp/who\n", shows="50(staff)"),
     "user-and-group": Case("FROM tiny\nUSER app:staff\nRUN touch /tmp/mine\n", shows="gid=50(staff)"),
     "user-without-account": Case("FROM tiny\nUSER 4242\nRUN touch /tmp/mine\n", shows="uid=4242 gid=0"),
-    "workdirs": Case("FROM ghcr.io/acme/service:1.2\nWORKDIR a\nWORKDIR ../b/./c\nRUN pwd >here", shows="/srv/b/c/here"),
+    "workdirs": Case(
+        "FROM ghcr.io/acme/service:1.2\nWORKDIR a\nWORKDIR ../b/./c\nRUN pwd >here", shows="/srv/b/c/here"
+    ),
     "deletions": Case(
         """FROM ghcr.io/acme/service:1.2
 USER root

@@ -86,6 +86,11 @@ def bash_layer() -> Layer:
     return layer(*files, ("etc/profile", profile, {}))
 
 
+def tools_layer(*names: str) -> Layer:
+    """BusyBox, under the names of some of its programs."""
+    return layer(("bin/busybox", busybox(), {}), *((f"bin/{name}", None, symlink("busybox")) for name in names))
+
+
 def large_system(size: int) -> bytes:
     """A tar of at least this size: Debian with Python, and below /opt as many copies of that as it takes."""
     data, prefix = io.BytesIO(), ""

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -57,8 +58,39 @@ def test_a_dockerfile_with_its_context(server, small, tmp_path):
         'hello `id`; "you" yes',
         "1234:56:750",
     ]
-    assert sh(sandbox, "echo $FROM_IMAGE $GREETING; ps | grep -c 'slee[p]' || true") == "yes\n0"
+    assert sh(sandbox, "echo $FROM_IMAGE $GREETING; ps | grep -c 'slee[p]' || true") == ('yes hello `id`; "you"\n0')
     assert sandbox.get_info().memory_mb == 384
+
+
+def test_a_recipe_keeps_what_its_base_has_and_what_it_sets(server, bare_registry, tmp_path):
+    defaults = {"User": "worker", "WorkingDir": "/tmp/work", "Env": ["V=3.13.1", "PATH=/usr/bin:/bin"]}
+    accounts = layer(("etc/passwd", b"root:x:0:0::/root:/bin/sh\nworker:x:77:77::/tmp:/bin/sh\n", {}))
+    image = Image(bash_layer(), accounts, config=defaults).push(bare_registry.address, "defaults")
+    record = "echo $(id -un) $PWD $V >>seen"
+    variables = {"PATH": "/opt/bin:$PATH", "SHORT": "${V%.*}", "ODD": "a\\b 'c' \"d\" $ $1", "GAP": "pa$sword"}
+    _, log = build(Template().from_image(image).run_cmd(record).set_envs(variables), "app")
+    assert any("$sword, which is not set" in line for line in log)
+    build(Template().from_template("app").run_cmd(record), "more")
+    sandbox = server.create("more")
+    assert sh(sandbox, f"{record}; cat seen").split("\n") == ["worker /tmp/work 3.13.1"] * 3
+    show = """'echo "$PATH|$SHORT|$ODD"'"""
+    for shell in ("eval", "sh -c", "bash -lc"):
+        assert sh(sandbox, f"{shell} {show}") == f"/opt/bin:/usr/bin:/bin|3.13|{variables['ODD']}"
+    with pytest.raises(BuildException, match="agentenv build"):
+        build(Template(file_context_path=tmp_path).from_dockerfile("ARG BASE\nFROM ${BASE}\n"), "app")
+
+
+@pytest.mark.firecracker
+def test_a_guest_reads_an_image_through_its_mirror(server, bare_registry):
+    only = layer(("data", random.randbytes(3 * MIB), {}))
+    image = Image(only).push(bare_registry.address, "mirrored")
+    sandbox = server.create(image, metadata={"agentenv.defaults": "docker"}, allow_internet_access=False)
+    assert sh(sandbox, "id -u; pwd; grep -c ^user: /etc/passwd || true") == "0\n/\n0"
+    reply = server.request("PUT", f"/sandboxes/{sandbox.sandbox_id}/mirror", {"images": [image]})
+    host, repository, tag = re.fullmatch(r"([^/]+)/(.+):(.+)", reply.body["images"][image]).groups()
+    fetch = f"wget -qO- http://{host}/v2/{repository}"
+    assert "amd64" in sh(sandbox, f"{fetch}/manifests/{tag}")
+    assert sh(sandbox, f"{fetch}/blobs/{only.diff_id} | sha256sum") == only.diff_id.removeprefix("sha256:") + "  -"
 
 
 def test_start_and_ready_commands_pass_to_a_derived_template(server, small):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import PATIENCE, eventually, fork, loss_reason, sh, spawn
-from images import Image, busybox, layer, packed, symlink
+from images import Image, layer, packed, tools_layer
 from internet import HOST, OTHER, PUBLIC, stand_in_internet
 from registries import Registry
 
@@ -53,8 +53,7 @@ volumes:
 def public_registry(tmp_path_factory):
     folder = tmp_path_factory.mktemp("internet")
     with stand_in_internet(folder) as there, Registry(folder, there, REGISTRY):
-        tools = [(f"bin/{name}", None, symlink("busybox")) for name in ("sh", "wget", "sleep", "cat")]
-        Image(layer(("bin/busybox", busybox(), {}), *tools)).push(REGISTRY, "busybox")
+        Image(tools_layer("sh", "wget", "sleep", "cat")).push(REGISTRY, "busybox")
         yield
 
 

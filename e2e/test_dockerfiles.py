@@ -25,11 +25,12 @@ pytestmark = [pytest.mark.builds, pytest.mark.timeout(20 * PATIENCE)]
 WHO = "id; pwd; env | sort"
 # Docker and the agent each provide these, and no layer has them.
 PROVIDED = "/proc /sys /dev /run /.dockerenv /etc/hosts /etc/hostname /etc/resolv.conf /etc/mtab"
+PROVIDED += " /lib/modules /etc/profile.d /var/lib /var/run"
 FIND = f"find / \\( {' -o '.join(f'-path {path}' for path in PROVIDED.split())} \\) -prune -o"
 FILES = f"""{FIND} -exec stat -c '%n %F %a %u:%g' {{}} + | sort
 {FIND} ! -type d -exec stat -c '%N %s %h %t:%T' {{}} + | sort
 {FIND} -type f -exec md5sum {{}} + | sort"""
-OWN_VARIABLES = re.compile(r"(E2B_\w+|HOSTNAME|USER|LOGNAME)=")
+OWN_VARIABLES = re.compile(r"(E2B_\w+|AGENTENV_PATH|HOSTNAME|USER|LOGNAME)=")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,8 @@ def hub(tmp_path_factory):
         for reference, image in base_images().items():
             image.push(registry.address, *reference.partition("/")[2].split(":"))
         mirrors = ", ".join(f'"{host}" = ["{registry.address}"]' for host in ("docker.io", "ghcr.io"))
-        with Server(dict(os.environ)).settings(f"registries.mirrors = {{ {mirrors} }}"):
+        # An emulated guest is quicker with one CPU.
+        with Server(dict(os.environ)).settings(f"registries.mirrors = {{ {mirrors} }}\nbuilds.cpus = 1"):
             yield registry
 
 
@@ -51,7 +53,7 @@ def server(hub):
 
 @pytest.fixture(scope="module")
 def docker(hub, tmp_path_factory):
-    sandbox = Server(dict(os.environ)).create("docker", timeout=86400)
+    sandbox = Server(dict(os.environ)).create("docker", timeout=86400, metadata={"agentenv.cpus": "1"})
     for reference, image in base_images().items():
         saved = image.as_archive(tmp_path_factory.mktemp("image")).removeprefix("docker-archive:")
         sandbox.files.write("/tmp/image.tar", Path(saved).read_bytes())
@@ -86,7 +88,9 @@ def with_docker(docker, name, folder, options):
     docker.files.write("/tmp/context.tar", data.getvalue())
     run = f"docker run --rm --network none --no-healthcheck --entrypoint /bin/sh %s {name} -c %s"
     script = [f"tar -xpf /tmp/context.tar && cd {name}", f"docker build -q -t {name} {shlex.join(options)} . >&2"]
-    script += [run % ("", shlex.quote(WHO)), run % ("--user 0", shlex.quote(FILES))]
+    # A second container is slow to start, and is needed only if the first cannot read every file.
+    script.append(run % ("", shlex.quote(f"{WHO}; test $(id -u) = 0 || exit 77; {FILES}")))
+    script[-1] = f"{{ {script[-1]} || {run % ('--user 0', shlex.quote(FILES))}; }}"
     return docker.commands.run(" && ".join(script), timeout=10 * PATIENCE).stdout
 
 
@@ -100,9 +104,9 @@ def test_a_dockerfile_means_what_it_means_to_docker(server, docker, tmp_path, na
         with started(server, name) as run:
             ours = run(WHO) + "\n" + run(FILES, "--user", "0")
     ours_lines, their_lines = (
-        [line for line in text.splitlines() if not OWN_VARIABLES.match(line)] for text in (ours, theirs.result())
+        {line for line in text.splitlines() if not OWN_VARIABLES.match(line)} for text in (ours, theirs.result())
     )
-    assert ours_lines == their_lines
+    assert ours_lines == their_lines, f"only ours: {ours_lines - their_lines}\nonly theirs: {their_lines - ours_lines}"
     assert case.shows in ours
     assert "/bin/busybox regular file 755 0:0" in ours
 

@@ -120,3 +120,21 @@ func TestABrokenEntrypointDoesNotLockASandboxOutOfItsDisk(t *testing.T) {
 		s.Equal(box.Run("cat /file"), "kept")
 	})
 }
+
+func TestACreateCanReplaceTheCommandAndAskForDockersDefaults(t *testing.T) {
+	testkit.Run(t, func(s *testkit.Site) {
+		h := s.AddHost()
+		s.Registry.Push(image, serving)
+		with := func(metadata testkit.Object) testkit.Object { return testkit.Object{"metadata": metadata} }
+		other := testkit.Object{httpapi.InitKey: "entrypoint", "agentenv.cmd": `["echo other >/dev/shm/started"]`}
+		for _, template := range []string{image, "base"} {
+			s.Equal(started(h.Create(of(template), with(other))), "other")
+			s.Equal(h.Create(of(template), with(testkit.Object{"agentenv.defaults": "docker"})).Run("whoami"), "root")
+			s.Equal(h.Create(of(template)).Run("whoami"), "user")
+		}
+		s.Equal(started(h.Create(of(image), withInit("entrypoint"))), "serving")
+		h.TryCreate(with(testkit.Object{"agentenv.cmd": `["a"]`})).Expect(http.StatusBadRequest, "needs agentenv.init")
+		h.TryCreate(with(testkit.Object{"agentenv.defaults": "podman"})).Expect(http.StatusBadRequest, "can only be docker")
+		h.CheckAtRest()
+	})
+}

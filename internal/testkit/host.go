@@ -89,6 +89,12 @@ func (h *Host) Start() {
 	adapters := daemon.Adapters{
 		DB: db, Slots: p.fake.Slots(), Store: p.fake.Store(), Images: p.fake.Images(), Host: h.Fake, BootID: h.Fake.BootID(),
 		Agent: config.Data("agent"), FormatDisk: p.fake.FormatDisk, PrivateBytes: h.Fake.PrivateBytes,
+		SetUpDocker: func(context.Context) error {
+			if reply := h.Do("POST", httpapi.AdminImport+"?name=shared/docker&init=systemd", "docker"); reply.Status != http.StatusCreated {
+				return errors.New(reply.Body)
+			}
+			return nil
+		},
 	}
 	if config.S3.URL != "" {
 		adapters.Bucket, err = h.S3.Open()

@@ -23,6 +23,9 @@ type Driver struct{ launcher []string }
 // NewDriver returns a driver whose slots run the command launcher, which must call Launch.
 func NewDriver(launcher ...string) *Driver { return &Driver{launcher} }
 
+// maxTranslationsMiB bounds the cache of translated code, which takes memory only as it fills.
+const maxTranslationsMiB = 448
+
 // versionLine leaves out the patch number, since saved state loads in any patch release of its version.
 var versionLine = regexp.MustCompile(`QEMU emulator version (\d+\.\d+)`)
 
@@ -38,7 +41,7 @@ func (d *Driver) Probe(ctx context.Context) (identity vmunit.Identity, program v
 	}
 	return vmunit.Identity{VMM: "qemu", Version: string(match[1]), CPU: "emulated", Emulated: true}, vmunit.Program{
 		Path: d.launcher[0], Args: d.launcher[1:],
-		Devices: []string{"/dev/net/tun", "/dev/null", "/dev/urandom"}, Libraries: true, JIT: true, OverheadMiB: 256,
+		Devices: []string{"/dev/net/tun", "/dev/null", "/dev/urandom"}, Libraries: true, JIT: true, OverheadMiB: 192 + maxTranslationsMiB,
 	}, nil
 }
 
@@ -53,7 +56,8 @@ func arguments(size vmunit.Size) []string {
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
 		// One thread for all CPUs. With more, QEMU 7.2 can run stale code after a kernel patches itself, which panics the guest.
-		"-accel", "tcg,thread=single,tb-size=64",
+		// A large guest runs large programs, such as Docker's, whose translations would keep overflowing a small cache.
+		"-accel", fmt.Sprintf("tcg,thread=single,tb-size=%d", min(max(size.MemoryMiB/4-64, 64), maxTranslationsMiB)),
 		// Five-level paging and the fast string instructions are slower than their alternatives when emulated.
 		"-cpu", "max,la57=off,erms=off,fsrm=off",
 		"-smp", strconv.Itoa(size.VCPUs), "-m", fmt.Sprintf("%dM", size.MemoryMiB),

@@ -219,6 +219,26 @@ func TestATunnelPassesOnTheEndOfEachDirection(t *testing.T) {
 	}
 }
 
+func TestTheHostAnswersAPortOfTheGuestForEachOfItsListeners(t *testing.T) {
+	f := newFixture(t)
+	free := f.listen()
+	f.must(free.Close())
+	for range 2 {
+		l, err := f.host().Listen(t.Context(), free.Addr().(*net.TCPAddr).Port)
+		f.must(err)
+		inside, err := new(net.Dialer).DialContext(t.Context(), "tcp", free.Addr().String())
+		f.must(err)
+		outside, err := l.Accept()
+		f.must(err)
+		_, err = io.WriteString(outside, "hello")
+		f.must(err, outside.Close(), l.Close())
+		if got, err := io.ReadAll(inside); err != nil || string(got) != "hello" {
+			t.Errorf("got %q, %v", got, err)
+		}
+		f.must(inside.Close())
+	}
+}
+
 func TestOnlyTheHostIsAccepted(t *testing.T) {
 	f := newFixture(t)
 	host := netip.MustParseAddr("127.0.0.2")

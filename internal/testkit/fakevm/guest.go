@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"io"
 	"maps"
+	"net"
 	"net/http"
 	"net/url"
 	"slices"
@@ -60,6 +61,8 @@ type vm struct {
 	// packets counts the connections that have been tried.
 	packets uint64
 	console []snapshots.Line
+	// dialing has the guest's attempts to connect to the host.
+	dialing chan chan net.Conn
 
 	state guestState
 	// busy keeps the agent from answering a freeze. Unlike a halt, it does not outlast a restore.
@@ -76,7 +79,7 @@ type vm struct {
 func newVM(h *Host, name string) *vm {
 	vm := &vm{
 		host: h, name: name, changed: sync.NewCond(&h.mu), state: guestState{Env: map[string]string{}},
-		memory: map[string]string{}, disk: map[string]string{}, dirty: map[string]bool{},
+		memory: map[string]string{}, disk: map[string]string{}, dirty: map[string]bool{}, dialing: make(chan chan net.Conn),
 	}
 	vm.life, vm.end = context.WithCancelCause(context.Background())
 	return vm
@@ -155,6 +158,7 @@ func (vm *vm) run() {
 	}))
 	agent := http.NewServeMux()
 	agent.Handle(envd.ProcessStart, connect.NewServerStreamHandler(envd.ProcessStart, vm.startProcess, envd.HandlerOptions()))
+	agent.HandleFunc("/files", vm.transferFile)
 	agent.Handle("/", http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusNoContent) }))
 	vm.servers = map[int]*memnet.Server{guest.ControlPort: memnet.Serve(vm.control(web)), guest.EnvdPort: memnet.Serve(agent), WebPort: web}
 }
@@ -189,6 +193,8 @@ func (vm *vm) control(web *memnet.Server) http.Handler {
 		return nil
 	})
 	mux.HandleFunc(guest.CallTunnel, func(w http.ResponseWriter, r *http.Request) { tunnel(w, r, web) })
+	handle(vm, mux, guest.CallListen, func(int) any { return nil })
+	mux.HandleFunc(guest.CallAccept, vm.accept)
 	return mux
 }
 

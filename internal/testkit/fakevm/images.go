@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -16,7 +17,11 @@ import (
 )
 
 // Registry has the images that hosts can pull. The zero value is empty.
-type Registry struct{ contents sync.Map }
+type Registry struct {
+	contents sync.Map
+	// seen has every image that a host has had, by ID, for those that adopt one from the bucket.
+	seen sync.Map
+}
 
 // Push makes a reference name an image with some content.
 func (r *Registry) Push(reference, content string) { r.contents.Store(reference, content) }
@@ -37,16 +42,25 @@ func imageOf(content string) imagecache.Image {
 }
 
 func (i Images) add(step string, image imagecache.Image, lease string) (imagecache.Image, error) {
+	known, _ := i.process.host.registry.seen.LoadOrStore(image.ID, image)
+	image = known.(imagecache.Image)
 	return image, i.process.do(step, func(h *Host) error {
 		h.images[image.ID], h.leases[lease] = image, image.ID
 		return nil
 	})
 }
 
+var builtHead = regexp.MustCompile(`\{.*"agentenvBuilt":true\}`)
+
 func (i Images) Import(_ context.Context, stream io.Reader, lease string) (imagecache.Image, error) {
 	content, err := io.ReadAll(stream)
 	if err != nil {
 		return imagecache.Image{}, err
+	}
+	if head := builtHead.Find(content); head != nil { // the rest depends on which layers were known
+		image := imageOf(string(head))
+		image.Built = true
+		return i.add("Import", image, lease)
 	}
 	return i.add("Import", imageOf(string(content)), lease)
 }

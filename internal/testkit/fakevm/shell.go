@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/http"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -26,6 +27,7 @@ import (
 //	echo WORDS [>FILE | >>FILE]    cat FILE    sync    sleep SECONDS    exit STATUS    whoami    pwd
 //	allocate MIB    busy (the agent misses the next freezes)    reboot (the VM ends)
 //	halt (the kernel stops, and prints nothing)    poweroff (it stops, and says so)    console WORDS
+//	pull IMAGE (prints its content, through the mirror)
 //
 // $NAME is expanded. A file of /dev/shm is only in memory, and any other reaches the disk at a sync.
 type shell struct {
@@ -56,6 +58,9 @@ func (vm *vm) sync() {
 
 func (vm *vm) startProcess(ctx context.Context, req *connect.Request[envd.StartRequest], stream *connect.ServerStream[envd.EventResponse]) error {
 	process, thawed := req.Msg.Process, func() bool { return !vm.state.Frozen }
+	if at := slices.Index(process.Args, "buildkit.sh"); at >= 0 {
+		return vm.buildKit(ctx, process.Args[at+1:], stream)
+	}
 	script := process.Args[len(process.Args)-1]
 	user, _, _ := (&http.Request{Header: req.Header()}).BasicAuth()
 	sh := &shell{vm: vm, env: map[string]string{}}
@@ -72,6 +77,11 @@ func (vm *vm) startProcess(ctx context.Context, req *connect.Request[envd.StartR
 		case len(words) == 0 || status != 0:
 		case words[0] == "reboot":
 			vm.kill(fmt.Errorf("%w: its guest rebooted", vmunit.ErrStopped))
+		case words[0] == "pull":
+			content, err := vm.pull(ctx, words[1])
+			if sh.out.WriteString(content); err != nil {
+				status = 1
+			}
 		case words[0] == "sleep":
 			pace.Sleep(ctx, time.Duration(number(words))*time.Second)
 		case !vm.when(ctx, thawed, func() { status = sh.execute(words) }):
