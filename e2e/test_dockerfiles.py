@@ -94,7 +94,7 @@ def with_docker(docker, name, folder, options):
     return docker.commands.run(" && ".join(script), timeout=10 * PATIENCE).stdout
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.firecracker] * (n == "stages")) for n in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_a_dockerfile_means_what_it_means_to_docker(server, docker, tmp_path, name):
     case = CASES[name]
     case.write(tmp_path)
