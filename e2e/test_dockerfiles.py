@@ -157,9 +157,7 @@ def test_a_failure_names_the_step_and_its_log_outlives_the_server(server, tmp_pa
     done = attempt(server, "failing", Case(start + r"RUN printf 'the \033[2Jcause\n' >&2; exit 7").write(tmp_path))
     assert done.returncode == 1
     assert re.search(r"agentenv: step \[3/3\] RUN printf .*exit code: 7\n.*the \[2Jcause\n$", done.stderr), done.stderr
-    (job,) = server.request("GET", "/templates/failing/builds").body
-    template = server.request("GET", "/v2/templates/failing").body["templateID"]
-    status = f"/templates/{template}/builds/{job['buildID']}/status?limit=1000"
+    status = done.stderr.splitlines()[0].split()[-1] + "?limit=1000"
     before = server.request("GET", status).body
     assert "RAN:good" in json.dumps(before["logEntries"])
     server.crash()
@@ -226,13 +224,13 @@ def test_a_team_has_its_own_cache_and_templates(server, tmp_path):
 
 def test_an_interrupt_ends_the_build_and_its_builder(server, tmp_path):
     Case("FROM tiny\nRUN echo RAN:$(echo long); sleep 86400").write(tmp_path)
-    before = len(server.vmms())
-    with subprocess.Popen(["agentenv", "build", "-t", "long", tmp_path], stderr=subprocess.PIPE, text=True) as client:
+    before, command = len(server.vmms()), ["env", "--default-signal=INT", "agentenv", "build", "-t", "long", tmp_path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as client:
+        status = client.stderr.readline().split()[-1]
         assert any("RAN:long" in line for line in client.stderr)
         client.send_signal(signal.SIGINT)
         assert client.wait() != 0
-    (job,) = server.request("GET", "/templates/long/builds").body
-    assert job["status"] == "error"
+    assert server.request("GET", status).body["reason"]["message"] == "the build was canceled"
     eventually(lambda: len(server.vmms()) <= before, "the builder has ended")
 
 

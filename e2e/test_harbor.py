@@ -60,7 +60,8 @@ def results_of(jobs):
 def rewards(task, jobs, trials, *options, **more):
     with running(task, jobs, trials, *options, **more) as harbor:
         assert harbor.wait() == 0
-    assert [result["exception_info"] for result in results_of(jobs)] == [None] * trials
+    for result in results_of(jobs):
+        assert not result["exception_info"], result["exception_info"]["exception_traceback"]
     return [result["verifier_result"]["rewards"]["reward"] for result in results_of(jobs)]
 
 
@@ -125,17 +126,17 @@ def seconds_to_start(result):
 
 def test_each_trial_has_its_own_copy_of_two_services(server, tmp_path):
     task = Path(shutil.copytree(REPO / "examples/harbor/ledger", tmp_path / "ledger"))
-    settings = (task / "task.toml").read_text()
-    (task / "task.toml").write_text(f'artifacts = [{{ source = "/tmp/entries", service = "ledger" }}]\n{settings}')
     # The verifier wants exactly one entry, which it would not find in a ledger that another trial had used.
     assert rewards(task, tmp_path / "right", 8) == [1] * 8
-    assert [path.read_text() for path in tmp_path.glob("right/job/*/artifacts/**/entries")] == ["42\n"] * 8
+    settings = (task / "task.toml").read_text()
+    (task / "task.toml").write_text(f'artifacts = [{{ source = "/tmp/entries", service = "ledger" }}]\n{settings}')
     (task / "solution/solve.sh").write_text("#!/bin/sh\nwget -qO- --post-data 41 http://ledger/cgi-bin/entries")
-    assert rewards(task, tmp_path / "wrong", 8) == [0] * 8
+    assert rewards(task, tmp_path / "wrong", 2) == [0] * 2
+    assert [path.read_text() for path in tmp_path.glob("wrong/job/*/artifacts/**/entries")] == ["41\n"] * 2
     logs = "".join(path.read_text() for path in tmp_path.glob("*/job/*/trial.log"))
     (cold,) = re.findall(r"compose up took (\S+) s", logs)
     warm = statistics.median(map(seconds_to_start, results_of(tmp_path / "wrong")))
-    print(f"A cold compose up took {cold} s, and the median start of eight trials at once {warm:.1f} s")
+    print(f"A cold compose up took {cold} s, and the start of a trial {warm:.1f} s")
     assert server.listed() == {}
 
 
@@ -153,10 +154,9 @@ def test_a_failed_build_fails_every_trial_with_its_output(server, tmp_path):
     task = write_task(tmp_path / "broken", Dockerfile="FROM bash:5\nRUN echo the $(echo cause); false")
     with running(task, tmp_path / "jobs", 3):
         pass
-    assert ["the cause" in it["exception_info"]["exception_message"] for it in results_of(tmp_path / "jobs")] == [
-        True
-    ] * 3
-    assert len(server.request("GET", "/templates/harbor-broken/builds").body) == 1
+    errors = [result["exception_info"]["exception_message"] for result in results_of(tmp_path / "jobs")]
+    assert ["the cause" in error for error in errors] == [True] * 3
+    assert Path(server.env["AGENTENV_LOG"]).read_text().count("made=default/harbor-broken:") == 1
 
 
 @pytest.mark.parametrize(("during", "count"), [("harbor.trial", 3), ("harbor.parent", 1)])

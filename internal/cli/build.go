@@ -94,6 +94,7 @@ func (c *client) buildDockerfile(ctx context.Context, folder string, o buildOpti
 	if o.quiet {
 		progress = io.Discard
 	}
+	fmt.Fprintf(progress, "The server keeps this log at %s/status\n", job.path())
 	if err := job.run(ctx, httpapi.BuildRequest{Dockerfile: &d, Force: o.noCache}, progress); err != nil {
 		return err
 	}

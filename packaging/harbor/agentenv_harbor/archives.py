@@ -14,7 +14,7 @@ def pack(source: Path, name: str) -> IO[bytes]:
     """Return a temporary tar that has a file under a name, or a folder's content below it. Root owns everything."""
 
     def as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        return member.replace(uid=0, gid=0, uname="", gname="")
+        return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
     file = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
     target = PurePosixPath(name.lstrip("/"))

@@ -208,6 +208,21 @@ class AgentenvEnvironment(BaseEnvironment):
             return await self.exec(command, cwd, env, timeout_sec, user)
         return await self._service(service).run(Command(command, cwd, env, user, timeout_sec, self._output_callback()))
 
+    # Harbor's own versions of these give up after ten seconds, and then guess from the name.
+
+    @override
+    async def service_is_dir(self, path: str, *, service: str | None = None, user: str | int | None = None) -> bool:
+        done = await self.service_exec(f"test -d {shlex.quote(path)}", service=service, user=user)
+        return done.return_code == 0
+
+    @override
+    async def is_dir(self, path: str, user: str | int | None = None) -> bool:
+        return await self.service_is_dir(path, user=user)
+
+    @override
+    async def is_file(self, path: str, user: str | int | None = None) -> bool:
+        return (await self.exec(f"test -f {shlex.quote(path)}", user=user)).return_code == 0
+
     @override
     async def stop_service(self, service: str) -> None:
         await self._service(service).stop()
