@@ -25,7 +25,7 @@ type account struct {
 	uid, gid   int
 	// workDir is where an empty path leads.
 	workDir string
-	entry   *user.User // nil for a number that has no account
+	entry   *user.User // where its other groups are found, if it has any
 }
 
 // account finds a user by name or number, optionally with ":group". The empty name is the sandbox's default.
@@ -54,6 +54,7 @@ func (a *agent) account(name string) (account, error) {
 		acct.gid, _ = strconv.Atoi(entry.Gid)
 	}
 	if group != "" {
+		acct.entry = nil // as in Docker, a group that is named is the only one
 		if found, err := user.LookupGroup(group); err == nil {
 			group = found.Gid
 		}
