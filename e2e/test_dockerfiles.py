@@ -117,7 +117,8 @@ def steps_run(done):
 
 
 def says(word):
-    return f"RUN echo RAN:$(echo {word}) && cat /proc/sys/kernel/random/uuid >/{word}\n"
+    """The process's ID keeps it out of the cache that an earlier run on the same server has left."""
+    return f"RUN echo RAN:$(echo {word}) {os.getpid()} && cat /proc/sys/kernel/random/uuid >/{word}\n"
 
 
 def test_only_what_has_changed_runs_again(server, tmp_path):
@@ -215,8 +216,8 @@ def test_a_login_is_used_and_never_enters_the_builder(server, hub, tmp_path):
 def test_a_team_has_its_own_cache_and_templates(server, tmp_path):
     mount = "RUN --mount=type=cache,id=teams,target=/c"
     build(server, "ours", Case(f"FROM tiny\n{mount} touch /c/ours").write(tmp_path))
-    server.request("POST", "/teams", {"name": "strangers"})
-    key = server.request("POST", "/api-keys", {"team": "strangers", "role": "member"}).body["key"]
+    server.run("team", "create", "strangers")
+    key = server.cli("key", "create", "--team", "strangers", "--role", "member")
     strangers = Server(server.env | {"E2B_API_KEY": key})
     build(strangers, "theirs", Case(f"FROM tiny\n{mount} test ! -e /c/ours").write(tmp_path))
     assert "library/ours" in attempt(strangers, "theirs", Case("FROM ours").write(tmp_path)).stderr
@@ -237,7 +238,7 @@ def test_an_interrupt_ends_the_build_and_its_builder(server, tmp_path):
 def test_the_first_build_makes_the_builder(tmp_path):
     Case("FROM scratch\nCOPY note /", {"note": "first"}).write(tmp_path)
     with own_server(f'setup.files = "{os.environ["AGENTENV_FILES"]}"\nbuilds.max_uploads_size = "1MiB"') as fresh:
-        fresh.cli("template", "rm", "docker")
+        Server(fresh.env | {"E2B_API_URL": "", "E2B_API_KEY": ""}).cli("template", "rm", "docker")
         assert "Making the template docker" in build(fresh, "first", tmp_path).stderr
         assert fresh.create("first").files.read("/note") == "first"
         (tmp_path / "large").write_bytes(bytes(2 << 20))

@@ -95,7 +95,7 @@ RUN mkdir -m 777 /app
 WORKDIR /app
 USER worker
 ENTRYPOINT ["/start"]
-CMD ["false"]
+CMD ["sh", "-c", "echo 1 >from-cmd; sleep infinity"]
 """
 START = """#!/bin/sh
 cat /proc/sys/kernel/random/uuid >started
@@ -109,13 +109,15 @@ def test_the_trials_of_one_container_share_a_build_and_a_start_and_nothing_else(
     settings = '[environment]\ncpus = 1\nmemory_mb = 384\nenv = { WORD = "a $word" }'
     test = """cat /built started >/logs/verifier/origin
         [[ $(id -un) == worker && $(nproc) == 1 && $(wget -qO- 127.0.0.1:8080) == "a \\$word" ]] &&
-        [[ $(cat /app/marks) == mine ]]"""
+        [[ $(cat /app/marks) == mine && ! -e from-cmd ]]"""
     task = write_task(tmp_path / "single", settings, "echo mine >>marks", test, Dockerfile=DOCKERFILE, start=START)
     assert rewards(task, tmp_path / "right", 8) == [1] * 8
     (task / "solution/solve.sh").write_text("#!/bin/sh\necho other >>marks")
     assert rewards(task, tmp_path / "wrong", 8) == [0] * 8
     origins = [path.read_text() for path in tmp_path.glob("*/job/*/verifier/origin")]
     assert (len(origins), len(set(origins))) == (16, 1)
+    (task / "tests/test.sh").write_text("#!/bin/sh\ncat from-cmd >/logs/verifier/reward.txt")
+    assert rewards(task, tmp_path / "own command", 1, "--ek", "keep_cmd=true") == [1]
     assert server.listed() == {}
 
 

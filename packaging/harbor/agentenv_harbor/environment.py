@@ -28,6 +28,7 @@ LOCAL_VARIABLES = re.compile(r"PATH|PWD|HOME|USER|DOCKER_\w+|COMPOSE_\w+|E2B_\w+
 
 
 class AgentenvOptions(EnvironmentOptions):
+    keep_cmd: bool = Field(False, description="Run the image's own CMD, where Harbor would run sleep infinity.")
     compose_cpus: int = Field(2, ge=1, description="The least CPUs of a sandbox that runs Compose.")
     compose_memory_mb: int = Field(2048, ge=256, description="Memory for Docker and sidecars, beside the task's own.")
     compose_storage_mb: int = Field(20480, ge=256, description="Disk for images and sidecars, beside the task's own.")
@@ -89,6 +90,8 @@ class AgentenvEnvironment(BaseEnvironment):
             docker_image=self.task_env_config.docker_image,
             extra_docker_compose_paths=self.extra_docker_compose_paths,
         )
+        if self.options.keep_cmd and self._uses_compose:
+            raise ValueError("keep_cmd is for tasks without a Compose file; give the service main a command there")
         if self._host_mounts:
             raise ValueError("agentenv cannot mount this machine's folders in a sandbox; remove --mounts")
 
@@ -109,6 +112,7 @@ class AgentenvEnvironment(BaseEnvironment):
             self.environment_dir,
             image,
             project,
+            self.options.keep_cmd,
             size,
             self._startup_env(),
             self.network_policy,

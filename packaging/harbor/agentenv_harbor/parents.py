@@ -32,6 +32,7 @@ class Task:
     # Only without a project: the image to use in place of the folder's Dockerfile.
     image: str | None
     project: compose.Project | None
+    keep_cmd: bool
     # As in a create request.
     size: dict[str, int]
     env: dict[str, str]
@@ -74,11 +75,9 @@ async def make(task: Task, force: bool, logger: logging.Logger) -> None:
         else:
             source = task.image and with_registry(task.image)
             source = source or await builds.build(task.template, task.folder, task.size, force, logger)
-            metadata |= {
-                "agentenv.init": "entrypoint",
-                "agentenv.cmd": json.dumps(KEEP_ALIVE),
-                "agentenv.defaults": "docker",
-            }
+            metadata |= {"agentenv.init": "entrypoint", "agentenv.defaults": "docker"}
+            if not task.keep_cmd:
+                metadata["agentenv.cmd"] = json.dumps(KEEP_ALIVE)
             await machine.start(source, task.policy, metadata, envVars=task.env, **task.size)
         folders = shlex.join(task.log_folders)
         script = f"mkdir -p {folders} && chmod 777 {folders}" if folders else "true"
