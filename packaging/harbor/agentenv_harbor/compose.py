@@ -16,6 +16,10 @@ from .machine import Machine
 
 CONTEXT = "/harbor/environment"
 OVERLAYS = "/harbor/overlays"
+# A service without a health check may still be starting, and every trial would have to do the rest of that.
+# This waits up to a minute for a second in which the CPUs work for less than a tenth of it.
+AWAIT_IDLE = """busy() { read -r _ user nice system _ </proc/stat; now=$((user + nice + system)); }
+busy; for _ in $(seq 60); do before=$now; sleep 1; busy; [ $((now - before)) -ge 10 ] || break; done"""
 
 
 @dataclass(frozen=True)
@@ -70,5 +74,6 @@ async def start(machine: Machine, project: Project, folder: Path, policy: Networ
     began = time.monotonic()
     await compose("compose up --detach --wait --no-build || { compose logs --tail 20; false; }")
     machine.logger.debug("compose up took %.1f s", time.monotonic() - began)
+    await machine.check(AWAIT_IDLE)
     listing = """docker ps --all --format '{{.Label "com.docker.compose.service"}} {{.ID}}'"""
     await machine.check(f'{listing} | while read -r name id; do echo "$id" >"{CONTAINER_IDS}/$name"; done')
