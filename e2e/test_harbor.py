@@ -78,8 +78,9 @@ def write_task(folder, settings="", solution="true", test="true", **environment)
 
 def test_the_built_in_environment_runs_the_example(server, tmp_path):
     task = Path(shutil.copytree(REPO / "examples/harbor/intervals", tmp_path / "intervals"))
+    before = {template["templateID"] for template in server.request("GET", "/templates").body}
     assert rewards(task, tmp_path / "right", 4, environment="e2b") == [1] * 4
-    (template,) = (t for t in server.request("GET", "/templates").body if "intervals" in t["aliases"][0])
+    (template,) = (t for t in server.request("GET", "/templates").body if t["templateID"] not in before)
     assert template["buildCount"] == 1
     (task / "solution/solve.sh").write_text("#!/bin/sh\nsed -i 's/in intervals:/in sorted(intervals):/' /app/*.py")
     assert rewards(task, tmp_path / "wrong", 1, environment="e2b") == [0]
@@ -154,11 +155,13 @@ def test_a_prebuilt_image_under_a_policy_that_changes(server, tmp_path):
 
 def test_a_failed_build_fails_every_trial_with_its_output(server, tmp_path):
     task = write_task(tmp_path / "broken", Dockerfile="FROM bash:5\nRUN echo the $(echo cause); false")
+    log = Path(server.env["AGENTENV_LOG"])
+    before = len(log.read_text())
     with running(task, tmp_path / "jobs", 3):
         pass
     errors = [result["exception_info"]["exception_message"] for result in results_of(tmp_path / "jobs")]
     assert ["the cause" in error for error in errors] == [True] * 3
-    assert Path(server.env["AGENTENV_LOG"]).read_text().count("made=default/harbor-broken:") == 1
+    assert log.read_text()[before:].count("made=default/harbor-broken:") == 1
 
 
 @pytest.mark.parametrize(("during", "count"), [("harbor.trial", 3), ("harbor.parent", 1)])
