@@ -35,8 +35,8 @@ func (vm *vm) transferFile(w http.ResponseWriter, r *http.Request) {
 			content, found = vm.read(name)
 		}
 	})
-	if !found {
-		w.WriteHeader(http.StatusNotFound)
+	if !found { // like any other request that has reached the fake agent
+		w.WriteHeader(http.StatusNoContent)
 	}
 	_, _ = io.WriteString(w, content)
 }
