@@ -230,7 +230,8 @@ def test_uploads_and_recipes_are_checked(server):
     with server.settings('builds.max_uploads_size = "1MiB"'):
         assert start({"type": "ADD"}) == (
             400,
-            'invalid step 1: there is no type "ADD"; use RUN, COPY, ENV, WORKDIR or USER',
+            'invalid step 1: there is no type "ADD"; use RUN, COPY, ENV, WORKDIR or USER; '
+            "agentenv build takes any Dockerfile",
         )
         assert start(copy) == (400, "invalid step 1: its files have not been uploaded")
         assert "lies outside" in start(copy, upload=layer(("../../escape", b"x", {})).blob)[1]
