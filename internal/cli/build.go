@@ -19,14 +19,15 @@ import (
 	"agentenv/imagecache"
 	"agentenv/internal/build"
 	"agentenv/internal/buildcontext"
+	"agentenv/internal/templates"
 )
 
 type buildOptions struct {
-	name, file      string
-	args            []string
-	noCache, quiet  bool
-	cpus, mem, disk int
-	dockerfile      build.Dockerfile
+	name, file     string
+	args           []string
+	noCache, quiet bool
+	size           templates.Size
+	dockerfile     build.Dockerfile
 }
 
 func buildCommand(a *app) *cobra.Command {
@@ -49,9 +50,7 @@ func buildCommand(a *app) *cobra.Command {
 	flags.BoolVar(&o.noCache, "no-cache", false, "run every step, in a new builder")
 	flags.BoolVar(&o.dockerfile.Pull, "pull", false, "resolve the tags of base images afresh")
 	flags.BoolVarP(&o.quiet, "quiet", "q", false, "show no progress")
-	flags.IntVar(&o.cpus, "cpus", 0, "CPUs of each sandbox (default: the setting sandbox.cpus)")
-	flags.IntVar(&o.mem, "memory", 0, "memory in `MiB` (default: the setting sandbox.memory_mib)")
-	flags.IntVar(&o.disk, "disk", 0, "writable disk in `MiB` (default: the setting sandbox.disk_mib)")
+	addSizeFlags(cmd, &o.size)
 	flags.StringVar(&o.dockerfile.Init, "init", "", initHelp+" (default: none)")
 	_ = cmd.MarkFlagRequired("tag") // the flag exists
 	return cmd
@@ -66,7 +65,7 @@ func (c *client) buildDockerfile(ctx context.Context, folder string, o buildOpti
 	d.Content, d.Ignore, d.Args = files.Dockerfile, files.Ignore, buildArgs(o.args)
 	d.Logins = loginsFor(ctx, string(d.Content)+" "+strings.Join(slices.Collect(maps.Values(d.Args)), " "))
 	request := map[string]any{"name": o.name}
-	for field, value := range map[string]int{"cpuCount": o.cpus, "memoryMB": o.mem, "diskSizeMB": o.disk} {
+	for field, value := range map[string]int{"cpuCount": o.size.VCPUs, "memoryMB": o.size.MemoryMiB, "diskSizeMB": o.size.DiskMiB} {
 		if value != 0 {
 			request[field] = value
 		}

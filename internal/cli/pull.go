@@ -51,6 +51,12 @@ func (c *client) pull(ctx context.Context, reference string, o pullOptions) erro
 
 const initHelp = "`what` to start in the guest: none, entrypoint (the image's ENTRYPOINT and CMD) or systemd"
 
+func addSizeFlags(cmd *cobra.Command, size *templates.Size) {
+	cmd.Flags().IntVar(&size.VCPUs, "cpus", 0, "CPUs of each sandbox (default: the setting sandbox.cpus)")
+	cmd.Flags().IntVar(&size.MemoryMiB, "memory", 0, "memory in `MiB` (default: the setting sandbox.memory_mib)")
+	cmd.Flags().IntVar(&size.DiskMiB, "disk", 0, "writable disk in `MiB` (default: the setting sandbox.disk_mib)")
+}
+
 func pullCommand(a *app) *cobra.Command {
 	var o pullOptions
 	cmd := &cobra.Command{
@@ -71,9 +77,7 @@ func pullCommand(a *app) *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVar(&o.name, "name", "", "the template's `name`, optionally with team/ and :tag; every team can use those of shared/")
-	cmd.Flags().IntVar(&o.VCPUs, "cpus", 0, "CPUs of each sandbox (default: the setting sandbox.cpus)")
-	cmd.Flags().IntVar(&o.MemoryMiB, "memory", 0, "memory in `MiB` (default: the setting sandbox.memory_mib)")
-	cmd.Flags().IntVar(&o.DiskMiB, "disk", 0, "writable disk in `MiB` (default: the setting sandbox.disk_mib)")
+	addSizeFlags(cmd, &o.Size)
 	cmd.Flags().StringVar(&o.init, "init", "", initHelp+" (default: none)")
 	return cmd
 }
