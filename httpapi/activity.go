@@ -47,6 +47,14 @@ func (h sandboxRoutes) metrics(w http.ResponseWriter, r *http.Request, id string
 	}))
 }
 
+func (h sandboxRoutes) cost(w http.ResponseWriter, r *http.Request, id string) error {
+	cost, err := h.Costs.Of(r.Context(), id)
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusOK, cost)
+}
+
 type logEntry struct {
 	Timestamp time.Time         `json:"timestamp"`
 	Level     string            `json:"level"`

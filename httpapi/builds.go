@@ -38,10 +38,9 @@ type reserveRequest struct {
 	Alias string   `json:"alias"`
 	Tags  []string `json:"tags"`
 	sizes
-	DiskSizeMB    *int `json:"diskSizeMB"`
-	MaxCPUCount   *int `json:"maxCpuCount"`
-	MaxMemoryMB   *int `json:"maxMemoryMB"`
-	MinFreeDiskMB int  `json:"minFreeDiskMb"`
+	MaxCPUCount   int `json:"maxCpuCount"`
+	MaxMemoryMB   int `json:"maxMemoryMB"`
+	MinFreeDiskMB int `json:"minFreeDiskMb"`
 }
 
 func (h buildRoutes) reserve(w http.ResponseWriter, r *http.Request, _ string) error {
@@ -49,14 +48,18 @@ func (h buildRoutes) reserve(w http.ResponseWriter, r *http.Request, _ string) e
 	if err != nil {
 		return err
 	}
-	size, err := (&createRequest{sizes: req.sizes, DiskSizeMB: req.DiskSizeMB}).size()
+	size, err := (&createRequest{sizes: req.sizes}).size()
 	switch {
 	case err != nil:
 		return err
-	case req.MaxCPUCount != nil && *req.MaxCPUCount != size.VCPUs, req.MaxMemoryMB != nil && *req.MaxMemoryMB != size.MemoryMiB:
-		return unsupported("resizable templates (maxCpuCount, maxMemoryMB)")
 	case req.MinFreeDiskMB < 0 || req.MinFreeDiskMB > 900<<10:
 		return badRequest("minFreeDiskMb must be from 0 to %d", 900<<10)
+	}
+	if req.MaxCPUCount != size.VCPUs {
+		size.MaxVCPUs = req.MaxCPUCount
+	}
+	if req.MaxMemoryMB != size.MemoryMiB {
+		size.MaxMemoryMiB = req.MaxMemoryMB
 	}
 	job, err := h.builder.Reserve(caller(r), cmp.Or(req.Name, req.Alias), req.Tags, size, req.MinFreeDiskMB)
 	if err != nil {

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"agentenv/internal/engine"
 	"agentenv/internal/guest"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/service"
@@ -29,18 +28,11 @@ const (
 	maxEnvBytes      = 512 << 10
 )
 
-// sizes is a request's wish for CPUs and memory.
+// sizes is a request's wish for CPUs, memory and disk.
 type sizes struct {
-	CPUCount *int `json:"cpuCount"`
-	MemoryMB *int `json:"memoryMB"`
-}
-
-// check accepts only the sizes that the sandbox has anyway.
-func (z sizes) check(shape engine.Shape) error {
-	if z.CPUCount != nil && *z.CPUCount != shape.VCPUs || z.MemoryMB != nil && *z.MemoryMB != shape.MemoryMiB {
-		return badRequest("agentenv does not support resizing on resume yet: the size is fixed at %d CPUs and %d MiB", shape.VCPUs, shape.MemoryMiB)
-	}
-	return nil
+	CPUCount   *int `json:"cpuCount"`
+	MemoryMB   *int `json:"memoryMB"`
+	DiskSizeMB *int `json:"diskSizeMB"`
 }
 
 type createRequest struct {
@@ -49,7 +41,6 @@ type createRequest struct {
 	Metadata   map[string]string `json:"metadata"`
 	EnvVars    map[string]string `json:"envVars"`
 	sizes
-	DiskSizeMB      *int  `json:"diskSizeMB"`
 	AutoPause       bool  `json:"autoPause"`
 	AutoPauseMemory *bool `json:"autoPauseMemory"`
 	AutoResume      struct {

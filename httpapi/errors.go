@@ -56,6 +56,9 @@ func toError(err error) *Error {
 	if errors.Is(err, sandbox.ErrPausedUnresponsive) {
 		return &Error{http.StatusConflict, err.Error(), "sandbox_snapshot_guest_agent_unresponsive"}
 	}
+	if e, ok := errors.AsType[*templates.SizeError](err); ok {
+		return &Error{http.StatusBadRequest, err.Error(), e.Code}
+	}
 	for _, kind := range []struct {
 		cause  error
 		status int

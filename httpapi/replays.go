@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"agentenv/internal/auth"
 	"agentenv/internal/records"
 )
 
@@ -133,6 +134,29 @@ func (r *Replays) purge(team string) {
 	if err := r.table.Delete(old...); err != nil {
 		slog.Warn("cannot delete old answers to creates", "error", err)
 	}
+}
+
+// ForgetTeams drops the answers of deleted teams.
+func (r *Replays) ForgetTeams(deletions map[string]auth.Deletion) error {
+	var old []string
+	r.mu.Lock()
+	for team, d := range deletions {
+		stamps := r.byTeam[team]
+		for ; len(stamps) > 0 && d.Covers(stamps[0].at); stamps = stamps[1:] {
+			if key := stamps[0].key; d.Covers(r.byKey[key].At) {
+				delete(r.byKey, key)
+				old = append(old, key)
+			}
+		}
+		if r.byTeam[team] = stamps; len(stamps) == 0 {
+			delete(r.byTeam, team)
+		}
+	}
+	r.mu.Unlock()
+	if old == nil {
+		return nil
+	}
+	return r.table.Delete(old...)
 }
 
 func (r *Replays) takeOldLocked(team string) (keys []string) {

@@ -39,6 +39,7 @@ func (a *API) routes() []route {
 		{http.MethodPut, "/sandboxes/{id}/mirror", sandboxes.openMirror},
 		{http.MethodDelete, "/sandboxes/{id}/mirror", sandboxes.closeMirror},
 		{http.MethodGet, "/sandboxes/{id}/metrics", sandboxes.metrics},
+		{http.MethodGet, "/sandboxes/{id}/cost", sandboxes.cost},
 		{http.MethodGet, "/sandboxes/{id}/logs", sandboxes.logs},
 		{http.MethodPost, "/sandboxes/{id}/snapshots", sandboxes.snapshot},
 		{http.MethodGet, "/snapshots", templates.listSnapshots},
@@ -64,6 +65,7 @@ func (a *API) routes() []route {
 		{http.MethodDelete, "/nodes/{id}", needsOperator(nodes.inCluster(nodes.remove))},
 		{http.MethodGet, "/teams", teams.listTeams},
 		{http.MethodPost, "/teams", needsOperator(teams.createTeam)},
+		{http.MethodDelete, "/teams/{id}", needsOperator(teams.deleteTeam)},
 		{http.MethodPut, "/teams/{id}/quota", needsOperator(teams.setQuota)},
 		{http.MethodGet, "/api-keys", needsRole(auth.Admin, teams.listKeys)},
 		{http.MethodPost, "/api-keys", needsRole(auth.Admin, teams.createKey)},
@@ -84,7 +86,7 @@ func (a *API) routes() []route {
 // intentOf takes the part of a route's path that follows the sandbox's ID.
 func intentOf(action string) placement.Intent {
 	switch action {
-	case "":
+	case "", "/cost":
 		return placement.Look
 	case "/connect":
 		return placement.Resume

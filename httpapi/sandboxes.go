@@ -45,12 +45,11 @@ func (h sandboxRoutes) connect(w http.ResponseWriter, r *http.Request, id string
 	if err != nil {
 		return err
 	}
-	if s, _ := h.Manager.Registry.Get(id); s.State == sandbox.Paused || s.Saved.Salvaged {
-		if err := req.check(s.Shape); err != nil {
-			return err
-		}
+	size, err := (&createRequest{sizes: req.sizes}).size()
+	if err != nil {
+		return err
 	}
-	s, resumed, err := h.Manager.Connect(r.Context(), id, sandbox.StartOptions{Timeout: timeout, FromDisk: isFalse(req.Memory)})
+	s, resumed, err := h.Sandboxes.Connect(r.Context(), id, size, sandbox.StartOptions{Timeout: timeout, FromDisk: isFalse(req.Memory)})
 	if err != nil {
 		return err
 	}

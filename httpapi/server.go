@@ -36,7 +36,8 @@ type Config struct {
 	Pools     *service.Pools
 	Meter     *service.Meter
 	Kernels   *engine.Kernels
-	Teams     *auth.Teams
+	Teams     *service.Teams
+	Costs     *service.Costs
 	Replays   *Replays
 	// Cluster is nil on a host that is on its own.
 	Cluster *Cluster
@@ -87,10 +88,10 @@ type API struct {
 // New returns the API.
 func New(config Config) *API {
 	a := &API{Config: config, auditor: &auditor{log: config.Audit}, gateway: &gateway{config.Cluster}}
-	a.throttle = &throttle{teams: config.Teams, perSecond: config.RequestsPerSecond, queue: config.Queue}
+	a.throttle = &throttle{teams: config.Teams.Teams, perSecond: config.RequestsPerSecond, queue: config.Queue}
 	a.proxy = newProxy(config.Manager, config.Directory, a.gateway, a.throttle)
 	a.creates = createRoutes{&a.Config}
-	a.uploads = uploadRoutes{builder: config.Builder, teams: config.Teams, throttle: a.throttle, secret: ids.Hex(32)}
+	a.uploads = uploadRoutes{builder: config.Builder, teams: config.Teams.Teams, throttle: a.throttle, secret: ids.Hex(32)}
 	return a
 }
 

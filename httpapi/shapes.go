@@ -24,6 +24,12 @@ func summarize(s sandbox.Sandbox) summary {
 	return summary{s.ID, s.TemplateID, clientID, s.EnvdVersion, s.Alias, s.VCPUs, s.MemoryMiB}
 }
 
+// maximums are the sizes that a resizable template or sandbox can grow to.
+type maximums struct {
+	MaxCPUCount int `json:"maxCpuCount,omitempty"`
+	MaxMemoryMB int `json:"maxMemoryMB,omitempty"`
+}
+
 // Connection is the answer to create and connect.
 type Connection struct {
 	summary
@@ -81,6 +87,7 @@ func (h sandboxRoutes) listed(s sandbox.Sandbox) Listed {
 // Detail is the answer to get.
 type Detail struct {
 	Listed
+	maximums
 	EnvdAccessToken     string        `json:"envdAccessToken,omitempty"`
 	AllowInternetAccess bool          `json:"allowInternetAccess"`
 	Lifecycle           lifecycle     `json:"lifecycle"`
@@ -95,7 +102,7 @@ type lifecycle struct {
 
 func (h sandboxRoutes) detail(s sandbox.Sandbox) Detail {
 	d := Detail{
-		Listed: h.listed(s), EnvdAccessToken: s.AccessToken, AllowInternetAccess: !s.Egress.Offline, Network: describeNetwork(s),
+		Listed: h.listed(s), maximums: maximums{s.MaxVCPUs, s.MaxMemoryMiB}, EnvdAccessToken: s.AccessToken, AllowInternetAccess: !s.Egress.Offline, Network: describeNetwork(s),
 		Lifecycle: lifecycle{OnTimeout: "kill", AutoResume: s.AutoResume != 0},
 	}
 	if s.State == sandbox.Paused {

@@ -62,6 +62,10 @@ func (h teamRoutes) createTeam(w http.ResponseWriter, r *http.Request, _ string)
 	return writeJSON(w, http.StatusCreated, team)
 }
 
+func (h teamRoutes) deleteTeam(w http.ResponseWriter, r *http.Request, name string) error {
+	return noContent(w, h.Teams.Delete(r.Context(), name))
+}
+
 func (h teamRoutes) setQuota(w http.ResponseWriter, r *http.Request, name string) error {
 	quota, err := readStrictly[auth.Quota](w, r)
 	if err == nil {

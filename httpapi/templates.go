@@ -21,10 +21,11 @@ type buildSizes struct {
 	MemoryMB    int    `json:"memoryMB"`
 	DiskSizeMB  int    `json:"diskSizeMB"`
 	EnvdVersion string `json:"envdVersion"`
+	maximums
 }
 
 func sizesOf(b templates.Build) buildSizes {
-	return buildSizes{b.ID, b.VCPUs, b.MemoryMiB, b.DiskMiB, b.EnvdVersion}
+	return buildSizes{b.ID, b.VCPUs, b.MemoryMiB, b.DiskMiB, b.EnvdVersion, maximums{b.MaxVCPUs, b.MaxMemoryMiB}}
 }
 
 type buildInfo struct {

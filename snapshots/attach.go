@@ -3,6 +3,7 @@ package snapshots
 import (
 	"cmp"
 
+	"agentenv/internal/byterange"
 	"agentenv/internal/localrpc"
 )
 
@@ -11,6 +12,8 @@ type Attachment struct {
 	Slot string `json:"slot"`
 	// Sandbox, if set, is the ID under which the VM's console is logged.
 	Sandbox string `json:"sandbox,omitempty"`
+	// Team is whose turn the VM's disk uses.
+	Team string `json:"team,omitempty"`
 	// Snapshot is empty for a VM that will boot, which gets zeroed memory and disk.
 	Snapshot string `json:"snapshot,omitempty"`
 	// Disk, if set, is another snapshot whose disk the VM gets instead.
@@ -29,7 +32,7 @@ type Attached struct {
 	View string `json:"view"`
 	// Patch has the parts of memory that differ from the memory file, and must be written over its mapping.
 	// The patch's file has their content, one after another.
-	Patch []Range `json:"patch,omitempty"`
+	Patch []byterange.Range `json:"patch,omitempty"`
 }
 
 func (t *slotTable) attach(a Attachment) (Attached, error) {
@@ -37,7 +40,7 @@ func (t *slotTable) attach(a Attachment) (Attached, error) {
 	if err != nil {
 		return Attached{}, err
 	}
-	sl.console.label(a.Sandbox)
+	sl.label(a)
 	v, err := t.views.acquire(a)
 	if err != nil {
 		return Attached{}, err
@@ -134,23 +137,20 @@ func (t *slotTable) warm(name string) error {
 	return t.views.warm(v, sl.patchable)
 }
 
-// Range is a part of a device, in bytes.
-type Range struct{ Offset, Size int64 }
-
-func ranges(parts []extent) (list []Range) {
+func ranges(parts []extent) (list []byterange.Range) {
 	for _, part := range parts {
-		list = append(list, Range{int64(part.Start) * BlockSize, int64(part.Count) * BlockSize})
+		list = append(list, part.bytes())
 	}
 	return list
 }
 
-func (t *slotTable) occupied(name string) (map[string][]Range, error) {
+func (t *slotTable) occupied(name string) (map[string][]byterange.Range, error) {
 	sl, err := t.lockAttached(name)
 	if err != nil {
 		return nil, err
 	}
 	defer sl.mu.Unlock()
-	found := map[string][]Range{}
+	found := map[string][]byterange.Range{}
 	for file, layers := range map[string]*stack{memoryInFile: sl.memory, diskFile: sl.disk} {
 		var parts []extent
 		for _, r := range layers.runs {

@@ -108,7 +108,7 @@ func TestPausedRelativesShareOneInodeAndEachHasItsOwnMemory(t *testing.T) {
 				f.CloseSlot(unpatched)
 				f.must(f.Delete(s.snapshot))
 			}
-			if left := f.layerFiles(); len(left)+len(f.views.files.dir.children)+len(f.views.bases)+f.views.idle.Len()+len(f.layers.deep) > 0 {
+			if left := f.layerFiles(); len(left)+len(f.views.files.dir.children)+len(f.views.bases)+f.views.idle.Len()+len(f.layers.suspects) > 0 {
 				t.Errorf("nothing is left to need the layers %v and the inodes %v", left, f.views.files.dir.children)
 			}
 		})

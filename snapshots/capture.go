@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"agentenv/internal/byterange"
 	"agentenv/internal/ids"
 	"agentenv/internal/localrpc"
 )
@@ -31,6 +32,7 @@ type capturer struct {
 type capture struct {
 	memory   *draft
 	written  map[uint32]int // dirty pages by chunk
+	free     byterange.Set  // pages that are left out
 	state    []byte
 	admitted int   // bytes that may be written before room is asked for again
 	err      error // the first failed write, in case the VMM carries on regardless
@@ -56,7 +58,7 @@ func (c *capturer) begin(b Begin) (full bool, err error) {
 	if err := c.space.admit(0, b.Pausing); err != nil {
 		return false, err
 	}
-	sl.pausing = b.Pausing
+	sl.capturing, sl.pausing = true, b.Pausing
 	if b.DiskOnly {
 		return false, nil
 	}
@@ -81,7 +83,7 @@ func (c *capturer) abort(name string) error {
 }
 
 func (sl *slot) abortCaptureLocked() {
-	sl.pausing = false
+	sl.capturing, sl.pausing, sl.diskWrites = false, false, nil
 	if sl.capture != nil {
 		sl.capture.memory.discard()
 		sl.capture = nil
@@ -125,9 +127,7 @@ func (c *capturer) commit(req Commit) (Captured, error) {
 	sl.assignLocked()
 	c.catalog.add(snap)
 	c.committed.Add(1)
-	if tooDeep(snap.memory) || tooDeep(snap.disk) {
-		c.compactor.wake()
-	}
+	c.compactor.wake()
 	return added, nil
 }
 
@@ -227,7 +227,12 @@ func (sl *slot) writeMemory(p []byte, off int64) error {
 		for at := off; at < off+int64(len(p)); at += BlockSize {
 			c.written[uint32(at/chunkSize)]++
 		}
-		return c.memory.writeAt(p, off)
+		for _, r := range (byterange.Set{{Offset: off, Size: int64(len(p))}}).Subtract(c.free) {
+			if err := c.memory.writeAt(p[r.Offset-off:][:r.Size], r.Offset); err != nil {
+				return err
+			}
+		}
+		return nil
 	})
 }
 

@@ -8,40 +8,42 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"agentenv/internal/keyed"
+	"agentenv/internal/pace"
 )
 
-// maxDepth is the depth past which the upper layers of a stack are merged.
-const maxDepth = 32
-
-func tooDeep(layers []*layer) bool { return len(layers) > maxDepth }
+const (
+	// maxDepth is the depth past which the upper layers of a stack are merged.
+	maxDepth = 32
+	// compactDelay lets the sync, the deletion and the resume that follow a capture go first.
+	compactDelay = time.Second
+)
 
 // compactor merges layers in the background, so that a sandbox paused all week keeps few files and little dead data.
 type compactor struct {
-	views   *viewCache
-	catalog *catalog
-	layers  *layerSet
-	space   *space
+	views    *viewCache
+	catalog  *catalog
+	layers   *layerSet
+	space    *space
+	minWaste int64
 
-	signal chan struct{}
-	stop   func() // ends the background work and waits for it
+	signal  pace.Signal
+	stop    func() // ends the background work and waits for it
+	working atomic.Bool
 	// merging has a lock for each run that is being merged, named for the run's lowest layer.
 	merging keyed.Locks
 }
 
 func newCompactor(views *viewCache, catalog *catalog, layers *layerSet, space *space) *compactor {
-	return &compactor{views: views, catalog: catalog, layers: layers, space: space, signal: make(chan struct{}, 1), stop: func() {}}
+	return &compactor{views: views, catalog: catalog, layers: layers, space: space, minWaste: minWaste, signal: pace.NewSignal(), stop: func() {}}
 }
 
-func (c *compactor) wake() {
-	select {
-	case c.signal <- struct{}{}:
-	default:
-	}
-}
+func (c *compactor) wake() { c.signal.Notify() }
 
 func (c *compactor) start() {
 	ctx, cancel := context.WithCancel(context.Background())
@@ -53,6 +55,7 @@ func (c *compactor) start() {
 			c.compact(ctx)
 			select {
 			case <-c.signal:
+				pace.Sleep(ctx, compactDelay)
 			case <-ctx.Done():
 				return
 			}
@@ -60,15 +63,18 @@ func (c *compactor) start() {
 	}()
 }
 
-// compact goes once over the deep stacks. One that fails stays as it was, and is tried again at the next pass.
+// compact goes once over the stacks that have changed. One that fails stays as it was, and is tried again at the next pass.
 func (c *compactor) compact(ctx context.Context) {
+	c.working.Store(true)
+	defer c.working.Store(false)
 	var g errgroup.Group
 	g.SetLimit(max(1, runtime.NumCPU()/4))
-	for _, o := range c.layers.deepOwners() {
+	for _, o := range c.layers.takeSuspects() {
 		for stack := range len(o.stacks) {
 			g.Go(func() error {
 				if err := c.compactStack(ctx, o, stack); err != nil && ctx.Err() == nil {
 					slog.Warn("cannot compact a stack of layers", "error", err)
+					c.layers.suspect(o)
 				}
 				return nil
 			})
@@ -78,23 +84,33 @@ func (c *compactor) compact(ctx context.Context) {
 }
 
 func (c *compactor) compactStack(ctx context.Context, o *owner, stack int) error {
-	layers := c.layers.holdIfDeep(o, stack)
-	if layers == nil {
-		return nil
+	for ctx.Err() == nil {
+		runs := c.layers.holdRuns(o, stack)
+		run, err := c.choose(runs)
+		if run != nil {
+			err = c.mergeEverywhere(ctx, run)
+		}
+		c.layers.release(slices.Concat(runs...)...)
+		if run == nil || err != nil {
+			return err
+		}
 	}
-	// Stacks that share the run wait for each other, since one merge usually makes all of them shallow.
-	unlock, err := c.merging.Lock(ctx, upperRun(layers)[0].id)
-	c.layers.release(layers...)
-	if err != nil {
-		return err
+	return nil
+}
+
+// choose returns the next layers of a stack to merge, or nil.
+func (c *compactor) choose(runs [][]*layer) ([]*layer, error) {
+	if layers := slices.Concat(runs...); len(layers) > maxDepth {
+		return upperRun(layers), nil
 	}
-	defer unlock()
-	layers = c.layers.holdIfDeep(o, stack)
-	if layers == nil {
-		return nil
+	for _, run := range runs {
+		if wasteful, err := c.wasteful(run); err != nil {
+			return nil, err
+		} else if wasteful {
+			return run, nil
+		}
 	}
-	defer c.layers.release(layers...)
-	return c.mergeUpper(ctx, layers)
+	return nil, nil
 }
 
 // upperRun picks the layers to merge: the upper part of the stack, and below it each layer
@@ -115,9 +131,17 @@ func upperRun(layers []*layer) []*layer {
 	return layers[start:]
 }
 
-// mergeUpper replaces a run of layers with one that means the same over any base, wherever that run occurs.
-func (c *compactor) mergeUpper(ctx context.Context, layers []*layer) error {
-	old := upperRun(layers)
+// mergeEverywhere replaces a run of layers with one that means the same over any base, wherever that run occurs.
+func (c *compactor) mergeEverywhere(ctx context.Context, old []*layer) error {
+	// Stacks that share the run wait for each other, since one merge usually serves all of them.
+	unlock, err := c.merging.Lock(ctx, old[0].id)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if !c.layers.occurs(old) {
+		return nil
+	}
 	merged, err := c.merge(ctx, old)
 	if err != nil {
 		return err
@@ -156,21 +180,10 @@ func (c *compactor) merge(ctx context.Context, layers []*layer) (*stack, error) 
 	d := newDraft(c.layers.empty())
 	d.keepAll = true
 	defer d.discard()
-	buf := make([]byte, maxTransfer)
-	for _, r := range source.runs {
-		for block := r.Start; block < r.end(); {
-			if err := cmp.Or(ctx.Err(), c.space.admit(maxTransfer, false), atMergeWrite.Reach()); err != nil {
-				return nil, err
-			}
-			n := min(r.end()-block, maxTransfer/BlockSize)
-			if err := source.readBlocks(buf[:n*BlockSize], block); err != nil {
-				return nil, err
-			}
-			if err := d.writeBlocks(buf[:n*BlockSize], block); err != nil {
-				return nil, err
-			}
-			block += n
-		}
+	if err := d.copyFrom(source.extents(), source.readBlocks, func() error {
+		return cmp.Or(ctx.Err(), c.space.admit(maxTransfer, false), atMergeWrite.Reach())
+	}); err != nil {
+		return nil, err
 	}
 	return d.seal(), nil
 }

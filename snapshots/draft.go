@@ -2,10 +2,12 @@ package snapshots
 
 import (
 	"bytes"
+	"cmp"
 	"maps"
 	"slices"
 
 	"agentenv/internal/bucket"
+	"agentenv/internal/byterange"
 )
 
 const tableSize = 512
@@ -174,6 +176,59 @@ func (d *draft) writeBlocks(p []byte, first uint32) error {
 		batch.sums = append(batch.sums, sum)
 	}
 	return storeBatch()
+}
+
+// erase makes a set of whole blocks read as zeros. Those that are in the draft's file stay there as dead data.
+func (d *draft) erase(set byterange.Set) error {
+	for _, r := range set {
+		part := extent{Start: uint32(r.Offset / BlockSize), Count: uint32(r.Size / BlockSize)}
+		for block := part.Start; block < part.end(); {
+			n := min(part.end()-block, tableSize-block%tableSize)
+			if table := d.tables[block/tableSize]; table != nil {
+				clear(table[block%tableSize:][:n])
+			}
+			block += n
+		}
+		for data := range d.below.dataIn(part) {
+			if err := d.placeZeros(data.extent); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (d *draft) placeZeros(e extent) error {
+	if err := d.start(); err != nil {
+		return err
+	}
+	for block := e.Start; block < e.end(); block++ {
+		d.place(block, zeroPos)
+	}
+	return nil
+}
+
+// copyFrom fills an empty draft with extents, whose content read has. It calls admit before each write.
+func (d *draft) copyFrom(extents []extent, read func(p []byte, block uint32) error, admit func() error) error {
+	buf := make([]byte, maxTransfer)
+	for _, e := range extents {
+		if e.Pos == zeroPos {
+			if err := d.placeZeros(e); err != nil {
+				return err
+			}
+			continue
+		}
+		for block := e.Start; block < e.end(); block += maxTransfer / BlockSize {
+			data := buf[:min(e.end()-block, maxTransfer/BlockSize)*BlockSize]
+			if err := cmp.Or(admit(), read(data, block)); err != nil {
+				return err
+			}
+			if err := d.writeBlocks(data, block); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 func (d *draft) start() (err error) {

@@ -89,6 +89,8 @@ type Stats struct {
 	Snapshots int              `json:"snapshots"`
 	Layers    int              `json:"layers"`
 	Slots     int              `json:"slots"`
+	// Compacting says that layers are being merged, or looked at for that.
+	Compacting bool `json:"compacting"`
 	// Busy is the time that VMs have waited for reads and writes.
 	Busy time.Duration `json:"busyNanoseconds"`
 	// ReserveBytes is the free space that only pauses may use.
@@ -107,6 +109,7 @@ func (s *Store) Stats() Stats {
 		Snapshots:    snapshots,
 		Layers:       s.layers.count(),
 		Slots:        s.slots.count(),
+		Compacting:   s.compactor.working.Load(),
 		Busy:         time.Duration(s.vms.busy.Load() + s.images.mount.busy.Load()),
 		ReserveBytes: s.space.reserve.Load(),
 	}

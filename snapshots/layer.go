@@ -9,9 +9,11 @@ import (
 	"math"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"agentenv/internal/bucket"
+	"agentenv/internal/byterange"
 	"agentenv/internal/durable"
 )
 
@@ -49,6 +51,20 @@ type extent struct {
 
 func (e extent) end() uint32 { return e.Start + e.Count }
 
+func (e extent) bytes() byterange.Range {
+	return byterange.Range{Offset: int64(e.Start) * BlockSize, Size: int64(e.Count) * BlockSize}
+}
+
+// dataBytes is the space that the blocks of extents take.
+func dataBytes(extents []extent) (bytes int64) {
+	for _, e := range extents {
+		if e.Pos != zeroPos {
+			bytes += e.bytes().Size
+		}
+	}
+	return bytes
+}
+
 // from returns the part of e that begins at block.
 func (e extent) from(block uint32) extent {
 	skip := block - e.Start
@@ -65,6 +81,8 @@ type layer struct {
 	// These are guarded by layerSet.mu.
 	refs   int // holders that need the file to exist
 	owners map[*owner]struct{}
+	// leanFrom is the lowest layer of a run that ends with this one, and was found to have little dead data.
+	leanFrom atomic.Pointer[string]
 
 	mu      sync.Mutex
 	opens   int  // stacks that read it

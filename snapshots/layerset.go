@@ -23,12 +23,12 @@ type layerSet struct {
 
 	mu        sync.Mutex
 	byID      map[string]*layer
-	deep      map[*owner]struct{} // the owners that have a stack to merge
+	suspects  map[*owner]struct{} // the owners whose stacks the compactor has yet to look at
 	undeleted []string            // the paths of unused layers whose removal failed
 }
 
 func newLayerSet(dir string, reader ImageReader) *layerSet {
-	return &layerSet{dir: dir, reader: reader, byID: map[string]*layer{}, deep: map[*owner]struct{}{}}
+	return &layerSet{dir: dir, reader: reader, byID: map[string]*layer{}, suspects: map[*owner]struct{}{}}
 }
 
 func (s *layerSet) count() int {

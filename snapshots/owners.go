@@ -23,6 +23,7 @@ func (s *layerSet) assign(o *owner, memory, disk []*layer) {
 	for _, l := range o.layers() {
 		delete(l.owners, o)
 	}
+	before := o.stacks
 	o.stacks = [2][]*layer{memory, disk}
 	for _, l := range o.layers() {
 		if l.owners == nil {
@@ -30,9 +31,22 @@ func (s *layerSet) assign(o *owner, memory, disk []*layer) {
 		}
 		l.owners[o] = struct{}{}
 	}
-	delete(s.deep, o)
-	if tooDeep(memory) || tooDeep(disk) {
-		s.deep[o] = struct{}{}
+	delete(s.suspects, o)
+	if memory != nil || disk != nil {
+		s.suspects[o] = struct{}{}
+	}
+	s.suspectHeirLocked(before[0])
+	s.suspectHeirLocked(before[1])
+}
+
+// suspectHeirLocked notes an owner of the highest layer that still has any, of a stack that has lost one.
+// That layer may now have the same owners as the one above it, and any of them would show that.
+func (s *layerSet) suspectHeirLocked(layers []*layer) {
+	for _, l := range slices.Backward(layers) {
+		for heir := range l.owners {
+			s.suspects[heir] = struct{}{}
+			return
+		}
 	}
 }
 
@@ -45,23 +59,62 @@ func (s *layerSet) ownersOf(id string) []*owner {
 	return nil
 }
 
-func (s *layerSet) deepOwners() []*owner {
+func (s *layerSet) takeSuspects() []*owner {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.deep))
+	defer clear(s.suspects)
+	return slices.Collect(maps.Keys(s.suspects))
 }
 
-// holdIfDeep returns one of an owner's stacks for the caller to release, or nil if that needs no merge.
-func (s *layerSet) holdIfDeep(o *owner, stack int) []*layer {
+func (s *layerSet) suspect(o *owner) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !tooDeep(o.stacks[stack]) {
-		return nil
-	}
-	for _, l := range o.stacks[stack] {
+	s.suspects[o] = struct{}{}
+}
+
+// holdRuns returns one of an owner's stacks for the caller to release, cut into the runs of layers that have the same owners.
+// Merging one of those frees all its dead data, since nothing needs only a part of it.
+func (s *layerSet) holdRuns(o *owner, stack int) (runs [][]*layer) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i, l := range o.stacks[stack] {
 		l.refs++
+		// Whatever has a layer has those below it too, so equal counts mean the same owners.
+		if i == 0 || len(l.owners) != len(o.stacks[stack][i-1].owners) {
+			runs = append(runs, nil)
+		}
+		runs[len(runs)-1] = append(runs[len(runs)-1], l)
 	}
-	return o.stacks[stack]
+	return runs
+}
+
+// occurs reports whether any stack still has a run.
+func (s *layerSet) occurs(run []*layer) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for o := range run[len(run)-1].owners {
+		if _, found := replaced(o.layers(), run, nil); found {
+			return true
+		}
+	}
+	return false
+}
+
+// ownedOnlyBy returns the layers of an owner that no other has, except perhaps one snapshot, which may be nil.
+func (s *layerSet) ownedOnlyBy(o *owner, except *snapshot) map[*layer]bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	own := map[*layer]bool{}
+	for _, l := range o.layers() {
+		others := len(l.owners) - 1
+		if except != nil {
+			if _, shared := l.owners[&except.owner]; shared {
+				others--
+			}
+		}
+		own[l] = others == 0
+	}
+	return own
 }
 
 // owned returns an owner's layers, and how many owners each has.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"agentenv/internal/bucket"
+	"agentenv/internal/byterange"
 	"agentenv/internal/localrpc"
 	"agentenv/internal/timing"
 )
@@ -45,6 +46,9 @@ const (
 	callAttachPatched = "/v1/slots/attach-patched"
 	callDescribeSlot  = "/v1/slots/describe"
 	callHalts         = "/v1/slots/halts"
+	callDiskParts     = "/v1/captures/disk-parts"
+	callFree          = "/v1/captures/free"
+	callGrowth        = "/v1/captures/growth"
 )
 
 // Handler serves the store to Client.
@@ -66,6 +70,9 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Command(mux, callReserve, s.SetReserve)
 	localrpc.Query(mux, callBegin, s.BeginCapture)
 	localrpc.Command(mux, callAbort, s.AbortCapture)
+	localrpc.Query(mux, callDiskParts, s.capturer.diskParts)
+	localrpc.Command(mux, callFree, s.capturer.free)
+	localrpc.Query(mux, callGrowth, s.capturer.growth)
 	localrpc.Query(mux, callCommit, s.CommitCapture)
 	localrpc.Query(mux, callSync, func(id string) (time.Duration, error) {
 		began := time.Now()
@@ -90,13 +97,13 @@ func (s *Store) Handler() http.Handler {
 
 // Client calls a Store in another process. Its methods mean what the Store's do.
 type Client struct {
-	rpc      *localrpc.Client
+	captureClient
 	mountDir string
 }
 
 // NewClient returns a client of the store that listens at socket and is mounted below mountDir.
 func NewClient(socket, mountDir string) *Client {
-	return &Client{rpc: localrpc.NewClient("store", socket), mountDir: mountDir}
+	return &Client{captureClient{localrpc.NewClient("store", socket)}, mountDir}
 }
 
 // SlotDirs returns the folder with a slot's memory, disk and console, and the one with its images.
@@ -165,13 +172,13 @@ func (c *Client) Prepare(ctx context.Context, a Attachment) error {
 func (c *Client) ViewsDir() string { return filepath.Join(c.mountDir, vmsMount, viewsDir) }
 
 // Label calls Store.Label.
-func (c *Client) Label(ctx context.Context, slot, sandbox string) error {
-	return c.rpc.Do(ctx, callLabel, Attachment{Slot: slot, Sandbox: sandbox})
+func (c *Client) Label(ctx context.Context, a Attachment) error {
+	return c.rpc.Do(ctx, callLabel, a)
 }
 
 // Occupied calls Store.Occupied.
-func (c *Client) Occupied(ctx context.Context, slot string) (map[string][]Range, error) {
-	return localrpc.Call[map[string][]Range](ctx, c.rpc, callOccupied, slot)
+func (c *Client) Occupied(ctx context.Context, slot string) (map[string][]byterange.Range, error) {
+	return localrpc.Call[map[string][]byterange.Range](ctx, c.rpc, callOccupied, slot)
 }
 
 // ConsoleLines calls Store.Console.
@@ -202,21 +209,6 @@ func (c *Client) SlotLayers(ctx context.Context) (map[string][]string, error) {
 // SetReserve calls Store.SetReserve.
 func (c *Client) SetReserve(ctx context.Context, bytes int64) error {
 	return c.rpc.Do(ctx, callReserve, bytes)
-}
-
-// BeginCapture calls Store.BeginCapture.
-func (c *Client) BeginCapture(ctx context.Context, b Begin) (full bool, err error) {
-	return localrpc.Call[bool](ctx, c.rpc, callBegin, b)
-}
-
-// AbortCapture calls Store.AbortCapture.
-func (c *Client) AbortCapture(ctx context.Context, name string) error {
-	return c.rpc.Do(ctx, callAbort, name)
-}
-
-// CommitCapture calls Store.CommitCapture.
-func (c *Client) CommitCapture(ctx context.Context, commit Commit) (Captured, error) {
-	return localrpc.Call[Captured](ctx, c.rpc, callCommit, commit)
 }
 
 // Sync calls Store.Sync.

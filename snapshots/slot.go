@@ -3,8 +3,11 @@ package snapshots
 import (
 	"errors"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
+
+	"agentenv/internal/byterange"
 )
 
 // The store's two mounts, and the files that a slot's folder has in each.
@@ -31,6 +34,8 @@ type slot struct {
 	dir, imageDir *node
 	console       *console
 	space         *space
+	turns         *turns
+	team          atomic.Pointer[string]
 	owner         owner
 	// platform is written with both mu and slotTable.mu held, so either is enough to read it.
 	platform Platform
@@ -47,7 +52,11 @@ type slot struct {
 	// baseID becomes manifest.Base in the VM's pauses.
 	baseID    string
 	patchable bool
-	capture   *capture // nil unless one is in progress
+	// capturing is set while a capture is in progress, and capture too if that includes memory.
+	capturing bool
+	capture   *capture
+	// diskWrites has the writes since that capture began.
+	diskWrites []byterange.Range
 	// lastPause is the last capture, if that was for a pause.
 	lastPause *snapshot
 	// pausing lets the slot's writes use the reserve.
@@ -62,7 +71,13 @@ type slot struct {
 // assignLocked records the slot as an owner of its layers. It must be called after each change of the stacks.
 func (sl *slot) assignLocked() { sl.memory.set.assign(&sl.owner, sl.memory.layers, sl.disk.layers) }
 
+func (sl *slot) label(a Attachment) {
+	sl.console.label(a.Sandbox)
+	sl.team.Store(&a.Team)
+}
+
 func (sl *slot) readDisk(p []byte, off int64) error {
+	defer sl.turns.take(sl.team.Load())()
 	sl.mu.RLock()
 	defer sl.mu.RUnlock()
 	if sl.closed {
@@ -83,6 +98,7 @@ func (sl *slot) writeDisk(p []byte, off int64) error {
 }
 
 func (sl *slot) tryWriteDisk(p []byte, off int64) (wait bool, err error) {
+	defer sl.turns.take(sl.team.Load())()
 	sl.mu.Lock()
 	defer sl.mu.Unlock()
 	switch {
@@ -90,6 +106,9 @@ func (sl *slot) tryWriteDisk(p []byte, off int64) (wait bool, err error) {
 		return false, syscall.ESTALE
 	case off > int64(sl.platform.DiskMiB)<<20-int64(len(p)):
 		return false, syscall.ENOSPC
+	}
+	if sl.capturing && len(sl.diskWrites) < maxNotedWrites {
+		sl.diskWrites = append(sl.diskWrites, byterange.Range{Offset: off, Size: int64(len(p))})
 	}
 	if !sl.top.overwrites(off, len(p)) {
 		mayUseReserve := sl.pausing || sl.top.storedBytes() < allowance

@@ -24,6 +24,7 @@ type slotTable struct {
 	// consoleRate limits the lines that all consoles together write to the log.
 	consoleRate *rate.Limiter
 	halts       *halts
+	turns       *turns
 
 	mu     sync.Mutex
 	byName map[string]*slot
@@ -34,6 +35,7 @@ func newSlotTable(views *viewCache, catalog *catalog, layers *layerSet, space *s
 		views: views, catalog: catalog, layers: layers, space: space, imageUses: uses, vms: vms, images: images, reads: reads,
 		consoleRate: rate.NewLimiter(allLinesPerSecond, allLineBurst),
 		halts:       newHalts(),
+		turns:       newTurns(),
 		byName:      map[string]*slot{},
 	}
 }
@@ -42,7 +44,7 @@ func (t *slotTable) open(name string) error {
 	if !ids.Valid(name) {
 		return localrpc.Invalid("malformed slot name %q", name)
 	}
-	sl := &slot{name: name, dir: t.vms.newDir(), imageDir: t.images.mount.newDir(), console: newConsole(t.consoleRate), space: t.space}
+	sl := &slot{name: name, dir: t.vms.newDir(), imageDir: t.images.mount.newDir(), console: newConsole(t.consoleRate), space: t.space, turns: t.turns}
 	sl.owner.slot = sl
 	sl.console.onHalt = func() { t.halts.add(name) }
 	t.mu.Lock()

@@ -2,6 +2,7 @@ package snapshots
 
 import (
 	"bytes"
+	"iter"
 	"slices"
 	"sort"
 
@@ -102,6 +103,30 @@ func overlay(below []run, top *layer) []run {
 // runsFrom returns the runs that end after block.
 func (s *stack) runsFrom(block uint32) []run {
 	return s.runs[sort.Search(len(s.runs), func(i int) bool { return s.runs[i].end() > block }):]
+}
+
+// dataIn yields what the stack has in a part of the device, other than zeros.
+func (s *stack) dataIn(part extent) iter.Seq[run] {
+	return func(yield func(run) bool) {
+		for _, r := range s.runsFrom(part.Start) {
+			if r.Start >= part.end() {
+				return
+			}
+			within := r.from(max(r.Start, part.Start))
+			within.Count = min(within.Count, part.end()-within.Start)
+			if r.Pos != zeroPos && !yield(run{within, r.layer}) {
+				return
+			}
+		}
+	}
+}
+
+func (s *stack) extents() []extent {
+	extents := make([]extent, len(s.runs))
+	for i, r := range s.runs {
+		extents[i] = r.extent
+	}
+	return extents
 }
 
 // readBlocks fills p, a whole number of blocks, from block on.

@@ -4,7 +4,7 @@
 // A Store is made of these parts. Each uses only parts that come after it:
 //
 //	capturer   turns what a paused VMM writes into a snapshot
-//	compactor  merges deep stacks in the background
+//	compactor  merges layers in the background
 //	slotTable  has the files of each VM
 //	viewCache  has the snapshots that are open for restoring
 //	catalog    has the snapshots and their manifests
@@ -22,6 +22,7 @@ import (
 	"sync/atomic"
 
 	"agentenv/internal/bucket"
+	"agentenv/internal/byterange"
 )
 
 // DriveSize is the size that every drive shows. It is fixed so that one blank snapshot fits any image and disk.
@@ -89,7 +90,7 @@ func Unmount(mountDir string) {
 	}
 }
 
-// StartCompactor begins the merging of deep stacks. It is separate from Open so that the caller can change its user first.
+// StartCompactor begins the merging of layers. It is separate from Open so that the caller can change its user first.
 func (s *Store) StartCompactor() { s.compactor.start() }
 
 // Close unmounts the store if it has the privilege to, which ends any VM that still runs.
@@ -109,7 +110,10 @@ func (s *Store) SetReserve(bytes int64) error {
 func (s *Store) OpenSlot(name string) error { return s.slots.open(name) }
 
 // CloseSlot removes a slot and what its VM wrote since the last capture.
-func (s *Store) CloseSlot(name string) { s.slots.close(name) }
+func (s *Store) CloseSlot(name string) {
+	s.slots.close(name)
+	s.compactor.wake()
+}
 
 // Attach makes a VM's files appear in its slot. It copies nothing.
 func (s *Store) Attach(a Attachment) (Attached, error) { return s.slots.attach(a) }
@@ -119,15 +123,17 @@ func (s *Store) Attach(a Attachment) (Attached, error) { return s.slots.attach(a
 func (s *Store) Warm(slot string) error { return s.slots.warm(slot) }
 
 // Occupied returns the parts of a slot's memory and disk that its layers have. The rest is zeros.
-func (s *Store) Occupied(slot string) (map[string][]Range, error) { return s.slots.occupied(slot) }
+func (s *Store) Occupied(slot string) (map[string][]byterange.Range, error) {
+	return s.slots.occupied(slot)
+}
 
-// Label sets the ID under which a slot's console is logged.
+// Label sets a slot's sandbox and team.
 func (s *Store) Label(a Attachment) error {
 	sl, err := s.slots.find(a.Slot)
 	if err != nil {
 		return err
 	}
-	sl.console.label(a.Sandbox)
+	sl.label(a)
 	return nil
 }
 
@@ -187,6 +193,7 @@ func (s *Store) Delete(id string) error {
 	s.views.dropLocked(snap)
 	s.layers.assign(&snap.owner, nil, nil)
 	s.layers.release(slices.Concat(snap.memory, snap.disk, snap.maybeInManifest)...)
+	s.compactor.wake()
 	return nil
 }
 

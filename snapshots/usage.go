@@ -11,6 +11,8 @@ type Share struct {
 	Bytes int64 `json:"bytes"`
 	// Alone is the part of Bytes that no VM, and no snapshot outside the list, uses. Deleting the list would free it.
 	Alone int64 `json:"alone"`
+	// Unsealed is the part of Bytes that a VM has written to its disk since its last capture.
+	Unsealed int64 `json:"unsealed,omitempty"`
 	// Image is the one below it, which is not counted.
 	Image string `json:"image,omitempty"`
 }
@@ -58,7 +60,7 @@ func (s *Store) Shares(list []string) []Share {
 	counted := map[*layer]bool{}
 	for i, id := range list {
 		share := &shares[i]
-		share.Bytes, share.Image = found[id].unsealed, found[id].image
+		share.Bytes, share.Unsealed, share.Image = found[id].unsealed, found[id].unsealed, found[id].image
 		for _, l := range found[id].layers {
 			if counted[l] {
 				continue

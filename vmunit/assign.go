@@ -10,10 +10,13 @@ import (
 // limits are the most that a VMM may use of the host.
 type limits struct{ memoryMiB, cpus int }
 
-func limitsOf(size Size, program Program) limits {
+func limitsOf(size Size, overheadMiB int) limits {
 	// The extra 64th of memory is for the host's page tables and KVM's. The extra CPU is for the thread that serves the devices.
-	return limits{size.MemoryMiB + size.MemoryMiB/64 + program.OverheadMiB, size.VCPUs + 1}
+	return limits{size.MemoryMiB + size.MemoryMiB/64 + overheadMiB, size.VCPUs + 1}
 }
+
+// Resize sets the size whose limits the next Assign gives the unit.
+func (s *Slot) Resize(size Size) { s.wanted = limitsOf(size, s.overheadMiB) }
 
 // Assign runs start, and gives a claimed slot's unit its description and limits.
 //

@@ -11,19 +11,18 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
+
+	"agentenv/internal/byterange"
 )
 
 // ErrPatch means that a VMM was ended before its guest had run, because its memory could not be patched.
 var ErrPatch = errors.New("cannot patch the VM's memory")
 
-// Range is a part of a file, in bytes.
-type Range struct{ Offset, Size int64 }
-
 // Patch is what a VM's memory has in place of some parts of the memory file.
 type Patch struct {
 	// Path is a file with the content of the parts, one after another.
 	Path  string
-	Parts []Range
+	Parts []byterange.Range
 	// Wait, if set, is called before the patch is written, while the VMM is stopped.
 	Wait func()
 }
@@ -83,7 +82,7 @@ func patchDuring(p *Process, memoryPath string, patch Patch, load func() error) 
 // traceAndPatch closes seized once it traces the process, and writes the patch once that has mapped the memory file.
 // The caller must be locked to its thread.
 func traceAndPatch(p *Process, memory os.FileInfo, patch Patch, seized chan<- struct{}) (took time.Duration, err error) {
-	t, err := seize(p)
+	t, err := seize(p, unix.PTRACE_O_EXITKILL)
 	if err != nil {
 		return 0, err
 	}
@@ -126,7 +125,7 @@ func (p Patch) steps(mappings []mapping) (steps [][]unix.RemoteIovec, err error)
 				steps = append(steps, nil)
 			}
 			steps[len(steps)-1] = append(steps[len(steps)-1], unix.RemoteIovec{Base: address, Len: int(n)})
-			part = Range{part.Offset + n, part.Size - n}
+			part = byterange.Range{Offset: part.Offset + n, Size: part.Size - n}
 			done += n
 		}
 	}

@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"agentenv/internal/byterange"
 )
 
 const (
@@ -49,7 +51,7 @@ func patchLoader(t *testing.T, seed uint64, script string, spoil func(*Patch)) (
 		for i := range part {
 			part[i] = byte(r.Uint32())
 		}
-		content, patch.Parts = append(content, part...), append(patch.Parts, Range{int64(at), int64(len(part))})
+		content, patch.Parts = append(content, part...), append(patch.Parts, byterange.Range{Offset: int64(at), Size: int64(len(part))})
 		at += len(part)
 	}
 	check(errors.Join(os.WriteFile(path, original, 0o600), os.WriteFile(patch.Path, content, 0o600)))

@@ -26,6 +26,8 @@ func (plain) Name() string { return "plain" }
 func (plain) Close()       {}
 
 func (plain) updateVM(context.Context, string, string, *limits) error { return nil }
+func (plain) weighVM(context.Context, string, int) error              { return nil }
+func (plain) vmCgroup(string) string                                  { return "" }
 func (plain) vmEndCause(context.Context, string) string               { return "" }
 func (plain) releaseVM(context.Context, string) error                 { return nil }
 

@@ -171,6 +171,8 @@ type Usage struct {
 	Wanted int `json:"wanted"`
 	// PrivateBytes is the memory that the VMMs do not share, most of which is what their guests have written.
 	PrivateBytes int64 `json:"privateBytes"`
+	// SwappedBytes is more such memory, which is in swap.
+	SwappedBytes int64 `json:"swappedBytes"`
 }
 
 // Usage returns the present counts.
@@ -179,7 +181,9 @@ func (p *Pool) Usage() Usage {
 	u := Usage{Idle: len(p.idle), Wanted: p.wantedIdle()}
 	u.Busy = max(0, len(slots)-u.Idle)
 	for _, s := range slots {
-		u.PrivateBytes += s.process.privateBytes()
+		cost := s.process.cost()
+		u.PrivateBytes += cost.PrivateBytes
+		u.SwappedBytes += cost.SwappedBytes
 	}
 	return u
 }
@@ -210,7 +214,7 @@ func (p *Pool) Claim(ctx context.Context, size Size, version string) (*Slot, err
 			return nil, err
 		}
 	}
-	s.wanted = limitsOf(size, program)
+	s.Resize(size)
 	return s, nil
 }
 
@@ -222,8 +226,8 @@ func (p *Pool) start(ctx context.Context, program Program, size Size) (*Slot, er
 		return nil, err
 	}
 	s := p.newSlot(ids.Hex(6)+linkSeparator+strconv.Itoa(link), link)
-	s.program = program.Path
-	s.limits = limitsOf(size, program)
+	s.program, s.overheadMiB = program.Path, program.OverheadMiB
+	s.limits = limitsOf(size, s.overheadMiB)
 	before := p.killedAll.Load()
 	if err := s.start(ctx, program); err != nil {
 		if s.process != nil {

@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -14,8 +12,8 @@ import (
 type Process struct {
 	PID   int
 	pidfd *os.File
-	// statm stays open, since that of every VMM is read each second. It is nil if the process had ended already.
-	statm  *os.File
+	// status stays open, since that of every VMM is read each second. It is nil if the process had ended already.
+	status *os.File
 	exited chan struct{}
 }
 
@@ -29,7 +27,7 @@ func watch(pid int) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.statm, _ = os.Open(fmt.Sprintf("/proc/%d/statm", pid))
+	p.status, _ = os.Open(fmt.Sprintf("/proc/%d/status", pid))
 	go func() {
 		if raw.Read(hasExited) == nil { // it fails after Forget
 			close(p.exited)
@@ -74,26 +72,5 @@ func (p *Process) signal(sig unix.Signal) error {
 // Forget stops following the process and leaves it running.
 func (p *Process) Forget() {
 	_ = p.pidfd.Close()
-	_ = p.statm.Close()
-}
-
-// privateBytes is the process's anonymous memory, or 0 if it has ended.
-func (p *Process) privateBytes() (bytes int64) {
-	if p == nil {
-		return 0
-	}
-	var text [128]byte
-	raw, err := p.statm.SyscallConn()
-	if err != nil {
-		return 0
-	}
-	_ = raw.Control(func(fd uintptr) {
-		n, _ := unix.Pread(int(fd), text[:], 0)
-		if pages := strings.Fields(string(text[:max(n, 0)])); len(pages) > 2 {
-			resident, _ := strconv.ParseInt(pages[1], 10, 64)
-			shared, _ := strconv.ParseInt(pages[2], 10, 64)
-			bytes = (resident - shared) * int64(os.Getpagesize())
-		}
-	})
-	return bytes
+	_ = p.status.Close()
 }

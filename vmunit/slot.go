@@ -23,9 +23,10 @@ type Slot struct {
 	VMM
 	Name string
 
-	pool    *Pool
-	link    int
-	program string // the VMM's path; empty in an adopted slot
+	pool        *Pool
+	link        int
+	program     string // the VMM's path; empty in an adopted slot
+	overheadMiB int
 	// limits are those that the unit has, and wanted those that the claim needs.
 	limits, wanted limits
 	process        *Process
@@ -81,9 +82,6 @@ func (s *Slot) Explain(err error) error {
 		return err
 	}
 }
-
-// PrivateBytes is the memory that the VMM does not share, most of which is what its guest has written.
-func (s *Slot) PrivateBytes() int64 { return s.process.privateBytes() }
 
 // PacketsRead counts the packets that the VMM has taken for its guest.
 func (s *Slot) PacketsRead() uint64 { return s.ns.PacketsRead() }

@@ -25,6 +25,10 @@ type Supervisor interface {
 	findVM(ctx context.Context, name, dir string) (*Process, error)
 	// updateVM sets a unit's description and, unless l is nil, its limits. The plain supervisor has neither.
 	updateVM(ctx context.Context, name, description string, l *limits) error
+	// weighVM sets a unit's weight for the CPUs. The plain supervisor has none.
+	weighVM(ctx context.Context, name string, weight int) error
+	// vmCgroup returns the folder of the cgroup that a VMM has to itself, or nothing if it has none.
+	vmCgroup(name string) string
 	// vmEndCause says what ended a unit's process from outside, or nothing if that is not known.
 	vmEndCause(ctx context.Context, name string) string
 	// releaseVM removes a unit whose process has ended.

@@ -207,6 +207,14 @@ func (s *systemd) updateVM(ctx context.Context, name, description string, l *lim
 	})
 }
 
+func (s *systemd) weighVM(ctx context.Context, name string, weight int) error {
+	return s.call(ctx, func(conn *sd.Conn) error {
+		return unlessMissing(conn.SetUnitPropertiesContext(ctx, UnitName(name), true, property("CPUWeight", uint64(weight))))
+	})
+}
+
+func (*systemd) vmCgroup(name string) string { return "/sys/fs/cgroup/" + slice + "/" + UnitName(name) }
+
 func (s *systemd) startService(ctx context.Context, svc Service) (*Process, error) {
 	unit := svc.Name + ".service"
 	known, err := query(ctx, s, func(conn *sd.Conn) (map[string]any, error) { return conn.GetUnitPropertiesContext(ctx, unit) })

@@ -6,10 +6,11 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"agentenv/internal/byterange"
 )
 
-// tracee is the main thread of a process under ptrace. The kernel takes calls about it only from the
-// thread that seized it, and kills the process if that thread ends before it has let go.
+// tracee is the main thread of a process under ptrace. The kernel takes calls about it only from the thread that seized it.
 type tracee struct {
 	pid int
 	// signal is one that the thread was about to get when it stopped.
@@ -18,12 +19,13 @@ type tracee struct {
 
 // mapping is a part of a file in a process's memory.
 type mapping struct {
-	Range
+	byterange.Range
 	address uintptr
 }
 
 // seize stops a process's main thread. The caller must be locked to its own thread.
-func seize(p *Process) (*tracee, error) {
+// With PTRACE_O_EXITKILL among the options, the process is killed if that thread ends before it has let go.
+func seize(p *Process, options int) (*tracee, error) {
 	if err := unix.PtraceSeize(p.PID); err != nil {
 		return nil, fmt.Errorf("trace the VMM: %w", err)
 	}
@@ -37,7 +39,7 @@ func seize(p *Process) (*tracee, error) {
 	if _, err := t.wait(); err != nil {
 		return nil, err
 	}
-	return t, unix.PtraceSetOptions(t.pid, unix.PTRACE_O_TRACESYSGOOD|unix.PTRACE_O_EXITKILL)
+	return t, unix.PtraceSetOptions(t.pid, unix.PTRACE_O_TRACESYSGOOD|options)
 }
 
 // wait waits for the next stop, and reports whether that is at either end of a system call.
@@ -60,19 +62,28 @@ func (t *tracee) wait() (inCall bool, err error) {
 	return inCall, nil
 }
 
+// nextCall lets the thread run until it enters or leaves a system call, and returns its registers.
+func (t *tracee) nextCall() (r unix.PtraceRegs, err error) {
+	for inCall := false; !inCall; {
+		if err := unix.PtraceSyscall(t.pid, int(t.signal)); err != nil {
+			return r, errExited
+		}
+		if inCall, err = t.wait(); err != nil {
+			return r, err
+		}
+	}
+	if unix.PtraceGetRegs(t.pid, &r) != nil {
+		return r, errExited
+	}
+	return r, nil
+}
+
 // untilMapped lets the thread run until it has mapped size bytes of a file privately, and no further.
 func (t *tracee) untilMapped(file os.FileInfo, size int64) (mappings []mapping, err error) {
 	for size > 0 {
-		if err := unix.PtraceSyscall(t.pid, int(t.signal)); err != nil {
-			return nil, errExited
-		}
-		inCall, err := t.wait()
+		r, err := t.nextCall()
 		if err != nil {
 			return nil, err
-		}
-		var r unix.PtraceRegs
-		if !inCall || unix.PtraceGetRegs(t.pid, &r) != nil {
-			continue
 		}
 		// The thread stops on entry to a call too. The result is then -ENOSYS, so that stop is skipped like a failed call.
 		call := r.Orig_rax
@@ -88,7 +99,7 @@ func (t *tracee) untilMapped(file os.FileInfo, size int64) (mappings []mapping, 
 			continue
 		}
 		if mapped, err := os.Stat(fmt.Sprintf("/proc/%d/fd/%d", t.pid, fd)); err == nil && os.SameFile(mapped, file) {
-			mappings = append(mappings, mapping{Range{offset, length}, uintptr(result)})
+			mappings = append(mappings, mapping{byterange.Range{Offset: offset, Size: length}, uintptr(result)})
 			size -= length
 		}
 	}

@@ -40,6 +40,9 @@ type Config struct {
 	Quota func(team string) auth.Quota
 	// Stored measures a team's use of the disk.
 	Stored func(ctx context.Context, team string) (bytes int64, err error)
+	// Charge counts bytes that are about to be stored until done is called, unless the team's captures would then take more than limit.
+	// In that case done is nil, and captured is what they take now.
+	Charge func(ctx context.Context, team string, bytes, limit int64) (done func(), captured int64, err error)
 	// LoadElsewhere returns what a team runs on the other nodes of a cluster.
 	LoadElsewhere func(team string) Load
 }
@@ -99,6 +102,7 @@ func (c *Controller) Admit(ctx context.Context, r Request) (*Grant, error) {
 		return nil, fmt.Errorf("a sandbox of this size is %w of %s", ErrQuota, over)
 	}
 	if r.NoWait || c.Queue == 0 || r.Load == r.Replaces {
+		c.queue.admitWaiting() // or the children of forks, which do not wait at first, would take all room from those that do
 		return c.tryAdmit(r, c.readHost())
 	}
 	if c.queue.empty() {

@@ -46,6 +46,26 @@ func (c *Controller) CheckStored(ctx context.Context, team string, more int64) e
 	return nil
 }
 
+// CaptureGate returns what refuses a capture that would take a team over its quota of disk space, or nil if it has none.
+// A capture that adds nothing always passes, so that a team which is over its quota can get below it.
+func (c *Controller) CaptureGate(team string) func(ctx context.Context, bytes int64) (done func(), err error) {
+	limit := int64(c.Quota(team).StoredMiB)
+	if limit == 0 {
+		return nil
+	}
+	return func(ctx context.Context, bytes int64) (func(), error) {
+		if bytes <= 0 {
+			return func() {}, nil
+		}
+		done, captured, err := c.Charge(ctx, team, bytes, limit<<20)
+		if err == nil && done == nil {
+			err = fmt.Errorf("%w of %d MiB stored: it has %d, and this would add %d; free memory or delete files in the sandbox, kill others, or delete snapshots and templates",
+				ErrQuota, limit, captured>>20, (bytes-1)>>20+1)
+		}
+		return done, err
+	}
+}
+
 // CheckWrite refuses a file that would take disk space which sandboxes need, or that its team may not store.
 func (c *Controller) CheckWrite(ctx context.Context, team string, bytes int64) error {
 	if shortage := c.diskShortage(int(bytes >> 20)); shortage != "" {

@@ -14,6 +14,9 @@ import (
 type Memory struct {
 	TotalMiB     int `json:"totalMiB"`
 	AvailableMiB int `json:"availableMiB"`
+	// These two are for this host's own use.
+	SwapMiB     int `json:"-"`
+	SwapFreeMiB int `json:"-"`
 }
 
 // Disk is the filesystem of the data folder.
@@ -38,14 +41,14 @@ func (h LocalHost) Disk() (Disk, error) {
 // Memory implements Host. It heeds a limit on agentenv.slice or on a container.
 func (LocalHost) Memory() Memory {
 	meminfo, _ := os.ReadFile("/proc/meminfo")
-	m := Memory{numberAfter(meminfo, "MemTotal:") >> 10, numberAfter(meminfo, "MemAvailable:") >> 10}
+	m := Memory{numberAfter(meminfo, "MemTotal:") >> 10, numberAfter(meminfo, "MemAvailable:") >> 10, numberAfter(meminfo, "SwapTotal:") >> 10, numberAfter(meminfo, "SwapFree:") >> 10}
 	for _, dir := range cgroups() {
 		text, _ := os.ReadFile(dir + "/memory.max")
 		if limit := numberAfter(text, ""); limit > 0 {
 			current, _ := os.ReadFile(dir + "/memory.current")
 			stat, _ := os.ReadFile(dir + "/memory.stat")
 			used := numberAfter(current, "") - numberAfter(stat, "\nactive_file ") - numberAfter(stat, "\ninactive_file ")
-			m = Memory{min(m.TotalMiB, limit>>20), min(m.AvailableMiB, (limit-used)>>20)}
+			m.TotalMiB, m.AvailableMiB = min(m.TotalMiB, limit>>20), min(m.AvailableMiB, (limit-used)>>20)
 		}
 	}
 	return m

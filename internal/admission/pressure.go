@@ -65,16 +65,25 @@ func (a *attempt) promising() bool {
 	return a.failedAt.IsZero() && (a.answered.Load() || time.Since(a.began) < answerGrace)
 }
 
-// RelievePressure evicts the largest sandboxes while the host has under half its floor of memory available, before the
-// OOM killer would act, and resumes them once it has twice the floor. It returns when ctx ends.
-func (c *Controller) RelievePressure(ctx context.Context, evictor Evictor) {
-	r := &relief{evictor: evictor, attempts: map[string]*attempt{}, evicted: evictor.Evicted()}
+// RelievePressure acts before the OOM killer would, until ctx ends. While the host has under twice its floor of memory
+// available, the monitor frees what it can. Under half the floor the largest sandboxes are evicted, unless evictor is nil.
+// They are resumed once there is twice the floor again.
+func (c *Controller) RelievePressure(ctx context.Context, monitor *Monitor, evictor Evictor) {
+	r := &relief{evictor: evictor, attempts: map[string]*attempt{}}
+	if evictor != nil {
+		r.evicted = evictor.Evicted()
+	}
 	defer r.pauses.Wait()
 	for {
 		host := c.Host.Memory()
 		floor := c.floorMiB(host)
-		if host.AvailableMiB < floor/2 {
-			r.free(ctx, int64(floor/2-host.AvailableMiB)<<20)
+		var expected int64
+		if host.AvailableMiB < 2*floor {
+			expected = monitor.Relieve(ctx, 2*floor)
+			host = c.Host.Memory()
+		}
+		if missing := int64(floor/2-host.AvailableMiB)<<20 - expected; missing > 0 && evictor != nil {
+			r.free(ctx, missing)
 		}
 		readmitted := host.AvailableMiB >= 2*floor && r.readmitSome(ctx)
 		poll := calmPoll

@@ -12,7 +12,7 @@ import (
 // queuePoll is how often the queue looks at what cannot notify it: the host's memory and disk, quotas and other nodes.
 const queuePoll = 100 * time.Millisecond
 
-// queue has the starts that wait for room, oldest first. One goroutine serves it while it is not empty.
+// queue has the starts that wait for room. One goroutine serves it while it is not empty.
 type queue struct {
 	controller *Controller
 	changed    pace.Signal
@@ -67,13 +67,13 @@ func (q *queue) serve() {
 	for {
 		q.mu.Lock()
 		q.waiters = slices.DeleteFunc(q.waiters, (*waiter).isDone)
-		waiters := slices.Clone(q.waiters)
-		q.serving = len(waiters) > 0
+		serving := len(q.waiters) > 0
+		q.serving = serving
 		q.mu.Unlock()
-		if len(waiters) == 0 {
+		if !serving {
 			return
 		}
-		q.admitInOrder(waiters)
+		q.admitWaiting()
 		select {
 		case <-q.changed:
 		case <-time.After(queuePoll):
@@ -81,8 +81,27 @@ func (q *queue) serve() {
 	}
 }
 
-// admitInOrder passes over a waiter that does not fit, so that one team's full quota holds up no other team.
-func (q *queue) admitInOrder(waiters []*waiter) {
+// inOrder puts first the waiters whose teams would then run the fewest sandboxes, and among those the oldest.
+func (q *queue) inOrder() []*waiter {
+	q.mu.Lock()
+	waiters := slices.Clone(q.waiters)
+	q.mu.Unlock()
+	waiters = slices.DeleteFunc(waiters, (*waiter).isDone)
+	ahead, rank := map[string]int{}, map[*waiter]int{}
+	for _, w := range waiters {
+		rank[w] = q.controller.Load(w.Team).Sandboxes + ahead[w.Team]
+		ahead[w.Team]++
+	}
+	slices.SortStableFunc(waiters, func(a, b *waiter) int { return rank[a] - rank[b] })
+	return waiters
+}
+
+// admitWaiting passes over a waiter that does not fit, so that one team's full quota holds up no other team.
+func (q *queue) admitWaiting() {
+	waiters := q.inOrder()
+	if len(waiters) == 0 {
+		return
+	}
 	host := q.controller.readHost()
 	for _, w := range waiters {
 		if q.controller.full(host) {

@@ -111,8 +111,8 @@ func (t *Teams) Revoke(who Caller, id string) error {
 	})
 }
 
-func (k Key) caller() (Caller, error) {
-	if k.ID == "" {
+func (t *Teams) callerLocked(k Key) (Caller, error) {
+	if k.ID == "" || t.deletions[k.Team].gone() {
 		return Caller{}, fmt.Errorf("the API key is %w", errNotValid)
 	}
 	if k.expired() {
@@ -125,11 +125,12 @@ func (k Key) caller() (Caller, error) {
 func (t *Teams) Identify(secret string) (Caller, error) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	return t.byHash[hash(secret)].caller()
+	return t.callerLocked(t.byHash[hash(secret)])
 }
 
 // IdentifyByID is Identify for a key that is known by its ID.
 func (t *Teams) IdentifyByID(id string) (Caller, error) {
-	_, k := t.find(id)
-	return k.caller()
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.callerLocked(t.byHash[t.byID[id]])
 }

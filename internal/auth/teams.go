@@ -20,6 +20,8 @@ type Team struct {
 	Name      string    `json:"name"`
 	Quota     Quota     `json:"quota"`
 	CreatedAt time.Time `json:"createdAt,omitzero"`
+	// DeletedAt is when the last team of this name was deleted. Without CreatedAt, the record is all that is left of that team.
+	DeletedAt time.Time `json:"deletedAt,omitzero"`
 }
 
 // Quota bounds a team. Zero is no bound but the host's.
@@ -51,9 +53,10 @@ type Teams struct {
 	teams records.Keeper[Team]
 	keys  records.Keeper[Key]
 
-	mu     sync.RWMutex
-	byName map[string]Team
-	byHash map[string]Key
+	mu        sync.RWMutex
+	byName    map[string]Team
+	deletions map[string]Deletion
+	byHash    map[string]Key
 	// These two have hashes of keys.
 	byID   map[string]string
 	byTeam map[string]map[string]bool
@@ -70,7 +73,7 @@ func Open(db *records.DB) (*Teams, error) {
 // OpenWith follows teams and keys wherever they are kept.
 func OpenWith(teams records.Keeper[Team], keys records.Keeper[Key]) (*Teams, error) {
 	t := &Teams{
-		teams: teams, keys: keys, byName: map[string]Team{DefaultTeam: {Name: DefaultTeam}},
+		teams: teams, keys: keys, byName: map[string]Team{DefaultTeam: {Name: DefaultTeam}}, deletions: map[string]Deletion{},
 		byHash: map[string]Key{}, byID: map[string]string{}, byTeam: map[string]map[string]bool{},
 	}
 	return t, errors.Join(teams.Follow(t.applyTeam), keys.Follow(t.applyKey))
@@ -80,16 +83,28 @@ func (t *Teams) applyTeam(name string, now *Team) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.byName, name)
-	if now != nil {
+	delete(t.deletions, name)
+	if now == nil {
+		return
+	}
+	exists := now.DeletedAt.IsZero() || !now.CreatedAt.IsZero()
+	if exists {
 		t.byName[name] = *now
+	}
+	if !now.DeletedAt.IsZero() {
+		t.deletions[name] = Deletion{now.DeletedAt, exists}
 	}
 }
 
 // MergeFrom moves the teams and keys of a host that joins a cluster into the cluster. A team that both have keeps the cluster's quota, if it has one, and the keys of both.
 func (t *Teams) MergeFrom(db *records.DB) error {
 	if err := records.Drain(TeamTable(db), func(name string, own Team) error {
+		if own.CreatedAt.IsZero() && !own.DeletedAt.IsZero() { // or it would delete the cluster's team of that name
+			return nil
+		}
 		return t.teams.Change(func() (string, *Team, error) {
 			team := own
+			team.DeletedAt = t.Deletions()[name].At
 			if theirs, err := t.Get(name); err == nil {
 				team = theirs
 				team.Quota = cmp.Or(theirs.Quota, own.Quota)
@@ -136,8 +151,10 @@ var validTeam = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
 
 // Create adds a team.
 func (t *Teams) Create(name string, quota Quota) (Team, error) {
-	team := Team{name, quota, time.Now().UTC()}
+	team := Team{Name: name, Quota: quota, CreatedAt: time.Now().UTC()}
 	return team, t.teams.Change(func() (string, *Team, error) {
+		stored := team
+		stored.DeletedAt = t.Deletions()[name].At
 		_, missing := t.Get(name)
 		switch {
 		case !validTeam.MatchString(name) || name == SharedTeam || name == "localhost":
@@ -147,7 +164,7 @@ func (t *Teams) Create(name string, quota Quota) (Team, error) {
 		case len(t.List()) >= maxTeams:
 			return "", nil, fmt.Errorf("%w team: there are %d already", ErrInvalid, maxTeams)
 		}
-		return name, &team, quota.check()
+		return name, &stored, quota.check()
 	})
 }
 

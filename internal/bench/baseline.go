@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/httpapi"
+	"agentenv/internal/byterange"
 	"agentenv/internal/guest"
 	"agentenv/internal/ids"
 	"agentenv/snapshots"
@@ -79,7 +80,7 @@ func (b *baseline) close() error {
 }
 
 // copyParts makes a sparse file of the same size that has some parts of another. A VMM of any user can write to it.
-func copyParts(from, to string, parts []snapshots.Range) (*os.File, error) {
+func copyParts(from, to string, parts []byterange.Range) (*os.File, error) {
 	in, err := os.Open(from)
 	if err != nil {
 		return nil, err
@@ -105,7 +106,7 @@ func copySparse(from, to string) (*os.File, error) {
 		return nil, err
 	}
 	defer in.Close()
-	var parts []snapshots.Range
+	var parts []byterange.Range
 	var end int64
 	for {
 		start, err := in.Seek(end, unix.SEEK_DATA)
@@ -115,7 +116,7 @@ func copySparse(from, to string) (*os.File, error) {
 		if end, err = in.Seek(start, unix.SEEK_HOLE); err != nil {
 			return nil, err
 		}
-		parts = append(parts, snapshots.Range{Offset: start, Size: end - start})
+		parts = append(parts, byterange.Range{Offset: start, Size: end - start})
 	}
 }
 
@@ -131,7 +132,7 @@ func (b *baseline) flatten(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	occupied["state"] = []snapshots.Range{{Size: 16 * mib}}
+	occupied["state"] = []byterange.Range{{Size: 16 * mib}}
 	source, _ := b.store.SlotDirs(b.source)
 	for _, name := range []string{"memory", "disk", "state"} {
 		if err := syncAndClose(copyParts(filepath.Join(source, name), filepath.Join(b.dir, name), occupied[name])); err != nil {

@@ -33,6 +33,8 @@ type Config struct {
 	Many int
 	// Idle and Slots are how many sandboxes, and how many slots, make a host dense.
 	Idle, Slots int
+	// Sleeps says that the server puts idle sandboxes to sleep.
+	Sleeps bool
 	// Step is told of each measurement, and runs it.
 	Step func(title string, work func() error) error
 
@@ -58,7 +60,7 @@ var measurements = []measurement{
 	{"burst", false, measureBurst}, {"io", false, measureIO}, {"memory", false, measureMemory},
 	{"cold", true, measureCold}, {"writes", true, measureWrites}, {"depth", true, measureDepth},
 	{"size", true, measureSize}, {"services", true, measureServices}, {"docker", true, measureDocker},
-	{"density", true, measureDensity},
+	{"density", true, measureDensity}, {"reclaim", true, measureReclaim},
 }
 
 // Names lists the measurements, with or without the long ones.

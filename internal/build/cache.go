@@ -46,7 +46,7 @@ func (c *Cache) list() (list []cached) {
 	automatics := c.Automatics.List()
 	for _, b := range c.Blanks.List() {
 		for _, a := range automatics {
-			if a.VCPUs == b.VCPUs && a.MemoryMiB == b.MemoryMiB && a.UsedAt.After(b.UsedAt) {
+			if size := a.Machine(); size.VCPUs == b.VCPUs && size.MemoryMiB == b.MemoryMiB && a.UsedAt.After(b.UsedAt) {
 				b.UsedAt = a.UsedAt
 			}
 		}

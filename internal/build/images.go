@@ -63,7 +63,7 @@ func (i *Images) pull(ctx context.Context, team string, remote imagecache.Remote
 	if err != nil {
 		return imagecache.Image{}, nil, err
 	}
-	remote.Tenant = team
+	remote.Tenant = i.Cache.Catalog.Teams.Tenant(team)
 	if team == auth.DefaultTeam || team == auth.SharedTeam { // these use the host's own logins
 		remote.Tenant = ""
 	}

@@ -139,7 +139,11 @@ func (r *run) baseOnTemplate() error {
 		return fmt.Errorf("%w diskSizeMB: a build from a template keeps the size of its disk, %d MiB", templates.ErrInvalid, base.DiskMiB)
 	}
 	r.disk = base.Hold
-	r.shape = r.job.Size.Or(templates.SizeOf(base.Shape)).Shape(guest.Root{Env: base.Root.Env, Init: base.Root.Init, Entrypoint: base.Root.Entrypoint})
+	size := r.job.Size.Or(templates.SizeOf(base.Shape).Fixed())
+	if err := size.Check(); err != nil {
+		return err
+	}
+	r.shape = size.Shape(guest.Root{Env: base.Root.Env, Init: base.Root.Init, Entrypoint: base.Root.Entrypoint})
 	r.scope = templates.Scope{User: cmp.Or(base.Root.User, firstUser), Dir: base.Root.WorkingDir}
 	if base.Built != nil {
 		r.scope.Env, r.start = base.Built.Env, base.Built.Start

@@ -60,6 +60,7 @@ func benchCommand(a *app) *cobra.Command {
 			}
 			config.Helpers = append(config.Helpers, pid)
 		}
+		config.Sleeps = s.Sandbox.SleepAfterSeconds > 0
 		if *only == nil {
 			*only = bench.Names(*all)
 		}

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"agentenv/httpapi"
+	"agentenv/internal/templates"
 )
 
 func sandboxPath(id, rest string) string { return "/sandboxes/" + url.PathEscape(id) + rest }
@@ -29,8 +30,14 @@ func (c *client) pause(ctx context.Context, id string) error {
 	return c.do(ctx, http.MethodPost, sandboxPath(id, "/pause"), nil)
 }
 
-func (c *client) resume(ctx context.Context, id string, timeout time.Duration, fromDisk bool) error {
-	return c.do(ctx, http.MethodPost, "/v2"+sandboxPath(id, "/connect"), map[string]any{"timeout": seconds(timeout), "memory": !fromDisk})
+func (c *client) resume(ctx context.Context, id string, timeout time.Duration, fromDisk bool, size templates.Size) error {
+	request := map[string]any{"timeout": seconds(timeout), "memory": !fromDisk}
+	for field, value := range map[string]int{"cpuCount": size.VCPUs, "memoryMB": size.MemoryMiB, "diskSizeMB": size.DiskMiB} {
+		if value != 0 {
+			request[field] = value
+		}
+	}
+	return c.do(ctx, http.MethodPost, "/v2"+sandboxPath(id, "/connect"), request)
 }
 
 // kill goes ahead even when ctx has ended, since it is how commands clean up.
@@ -73,10 +80,14 @@ func rmCommand(a *app) *cobra.Command {
 func resumeCommand(a *app) *cobra.Command {
 	var timeout *time.Duration
 	var fromDisk bool
+	var size templates.Size
 	cmd := a.eachCommand("resume", "Continue paused sandboxes", func(c *client, ctx context.Context, id string) error {
-		return c.resume(ctx, id, *timeout, fromDisk)
+		return c.resume(ctx, id, *timeout, fromDisk, size)
 	})
 	cmd.Flags().BoolVar(&fromDisk, "from-disk", false, "start afresh from the disk, without the memory and processes")
+	cmd.Flags().IntVar(&size.VCPUs, "cpus", 0, "another number of CPUs, which needs a resizable template or --from-disk")
+	cmd.Flags().IntVar(&size.MemoryMiB, "memory", 0, "another size of memory in `MiB`, likewise")
+	cmd.Flags().IntVar(&size.DiskMiB, "disk", 0, "a larger disk in `MiB`, which needs --from-disk")
 	timeout = timeoutFlag(cmd)
 	return cmd
 }

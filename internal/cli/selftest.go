@@ -38,7 +38,7 @@ func selfTest(ctx context.Context, c *client) (err error) {
 	if err := c.pause(ctx, source.SandboxID); err != nil {
 		return err
 	}
-	if err := c.resume(ctx, source.SandboxID, timeout, false); err != nil {
+	if err := c.resume(ctx, source.SandboxID, timeout, false, templates.Size{}); err != nil {
 		return err
 	}
 	children, err := c.fork(ctx, source.SandboxID, 1, timeout)

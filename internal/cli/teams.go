@@ -105,7 +105,11 @@ func teamCommand(a *app) *cobra.Command {
 			return []any{t.Name, ofLimit(used.Sandboxes, q.Sandboxes), ofLimit(used.VCPUs, q.VCPUs), ofLimit(used.MemoryMiB, q.MemoryMiB), ofLimit(t.StoredMiB, q.StoredMiB)}
 		})
 	}
-	return parentCommand("team", "Make and list teams, and set their quotas", create, quota, ls)
+	rm := &cobra.Command{Use: "rm NAME", Short: "Delete a team with its keys, sandboxes, snapshots and templates", Args: cobra.ExactArgs(1)}
+	rm.RunE = func(cmd *cobra.Command, args []string) error {
+		return a.manager(cmd.Context()).do(cmd.Context(), http.MethodDelete, "/teams/"+url.PathEscape(args[0]), nil)
+	}
+	return parentCommand("team", "Make, list and delete teams, and set their quotas", create, quota, ls, rm)
 }
 
 func keyCommand(a *app) *cobra.Command {

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/term"
 
 	"agentenv/internal/guest"
+	"agentenv/internal/service"
 )
 
 // sampleInterval is how often guests measure themselves.
@@ -24,17 +25,22 @@ type usage struct {
 	Template  string `json:"template"`
 	// Sample is zero if the guest has none yet, or does not answer.
 	Sample guest.Sample `json:"sample,omitzero"`
+	// Host is nil if the sandbox has just stopped.
+	Host *service.Cost `json:"host,omitempty"`
 }
 
 func (u usage) row() []any {
-	s := u.Sample
-	if s.Unix == 0 {
-		return []any{u.SandboxID, u.Template, "-", "-", "-"}
+	inside, outside := []any{"-", "-", "-"}, []any{"-", "-", "-"}
+	if s := u.Sample; s.Unix != 0 {
+		inside = []any{fmt.Sprintf("%.0f%%", s.CPUUsedPct), humanBytes(s.MemUsed) + " / " + humanBytes(s.MemTotal), humanBytes(s.DiskUsed) + " / " + humanBytes(s.DiskTotal)}
 	}
-	return []any{
-		u.SandboxID, u.Template, fmt.Sprintf("%.0f%%", s.CPUUsedPct),
-		humanBytes(s.MemUsed) + " / " + humanBytes(s.MemTotal), humanBytes(s.DiskUsed) + " / " + humanBytes(s.DiskTotal),
+	if h := u.Host; h != nil {
+		outside = []any{humanBytes(h.MemoryBytes), humanBytes(h.SwappedBytes), humanBytes(h.StoredBytes)}
+		if h.Asleep {
+			inside[0] = "asleep"
+		}
 	}
+	return slices.Concat([]any{u.SandboxID, u.Template}, inside, outside)
 }
 
 func (c *client) usage(ctx context.Context) ([]usage, error) {
@@ -47,6 +53,7 @@ func (c *client) usage(ctx context.Context) ([]usage, error) {
 		g.Go(func() error {
 			ctx, cancel := context.WithTimeout(ctx, sampleInterval)
 			defer cancel()
+			all[i].Host, _ = get[*service.Cost](ctx, c, sandboxPath(s.SandboxID, "/cost"))
 			path := sandboxPath(s.SandboxID, fmt.Sprint("/metrics?start=", time.Now().Add(-time.Minute).Unix()))
 			if samples, _ := get[[]guest.Sample](ctx, c, path); len(samples) > 0 {
 				all[i].Sample = samples[len(samples)-1]
@@ -62,11 +69,12 @@ func (c *client) usage(ctx context.Context) ([]usage, error) {
 func topCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "top", Short: "Show what running sandboxes use, the busiest first", Args: cobra.NoArgs,
-		Long: "Show the CPU, memory and disk that running sandboxes use, as their guests measure it. On a terminal it refreshes until Ctrl-C.",
+		Long: "Show the CPU, memory and disk that running sandboxes use, as their guests measure it,\n" +
+			"and the RAM, swap and disk space that each one alone takes of the host. On a terminal it refreshes until Ctrl-C.",
 	}
 	asJSON, once := cmd.Flags().Bool("json", false, "print JSON, once"), cmd.Flags().Bool("once", false, "do not refresh")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		const titles = "ID,TEMPLATE,CPU,MEMORY,DISK"
+		const titles = "ID,TEMPLATE,CPU,MEMORY,DISK,HOST RAM,SWAP,STORED"
 		for ctx, api := cmd.Context(), a.api(); ; {
 			all, err := api.usage(ctx)
 			switch {

@@ -10,7 +10,7 @@ import (
 var small = engine.Shape{VCPUs: 2, MemoryMiB: 512}
 
 func TestWhatALostNodeLeaves(t *testing.T) {
-	earlier := &sandbox.Origin{Snapshot: "earlier", Shape: &small}
+	earlier := &sandbox.Origin{Snapshot: "earlier", Saved: sandbox.Saved{Shape: &small}}
 	for _, c := range []struct {
 		was, is        sandbox.State
 		snapshot, goes string
@@ -49,7 +49,7 @@ func TestALostNodeLeavesAGoodPauseBehindAnUnresponsiveOne(t *testing.T) {
 		s.Uploads["uploaded"], s.Uploads["good"], s.Uploads["earlier"] = Upload{}, Upload{}, Upload{}
 		s.SetPresence("node0", nil)
 		box := sandbox.Sandbox{State: sandbox.Paused, Snapshot: c.unresponsive, Saved: sandbox.Saved{Unresponsive: true}, Fallback: sandbox.Origin{Snapshot: c.fallback}}
-		seen := s.Report(&Entry{Node: "node0", Sandbox: box, Earlier: &sandbox.Origin{Snapshot: "earlier", Shape: &small}})
+		seen := s.Report(&Entry{Node: "node0", Sandbox: box, Earlier: &sandbox.Origin{Snapshot: "earlier", Saved: sandbox.Saved{Shape: &small}}})
 		if seen.Snapshot != c.snapshot || seen.RollbackTarget().Snapshot != c.rollback {
 			t.Errorf("%+v has %q, and goes back to %q", c, seen.Snapshot, seen.RollbackTarget().Snapshot)
 		}

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"sync"
 
+	"agentenv/internal/admission"
 	"agentenv/internal/sandbox"
 	"agentenv/snapshots"
 )
@@ -17,11 +18,14 @@ func (n *Node) Start(starting context.Context) {
 	n.stopBackground = func() { cancel(); wg.Wait() }
 	wg.Go(func() { n.Collector.Run(ctx) })
 	wg.Go(func() { n.Pools.Run(ctx) })
+	wg.Go(func() { n.TeamService.Run(ctx) })
 	wg.Go(func() { n.Manager.Launcher.Engine.WatchHalts(ctx) })
 	wg.Go(func() { n.Admission.KeepReserve(ctx, n.neededReserve, n.setReserve) })
+	var evictor admission.Evictor
 	if n.Settings.Limits.PauseUnderPressure {
-		wg.Go(func() { n.Admission.RelievePressure(ctx, sandbox.NewEvictor(n.Manager)) })
+		evictor = sandbox.NewEvictor(n.Manager)
 	}
+	wg.Go(func() { n.Monitor.Run(ctx, func() { n.Admission.RelievePressure(ctx, n.Monitor, evictor) }) })
 	if n.Archive != nil {
 		wg.Go(func() { n.Archive.Run(ctx, n.eachIrreplaceable, n.Manager.Registry.Saves()) })
 	}

@@ -14,6 +14,7 @@ import (
 
 	"agentenv/httpapi"
 	"agentenv/internal/sandbox"
+	"agentenv/vmunit"
 )
 
 // scrapeLimit keeps a helper that hangs from taking the other metrics with it.
@@ -28,7 +29,18 @@ type monitor struct {
 func newMonitor(s *server) *monitor {
 	m, registry := &monitor{server: s}, prometheus.NewRegistry()
 	registry.MustRegister(sandbox.Operations, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), m)
-	m.metrics = promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4})
+	each := prometheus.NewRegistry()
+	each.MustRegister(prometheus.CollectorFunc(m.collectEachSandbox))
+	options := promhttp.HandlerOpts{MaxRequestsInFlight: 4}
+	usual, detailed := promhttp.HandlerFor(registry, options), promhttp.HandlerFor(prometheus.Gatherers{registry, each}, options)
+	// Series for each sandbox come only on request, since a week of training makes millions of them.
+	m.metrics = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Query().Has("sandboxes") {
+			detailed.ServeHTTP(w, r)
+		} else {
+			usual.ServeHTTP(w, r)
+		}
+	})
 	return m
 }
 
@@ -70,6 +82,10 @@ func (*monitor) Describe(chan<- *prometheus.Desc) {}
 type samples chan<- prometheus.Metric
 
 func (out samples) add(name, help string, value int64, labels ...string) {
+	out.addFloat(name, help, float64(value), labels...)
+}
+
+func (out samples) addFloat(name, help string, value float64, labels ...string) {
 	kind, fixed := prometheus.GaugeValue, prometheus.Labels{}
 	if strings.HasSuffix(name, "_total") {
 		kind = prometheus.CounterValue
@@ -77,7 +93,7 @@ func (out samples) add(name, help string, value int64, labels ...string) {
 	for i := 0; i < len(labels); i += 2 {
 		fixed[labels[i]] = labels[i+1]
 	}
-	out <- prometheus.MustNewConstMetric(prometheus.NewDesc("agentenv_"+name, help, nil, fixed), kind, float64(value))
+	out <- prometheus.MustNewConstMetric(prometheus.NewDesc("agentenv_"+name, help, nil, fixed), kind, value)
 }
 
 func (out samples) up(service string, err error) bool {
@@ -114,7 +130,7 @@ func (m *monitor) Collect(metrics chan<- prometheus.Metric) {
 	for state, n := range map[string]int{"idle": slots.Idle, "busy": slots.Busy} {
 		out.add("slots", "VMM processes by state.", int64(n), "state", state)
 	}
-	m.collectMemory(out, slots.PrivateBytes)
+	m.collectMemory(out, slots)
 	if cache, err := m.images.Usage(ctx); out.up(ImagesRole, err) {
 		out.add("image_cache_bytes", "Disk space that counts towards the cache's limit.", cache.Bytes)
 		out.add("image_cache_limit_bytes", "The setting cache.max_size.", cache.MaxBytes)
@@ -134,16 +150,42 @@ func (m *monitor) Collect(metrics chan<- prometheus.Metric) {
 	}
 }
 
-func (m *monitor) collectMemory(out samples, private int64) {
-	var promised int64
+func (m *monitor) collectMemory(out samples, slots vmunit.Usage) {
+	var promised, asleep int64
+	byTeam := map[string]int64{}
 	for sb := range m.node.Index.Select(sandbox.Query{States: []sandbox.State{sandbox.Running}}) {
 		promised += int64(sb.MemoryMiB) << 20
+		cost := m.node.Costs.OfVM(sb.ID)
+		byTeam[sb.Team] += cost.MemoryBytes
+		if cost.Asleep {
+			asleep++
+		}
 	}
+	for team, bytes := range byTeam {
+		out.add("team_memory_bytes", "RAM that a team's running sandboxes share with no other.", bytes, "team", team)
+	}
+	out.add("sandboxes_asleep", "Running sandboxes whose memory has been moved to swap.", asleep)
 	available := m.node.Host.Memory().AvailableMiB
 	out.add("memory_promised_bytes", "The RAM of all running guests together.", promised)
-	out.add("memory_private_bytes", "Memory that VMMs hold and do not share.", private)
+	out.add("memory_private_bytes", "Memory that VMMs hold and do not share.", slots.PrivateBytes)
+	out.add("memory_swapped_bytes", "Memory of VMMs that is in swap.", slots.SwappedBytes)
 	out.add("memory_available_bytes", "Memory that the host has available.", int64(available)<<20)
 	if disk, err := m.node.Host.Disk(); err == nil {
 		out.add("disk_available_bytes", "Free space on the data folder's filesystem.", disk.FreeBytes)
+	}
+}
+
+func (m *monitor) collectEachSandbox(metrics chan<- prometheus.Metric) {
+	out := samples(metrics)
+	seen := map[string]bool{} // one that is resumed meanwhile is listed again
+	for sb := range m.node.Index.Select(sandbox.Query{States: []sandbox.State{sandbox.Running}}) {
+		if seen[sb.ID] {
+			continue
+		}
+		seen[sb.ID] = true
+		cost, labels := m.node.Costs.OfVM(sb.ID), []string{"sandbox", sb.ID, "team", sb.Team}
+		out.add("sandbox_memory_bytes", "RAM that a running sandbox shares with no other.", cost.MemoryBytes, labels...)
+		out.add("sandbox_swapped_bytes", "Its memory that is in swap.", cost.SwappedBytes, labels...)
+		out.addFloat("sandbox_cpu_seconds_total", "Its use of the host's CPUs since its last start.", cost.CPUSeconds, labels...)
 	}
 }

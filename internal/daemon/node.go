@@ -60,7 +60,7 @@ type Adapters struct {
 	FormatDisk func(ctx context.Context, path string, sizeMiB int) error
 	// SetUpDocker makes the template docker.
 	SetUpDocker func(context.Context) error
-	// PrivateBytes is the memory that the VMMs do not share.
+	// PrivateBytes is the memory that the VMMs do not share, in RAM and in swap.
 	PrivateBytes func() int64
 	// Bucket is nil on a host without one.
 	Bucket *bucket.Bucket
@@ -87,12 +87,16 @@ type Node struct {
 	Meter     *service.Meter
 	Admission *admission.Controller
 	Manager   *sandbox.Manager
+	Monitor   *admission.Monitor
 	Bulk      *sandbox.Bulk
 	Resolver  *service.Resolver
 	Builder   *build.Builder
 	Pools     *service.Pools
 	Directory service.Directory
-	Replays   *httpapi.Replays
+	Costs     *service.Costs
+	// TeamService deletes what the deleted ones of Teams own.
+	TeamService *service.Teams
+	Replays     *httpapi.Replays
 	// cluster is nil on a host that is on its own.
 	cluster *clusterParts
 
@@ -107,6 +111,9 @@ func OpenNode(ctx context.Context, config *settings.Settings, adapters Adapters)
 	}
 	if err := n.builderSize().Check(); err != nil {
 		return nil, errors.New("the [builds] settings have an " + err.Error())
+	}
+	if config.Sandbox.SleepAfterSeconds > 0 && n.Host.Memory().SwapMiB == 0 {
+		return nil, errors.New("sandbox.sleep_after_seconds needs swap, and this host has none; add some, or remove the setting")
 	}
 	for _, open := range []func(context.Context) error{n.openSession, n.openCatalog, n.openArchive, n.openEngine, n.openCaches, n.openSandboxes} {
 		if err := open(ctx); err != nil {
@@ -170,7 +177,7 @@ func (n *Node) openArchive(context.Context) (err error) {
 }
 
 func (n *Node) openEngine(ctx context.Context) error {
-	config := engine.Config{Slots: n.Slots, Store: n.Store, Holds: n.Holds, GuestTimeout: seconds(n.Settings.Sandbox.GuestTimeoutSeconds)}
+	config := engine.Config{Slots: n.Slots, Store: n.Store, Holds: n.Holds, GuestTimeout: seconds(n.Settings.Sandbox.GuestTimeoutSeconds), Reclaim: n.Settings.Sandbox.Reclaim}
 	if n.Archive != nil {
 		config.Fetch = n.Archive.Fetch
 	}
@@ -222,7 +229,7 @@ func (n *Node) openSandboxes(context.Context) (err error) {
 		}
 	}
 	l := n.Settings.Limits
-	n.Admission = admission.New(admission.Config{Host: n.Host, Quota: n.Teams.Quota, Stored: n.Meter.Stored, LoadElsewhere: elsewhere, Limits: admission.Limits{
+	n.Admission = admission.New(admission.Config{Host: n.Host, Quota: n.Teams.Quota, Stored: n.Meter.Stored, Charge: n.Meter.Charge, LoadElsewhere: elsewhere, Limits: admission.Limits{
 		MaxRunning: l.MaxRunning, MaxVCPUs: l.MaxVCPUs, MinFreeMemoryMiB: l.MinFreeMemoryMiB, MinFreeDiskMiB: l.MinFreeDiskMiB,
 		MemoryOvercommit: l.MemoryOvercommit, Queue: seconds(l.QueueSeconds),
 	}})
@@ -232,6 +239,9 @@ func (n *Node) openSandboxes(context.Context) (err error) {
 
 func (n *Node) makeServices() {
 	s := n.Settings
+	n.Monitor = admission.NewMonitor(admission.MonitorConfig{
+		Host: n.Host, Guests: n.Manager.Registry.Guests, Reclaim: s.Sandbox.Reclaim, SleepAfter: seconds(s.Sandbox.SleepAfterSeconds),
+	})
 	n.Bulk = sandbox.NewBulk(n.Manager, extendTimeout)
 	n.Directory = service.HostDirectory{Index: n.Index, Manager: n.Manager, Archive: n.Archive}
 	share := func(context.Context, string) error { return nil }
@@ -252,6 +262,13 @@ func (n *Node) makeServices() {
 		Builders: builders, Mirrors: &build.Mirrors{Images: images, Catalog: n.Catalog, Engine: n.Launcher.Engine},
 	})
 	n.Pools = service.NewPools(n.Resolver, n.Launcher.Standby, s.Sandbox.Pools)
+	n.Costs = &service.Costs{Registry: n.Manager.Registry, Monitor: n.Monitor, Holds: n.Holds, Store: n.Store}
+	n.TeamService = &service.Teams{
+		Teams: n.Teams, Catalog: n.Catalog, Builder: n.Builder, Directory: n.Directory, Kill: n.Manager.Kill, ForgetReplays: n.Replays.ForgetTeams,
+	}
+	if c := n.clusterAPI(); c != nil {
+		n.TeamService.Kill = c.Router.Kill
+	}
 }
 
 // API returns the HTTP handlers of the node.
@@ -262,7 +279,7 @@ func (n *Node) API(host httpapi.Host, audit *slog.Logger) *httpapi.API {
 		Sandboxes: &service.Sandboxes{Manager: n.Manager, Resolver: n.Resolver},
 		Mirrors:   &service.Mirrors{Registry: n.Manager.Registry, Mirrors: n.Builder.Mirrors},
 		Templates: &service.Templates{Resolver: n.Resolver, Builder: n.Builder, Directory: n.Directory, Registry: n.Manager.Registry, ImageCache: n.Images},
-		Kernels:   n.Kernels, Teams: n.Teams, Replays: n.Replays, Cluster: n.clusterAPI(), Collect: n.Collect, Host: host, Records: n.DB, Audit: audit,
+		Kernels:   n.Kernels, Teams: n.TeamService, Costs: n.Costs, Replays: n.Replays, Cluster: n.clusterAPI(), Collect: n.Collect, Host: host, Records: n.DB, Audit: audit,
 		MaxTimeout: seconds(l.MaxTimeoutSeconds), RequestsPerSecond: l.RequestsPerSecond, Queue: seconds(l.QueueSeconds),
 	})
 }

@@ -200,7 +200,10 @@ func (s *server) openNode(ctx context.Context) (err error) {
 	a.Slots, a.Store, a.Images = engine.Pool{Pool: s.pool}, s.store, s.images
 	a.Host, a.BootID = admission.LocalHost{DataDir: s.settings.DataDir}, strings.TrimSpace(string(bootID))
 	a.Agent, a.FormatDisk, a.SetUpDocker = s.Agent, engine.FormatDisk, s.setUpDocker
-	a.PrivateBytes = func() int64 { return s.pool.Usage().PrivateBytes }
+	a.PrivateBytes = func() int64 {
+		usage := s.pool.Usage()
+		return usage.PrivateBytes + usage.SwappedBytes
+	}
 	if s.node, err = OpenNode(ctx, s.settings, a); err != nil {
 		return err
 	}

@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"time"
 
+	"agentenv/internal/byterange"
+	"agentenv/internal/guest/memmap"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
 	"agentenv/vmunit/network"
@@ -32,7 +34,12 @@ type Slot interface {
 	LoadPatched(context.Context, vmunit.Size, vmunit.Patch) (time.Duration, error)
 	SetEgress(network.Egress) error
 	Dial(ctx context.Context, port int) (net.Conn, error)
-	PrivateBytes() int64
+	Resize(vmunit.Size)
+	Cost() vmunit.Cost
+	SetCPUWeight(ctx context.Context, weight int) error
+	OpenMemory() (Memory, error)
+	Drop(pages byterange.Set) error
+	Sleep(context.Context) error
 	PacketsRead() uint64
 	Linger()
 	Explain(error) error
@@ -40,6 +47,13 @@ type Slot interface {
 	Kill()
 	KillBecause(reason string)
 	Released() <-chan struct{}
+}
+
+// Memory is a guest's RAM. vmunit.Memory documents the methods.
+type Memory interface {
+	memmap.RAM
+	All() byterange.Set
+	Close()
 }
 
 // Store is the part of the store's client that an Engine uses. snapshots.Client documents the methods.
@@ -50,12 +64,15 @@ type Store interface {
 	Attach(context.Context, snapshots.Attachment) (snapshots.Attached, error)
 	Warm(ctx context.Context, slot string, attached snapshots.Attached) error
 	Prepare(context.Context, snapshots.Attachment) error
-	Label(ctx context.Context, slot, sandbox string) error
+	Label(context.Context, snapshots.Attachment) error
 	PatchPath(slot string) string
 	DiskPath(slot string) string
 	ConsoleLines(ctx context.Context, slot string) ([]snapshots.Line, error)
 	AwaitHalts(context.Context) ([]string, error)
 	BeginCapture(context.Context, snapshots.Begin) (full bool, err error)
+	DiskParts(ctx context.Context, slot string) (byterange.Set, error)
+	LeaveOut(context.Context, snapshots.Free) error
+	Growth(context.Context, snapshots.Growth) (int64, error)
 	CommitCapture(context.Context, snapshots.Commit) (snapshots.Captured, error)
 	AbortCapture(ctx context.Context, slot string) error
 	Sync(ctx context.Context, snapshot string) error
@@ -87,6 +104,9 @@ type RealSlot struct{ *vmunit.Slot }
 
 // Name implements Slot.
 func (s RealSlot) Name() string { return s.Slot.Name }
+
+// OpenMemory implements Slot.
+func (s RealSlot) OpenMemory() (Memory, error) { return s.Slot.OpenMemory() }
 
 // FormatDisk makes the filesystem of a new drive. It runs on the host, before the guest has had any say in the drive's content.
 func FormatDisk(ctx context.Context, path string, sizeMiB int) error {

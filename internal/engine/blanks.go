@@ -57,7 +57,7 @@ func OpenBlanks(db *records.DB, engine *Engine, kernels *Kernels, agent string) 
 }
 
 // hold returns the blank snapshot of a size, booting one if there is none.
-func (b *Blanks) hold(ctx context.Context, vcpus, memoryMiB int) (*collector.Hold, error) {
+func (b *Blanks) hold(ctx context.Context, size vmunit.Size) (*collector.Hold, error) {
 	identity, err := b.engine.Identity(ctx)
 	if err != nil {
 		return nil, err
@@ -69,7 +69,7 @@ func (b *Blanks) hold(ctx context.Context, vcpus, memoryMiB int) (*collector.Hol
 	installed, done := b.kernels.use()
 	defer done()
 	generation := strings.Join([]string{identity.String(), installed.ID, installed.Modules, agent, ""}, "/")
-	key := fmt.Sprintf("%s%dx%d", generation, vcpus, memoryMiB)
+	key := fmt.Sprintf("%s%dx%d", generation, size.VCPUs, size.MemoryMiB)
 	unlock, err := b.booting.Lock(ctx, key)
 	if err != nil {
 		return nil, err
@@ -83,7 +83,7 @@ func (b *Blanks) hold(ctx context.Context, vcpus, memoryMiB int) (*collector.Hol
 		return nil, err
 	}
 	// The boot goes on if the caller leaves, so that its retry finds the blank.
-	hold, err := b.boot(context.WithoutCancel(ctx), key, installed, Blank{VCPUs: vcpus, MemoryMiB: memoryMiB})
+	hold, err := b.boot(context.WithoutCancel(ctx), key, installed, Blank{VCPUs: size.VCPUs, MemoryMiB: size.MemoryMiB})
 	if err != nil {
 		return nil, fmt.Errorf("boot the guest kernel: %w", err)
 	}

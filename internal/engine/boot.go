@@ -22,7 +22,7 @@ func (e *Engine) Boot(ctx context.Context, description string, platform snapshot
 	platform.CPU, platform.CPUFeatures, platform.CPUTemplate = identity.CPU, uint64(identity.Features), identity.Template
 	kernel.Params = kernelParams()
 	attachment := snapshots.Attachment{Platform: platform, WriteOpens: identity.Emulated}
-	return e.start(ctx, description, attachment, func(ctx context.Context, vm *VM, _ snapshots.Attached) error {
+	return e.start(ctx, description, sizeOf(platform), attachment, func(ctx context.Context, vm *VM, _ snapshots.Attached) error {
 		if err := vm.slot.Boot(ctx, sizeOf(platform), kernel); err != nil {
 			return vm.slot.Explain(err)
 		}

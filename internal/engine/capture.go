@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"agentenv/internal/collector"
+	"agentenv/internal/guest"
 	"agentenv/internal/ids"
 	"agentenv/internal/pace"
 	"agentenv/internal/timing"
@@ -26,6 +27,10 @@ type CaptureOptions struct {
 	Pausing bool
 	// Answered, if set, is called once the guest has frozen its processes.
 	Answered func()
+	// Admit, if set, can refuse the bytes by which the capture makes the store grow. Otherwise its done is called after the commit.
+	Admit func(ctx context.Context, bytes int64) (done func(), err error)
+	// Replaces is snapshots.Growth.Replaces.
+	Replaces string
 }
 
 // Capture stores the VM's changes as a snapshot that can be restored at once and is durable after Sync.
@@ -45,7 +50,14 @@ func (vm *VM) capture(ctx context.Context, o CaptureOptions) error {
 	if err != nil {
 		return err
 	}
-	if err := vm.freezeAndSave(ctx, o, full); err != nil {
+	err = vm.freezeAndSave(ctx, o, full)
+	if err == nil && o.Admit != nil {
+		var done func()
+		if done, err = vm.engine.admit(ctx, slot, o); err == nil {
+			defer done()
+		}
+	}
+	if err != nil {
 		// If a write has failed, the store's error says why, and the VMM's does not.
 		return cmp.Or(store.AbortCapture(context.WithoutCancel(ctx), slot), err)
 	}
@@ -54,8 +66,16 @@ func (vm *VM) capture(ctx context.Context, o CaptureOptions) error {
 	return orFault(err, atCommitted)
 }
 
+func (e *Engine) admit(ctx context.Context, slot string, o CaptureOptions) (done func(), err error) {
+	bytes, err := e.Store.Growth(ctx, snapshots.Growth{Slot: slot, Replaces: o.Replaces})
+	if err != nil {
+		return nil, err
+	}
+	return o.Admit(ctx, bytes)
+}
+
 func (vm *VM) freezeAndSave(ctx context.Context, o CaptureOptions, full bool) error {
-	err := vm.freeze(ctx)
+	report, err := vm.freeze(ctx)
 	if err != nil && (o.DiskOnly || !o.AllowUnresponsive) {
 		return err
 	}
@@ -65,27 +85,55 @@ func (vm *VM) freezeAndSave(ctx context.Context, o CaptureOptions, full bool) er
 	if err := atFrozen.Reach(); err != nil {
 		return err
 	}
+	if vm.engine.Reclaim && report.DiskFreed {
+		vm.Resources.leaveOutFreeBlocks(ctx)
+	}
 	if o.DiskOnly {
 		return vm.callWithin(ctx, vm.slowTimeout(), vm.agent.Flush)
 	}
-	defer timing.Begin(ctx, timing.VMM)()
-	vm.reach.resumedAt.Store(stoppedNow)
-	if err := orFault(vm.slot.Pause(ctx), atStopped); err != nil {
+	if err := orFault(vm.stopCPUs(ctx), atStopped); err != nil {
 		return err
 	}
+	if vm.engine.Reclaim {
+		vm.Resources.leaveOutFreePages(ctx)
+	}
+	defer timing.Begin(ctx, timing.VMM)()
 	return orFault(vm.slot.Save(ctx, full), atSaved)
 }
 
+func (vm *VM) stopCPUs(ctx context.Context) error {
+	defer timing.Begin(ctx, timing.VMM)()
+	vm.reach.resumedAt.Store(stoppedNow)
+	return vm.slot.Pause(ctx)
+}
+
+// startCPUs kills a VM that cannot be started again.
+func (vm *VM) startCPUs(ctx context.Context) error {
+	// A VMM takes one call at a time, so this also waits for a save that is still being written.
+	if err := timing.Of(ctx, timing.VMM, func() error { return vm.slot.Resume(ctx) }); err != nil {
+		err = vm.slot.Explain(err)
+		vm.slot.KillBecause(fmt.Sprintf("it could not be resumed after a capture: %v", err))
+		return err
+	}
+	vm.reach.resumedAt.Store(time.Now().UnixNano())
+	return nil
+}
+
 // freeze stops the user's processes. Any failure counts as ErrUnresponsive.
-func (vm *VM) freeze(ctx context.Context) error {
+func (vm *VM) freeze(ctx context.Context) (report guest.Frozen, err error) {
 	token := ids.New()
 	vm.freezeToken.Store(&token)
-	err := vm.callWithin(ctx, vm.engine.GuestTimeout, func(ctx context.Context) error { return vm.agent.Freeze(ctx, token) })
+	err = vm.callWithin(ctx, vm.engine.GuestTimeout, func(ctx context.Context) (err error) {
+		report, err = vm.agent.Freeze(ctx, token)
+		return err
+	})
 	vm.unresponsive = err != nil
-	if err != nil && !errors.Is(err, ErrUnresponsive) {
-		return fmt.Errorf("%w: %w", ErrUnresponsive, err)
+	if err == nil {
+		vm.Resources.report.Store(&report)
+	} else if !errors.Is(err, ErrUnresponsive) {
+		err = fmt.Errorf("%w: %w", ErrUnresponsive, err)
 	}
-	return err
+	return report, err
 }
 
 // Save captures the VM as a new, durable snapshot, and returns that held. The VM is left stopped.
@@ -125,13 +173,9 @@ func (e *Engine) newSnapshot(ctx context.Context, capture func(id string) error)
 func (vm *VM) Continue(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
-	// A VMM takes one call at a time, so this also waits for a save that is still being written.
-	if err := timing.Of(ctx, timing.VMM, func() error { return vm.slot.Resume(ctx) }); err != nil {
-		err = vm.slot.Explain(err)
-		vm.slot.KillBecause(fmt.Sprintf("it could not be resumed after a capture: %v", err))
+	if err := vm.startCPUs(ctx); err != nil {
 		return err
 	}
-	vm.reach.resumedAt.Store(time.Now().UnixNano())
 	token := vm.freezeToken.Load()
 	if token == nil { // the VM is adopted, and an earlier process may have left a capture open
 		_ = vm.engine.Store.AbortCapture(ctx, vm.Name()) // any error belongs to that capture

@@ -15,6 +15,7 @@ import (
 
 	"agentenv/internal/collector"
 	"agentenv/internal/guest"
+	"agentenv/internal/keyed"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
 )
@@ -44,6 +45,8 @@ type Config struct {
 	Fetch func(ctx context.Context, snapshot string) error
 	// GuestTimeout is how long a guest gets to answer.
 	GuestTimeout time.Duration
+	// Reclaim leaves free pages and deleted files out of captures.
+	Reclaim bool
 }
 
 // Engine restores and boots VMs.
@@ -51,14 +54,18 @@ type Engine struct {
 	Config
 	// starting bounds the VMs that start at once, so that a burst queues instead of timing out together.
 	starting *semaphore.Weighted
+	// teamTurns lets only as many of one team's starts wait for that, so that its burst delays no other team for long.
+	teamTurns keyed.Locks
 	// patchFailedAt is when a VMM's memory last could not be patched.
 	patchFailedAt atomic.Pointer[time.Time]
 }
 
 // New returns an engine.
 func New(config Config) *Engine {
-	return &Engine{Config: config, starting: semaphore.NewWeighted(int64(2 * runtime.NumCPU()))}
+	return &Engine{Config: config, starting: semaphore.NewWeighted(maxStarting())}
 }
+
+func maxStarting() int64 { return int64(2 * runtime.NumCPU()) }
 
 // Identity returns the VMM and the CPU that this host runs.
 func (e *Engine) Identity(ctx context.Context) (vmunit.Identity, error) {
@@ -101,14 +108,20 @@ func sizeOf(p snapshots.Platform) vmunit.Size {
 }
 
 // start claims a slot, gives it its files and calls run, which starts the guest. After a failure the slot is killed.
-func (e *Engine) start(ctx context.Context, description string, a snapshots.Attachment, run func(context.Context, *VM, snapshots.Attached) error) (*VM, error) {
+// size is what the guest may use of its VM.
+func (e *Engine) start(ctx context.Context, description string, size vmunit.Size, a snapshots.Attachment, run func(context.Context, *VM, snapshots.Attached) error) (*VM, error) {
+	leave, err := e.teamTurns.Enter(ctx, a.Team, maxStarting())
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
 	if err := e.starting.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
 	defer e.starting.Release(1)
 	ctx, cancel := context.WithTimeout(ctx, vmmLimit)
 	defer cancel()
-	slot, err := e.Slots.Claim(ctx, sizeOf(a.Platform), a.Platform.VMMVersion)
+	slot, err := e.Slots.Claim(ctx, size, a.Platform.VMMVersion)
 	if err != nil {
 		return nil, err
 	}
@@ -131,7 +144,9 @@ func (e *Engine) start(ctx context.Context, description string, a snapshots.Atta
 }
 
 func (e *Engine) newVM(slot Slot) *VM {
-	return &VM{engine: e, slot: slot, agent: guest.NewClient(slot.Dial)}
+	vm := &VM{engine: e, slot: slot, agent: guest.NewClient(slot.Dial)}
+	vm.Resources = &Resources{vm: vm}
+	return vm
 }
 
 // Adopt returns the VM that an earlier process left in a slot. It may have ended since, and must be killed even then.

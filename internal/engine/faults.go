@@ -10,6 +10,8 @@ var (
 	atCommitted = fault.New("capture.committed")
 	atSynced    = fault.New("capture.synced")
 
+	atDropped = fault.New("reclaim.dropped")
+
 	atAttached = fault.New("restore.attached")
 	atLoaded   = fault.New("restore.loaded")
 	atWoken    = fault.New("restore.woken")

@@ -7,26 +7,9 @@ import (
 	"log/slog"
 	"time"
 
-	"agentenv/internal/admission"
 	"agentenv/internal/guest"
 	"agentenv/vmunit/network"
 )
-
-// Shape is the size and the defaults of a VM. A sandbox has it from its template, and passes it on to its snapshots.
-type Shape struct {
-	VCPUs     int `json:"vcpus"`
-	MemoryMiB int `json:"memoryMiB"`
-	DiskMiB   int `json:"diskMiB"`
-	// Root has the defaults of the image.
-	Root guest.Root `json:"root"`
-	// EnvdVersion is that of the agent inside the snapshot, which may be older than this release's.
-	EnvdVersion string `json:"envdVersion"`
-}
-
-// Load is what a VM of this shape counts as while it runs.
-func (s Shape) Load() admission.Load {
-	return admission.Load{Sandboxes: 1, VCPUs: s.VCPUs, MemoryMiB: s.MemoryMiB}
-}
 
 // Launcher starts VMs in all the ways that there are: from standby, from memory, from a disk alone and from an image.
 type Launcher struct {
@@ -52,6 +35,7 @@ type LaunchOptions struct {
 
 // Launch starts a VM from a snapshot that the caller holds.
 func (l *Launcher) Launch(ctx context.Context, o LaunchOptions) (*VM, error) {
+	o.shape = o.Shape
 	if !o.FromDisk {
 		if vm := l.Standby.take(ctx, o.RestoreOptions); vm != nil {
 			return vm, nil
@@ -64,11 +48,11 @@ func (l *Launcher) Launch(ctx context.Context, o LaunchOptions) (*VM, error) {
 	if !o.FromDisk && !platform.DiskOnly {
 		return l.Engine.restore(ctx, o.RestoreOptions, platform)
 	}
-	content := drives{image: platform.Image, disk: o.Snapshot}
+	content := drives{image: platform.Image, disk: o.Snapshot, grown: platform.DiskMiB < o.Shape.DiskMiB}
 	if platform.DiskOnly {
 		return l.fromBlank(ctx, o, content)
 	}
-	vm, err := l.fromFlushedDisk(ctx, o, platform.Image)
+	vm, err := l.fromFlushedDisk(ctx, o, content)
 	if err == nil || o.building && !errors.Is(err, ErrIncompatible) {
 		return vm, err
 	}
@@ -78,9 +62,9 @@ func (l *Launcher) Launch(ctx context.Context, o LaunchOptions) (*VM, error) {
 
 // fromFlushedDisk keeps the writes that are still in the memory which is to be dropped.
 // It restores that memory with the user's processes frozen, and has the guest flush its cache.
-func (l *Launcher) fromFlushedDisk(ctx context.Context, o LaunchOptions, image string) (*VM, error) {
+func (l *Launcher) fromFlushedDisk(ctx context.Context, o LaunchOptions, content drives) (*VM, error) {
 	old, err := l.Engine.Restore(ctx, RestoreOptions{
-		Description: "agentenv disk flush", Snapshot: o.Snapshot, Egress: network.Egress{Offline: true}, WasUnresponsive: o.WasUnresponsive, stayFrozen: true,
+		Description: "agentenv disk flush", Team: o.Team, Snapshot: o.Snapshot, Egress: network.Egress{Offline: true}, WasUnresponsive: o.WasUnresponsive, stayFrozen: true,
 	})
 	if err != nil {
 		return nil, err
@@ -91,7 +75,8 @@ func (l *Launcher) fromFlushedDisk(ctx context.Context, o LaunchOptions, image s
 		return nil, err
 	}
 	defer flushed.Close()
-	return l.fromBlank(ctx, o, drives{image: image, disk: flushed.ID()})
+	content.disk = flushed.ID()
+	return l.fromBlank(ctx, o, content)
 }
 
 // BuildOptions says how to start a VM that a template is to be made in.
@@ -128,13 +113,13 @@ func (l *Launcher) FromDisk(ctx context.Context, snapshot string, b BuildOptions
 
 // fromBlank restores a blank with other content behind its drives, mounts that, and waits for its init.
 func (l *Launcher) fromBlank(ctx context.Context, o LaunchOptions, content drives) (*VM, error) {
-	blank, err := l.Blanks.hold(ctx, o.Shape.VCPUs, o.Shape.MemoryMiB)
+	blank, err := l.Blanks.hold(ctx, o.Shape.Machine())
 	if err != nil {
 		return nil, err
 	}
 	defer blank.Close()
 	content.diskMiB = o.Shape.DiskMiB
-	o.Snapshot, o.drives = blank.ID(), &content
+	o.Snapshot, o.drives, o.shape = blank.ID(), &content, o.Shape
 	vm, err := l.Engine.Restore(ctx, o.RestoreOptions)
 	if err != nil {
 		return nil, err
@@ -144,13 +129,16 @@ func (l *Launcher) fromBlank(ctx context.Context, o LaunchOptions, content drive
 	}
 	if err == nil {
 		mount := guest.Mount{Root: o.Shape.Root, BuildStep: o.buildStep, ReadyLimit: l.Engine.readyLimit()}
+		if content.grown {
+			mount.GrowDiskMiB = content.diskMiB
+		}
 		err = vm.Call(ctx, func(ctx context.Context, agent *guest.Client) error { return agent.Mount(ctx, mount) })
 	}
 	if err != nil {
 		vm.Kill()
 		return nil, fmt.Errorf("mount the image: %w", err)
 	}
-	if err := vm.awaitInit(ctx, o.Shape.Root.Init, o.building); err != nil {
+	if err := awaitInit(ctx, vm, o.Shape.Root.Init, o.building); err != nil {
 		vm.Kill()
 		return nil, err
 	}
@@ -162,7 +150,7 @@ func (e *Engine) readyLimit() time.Duration { return max(10*time.Minute, 30*e.Gu
 
 // awaitInit waits until the entrypoint or systemd is ready. Unless that is required, it waits less long and
 // lets a failure pass, which the guest has logged: a sandbox whose service is broken still has its user's files.
-func (vm *VM) awaitInit(ctx context.Context, init string, required bool) error {
+func awaitInit(ctx context.Context, vm *VM, init string, required bool) error {
 	if init == "" {
 		return nil
 	}

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"agentenv/internal/byterange"
 	"agentenv/internal/guest"
 	"agentenv/internal/timing"
 	"agentenv/snapshots"
@@ -19,9 +20,9 @@ import (
 type RestoreOptions struct {
 	// Description is what the VM's unit is called.
 	Description string
-	// Sandbox is the ID of the sandbox that the VM is, if it is one.
-	Sandbox  string
-	Snapshot string
+	// Sandbox and Team are set if the VM is a sandbox.
+	Sandbox, Team string
+	Snapshot      string
 	// Env is added to the guest's variables.
 	Env map[string]string
 	// Egress is in force before the guest runs.
@@ -29,6 +30,8 @@ type RestoreOptions struct {
 	// WasUnresponsive says that the guest did not answer when it was captured.
 	WasUnresponsive bool
 
+	// shape is the size to go on with. If it is zero, the guest keeps the size that it has.
+	shape      Shape
 	drives     *drives // set if the snapshot is a blank
 	stayFrozen bool    // leaves the user's processes frozen
 }
@@ -38,6 +41,8 @@ type drives struct {
 	image   string
 	disk    string // a snapshot, or empty for a new disk
 	diskMiB int
+	// grown says that the filesystem on that disk is smaller than diskMiB.
+	grown bool
 }
 
 // Restore starts a VM from a snapshot, and returns once its guest has answered.
@@ -60,7 +65,7 @@ func (e *Engine) restore(ctx context.Context, o RestoreOptions, platform snapsho
 	if err := identity.CheckCPU(IdentityOf(platform)); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrIncompatible, err)
 	}
-	a := snapshots.Attachment{Sandbox: o.Sandbox, Snapshot: o.Snapshot, Platform: platform, WriteOpens: identity.Emulated, Patchable: e.canPatch(identity)}
+	a := snapshots.Attachment{Sandbox: o.Sandbox, Team: o.Team, Snapshot: o.Snapshot, Platform: platform, WriteOpens: identity.Emulated, Patchable: e.canPatch(identity)}
 	if d := o.drives; d != nil {
 		a.Disk = d.disk
 		a.Platform.Image = d.image
@@ -91,10 +96,15 @@ func (e *Engine) canPatch(identity vmunit.Identity) bool {
 
 // load has the store push the working set into the page cache while the VMM loads the snapshot.
 func (e *Engine) load(ctx context.Context, o RestoreOptions, a snapshots.Attachment) (*VM, error) {
-	return e.start(ctx, o.Description, a, func(ctx context.Context, vm *VM, attached snapshots.Attached) error {
+	size := sizeOf(a.Platform)
+	if o.shape.Resizable() {
+		size = o.shape.size()
+	}
+	return e.start(ctx, o.Description, size, a, func(ctx context.Context, vm *VM, attached snapshots.Attached) error {
+		vm.Resources.fromBlank = o.drives != nil
 		warmed := sync.OnceValue(func() error { return e.Store.Warm(ctx, vm.Name(), attached) })
 		go func() { _ = warmed() }()
-		err := vm.restrictEgress(o.Egress)
+		err := restrictEgress(vm, o.Egress)
 		if err == nil {
 			err = orFault(vm.loadSnapshot(ctx, sizeOf(a.Platform), attached.Patch, warmed), atLoaded)
 		}
@@ -118,23 +128,20 @@ func (e *Engine) Warm(ctx context.Context, snapshot string) error {
 	return e.Store.Prepare(ctx, snapshots.Attachment{Snapshot: snapshot, WriteOpens: identity.Emulated, Patchable: e.canPatch(identity)})
 }
 
-func (vm *VM) loadSnapshot(ctx context.Context, size vmunit.Size, parts []snapshots.Range, warmed func() error) error {
+func (vm *VM) loadSnapshot(ctx context.Context, size vmunit.Size, parts []byterange.Range, warmed func() error) error {
 	defer timing.Begin(ctx, timing.VMM)()
 	if len(parts) == 0 {
 		return vm.slot.Load(ctx, size)
 	}
 	// The kernel reads a page before it is written over. If the cache lacks them, the store would read each one twice.
-	patch := vmunit.Patch{Path: vm.engine.Store.PatchPath(vm.Name()), Wait: func() { _ = warmed() }}
-	for _, part := range parts {
-		patch.Parts = append(patch.Parts, vmunit.Range(part))
-	}
+	patch := vmunit.Patch{Path: vm.engine.Store.PatchPath(vm.Name()), Parts: parts, Wait: func() { _ = warmed() }}
 	patching, err := vm.slot.LoadPatched(ctx, size, patch)
 	timing.Add(ctx, timing.VMM, -patching) // that time is the server's own
 	return err
 }
 
 // restrictEgress is SetEgress for a new slot, whose first rules allow everything.
-func (vm *VM) restrictEgress(policy network.Egress) error {
+func restrictEgress(vm *VM, policy network.Egress) error {
 	if !policy.Restricts() {
 		return nil
 	}
@@ -150,9 +157,12 @@ func (vm *VM) wake(ctx context.Context, o RestoreOptions) error {
 		}
 		limit = vm.slowTimeout()
 	}
-	return vm.callWithin(ctx, limit, func(ctx context.Context) error {
-		return orFault(vm.agent.Wake(ctx, guest.Wake{Env: o.Env, StayFrozen: o.stayFrozen}), atWoken)
-	})
+	wake := guest.Wake{Env: o.Env, StayFrozen: o.stayFrozen}
+	if o.shape.Resizable() {
+		limit = vm.slowTimeout()
+		wake.Spare = &guest.Spare{CPUs: o.shape.Machine().VCPUs - o.shape.VCPUs, MemoryMiB: o.shape.Machine().MemoryMiB - o.shape.MemoryMiB}
+	}
+	return vm.callWithin(ctx, limit, func(ctx context.Context) error { return orFault(vm.agent.Wake(ctx, wake), atWoken) })
 }
 
 func (vm *VM) probeKernel(ctx context.Context) error {

@@ -9,6 +9,7 @@ import (
 
 	"agentenv/internal/guest"
 	"agentenv/internal/pace"
+	"agentenv/snapshots"
 )
 
 // Standby has the VMs of the pools. They are restored already, with their users' processes frozen, and wait to become sandboxes.
@@ -86,8 +87,11 @@ func (s *Standby) take(ctx context.Context, o RestoreOptions) *VM {
 		return nil
 	}
 	defer s.taken.Notify()
+	if o.shape.Resizable() {
+		vm.slot.Resize(o.shape.size())
+	}
 	err := vm.slot.Assign(ctx, o.Description, func() error {
-		if err := cmp.Or(s.engine.Store.Label(ctx, vm.Name(), o.Sandbox), vm.restrictEgress(o.Egress)); err != nil {
+		if err := cmp.Or(s.engine.Store.Label(ctx, snapshots.Attachment{Slot: vm.Name(), Sandbox: o.Sandbox, Team: o.Team}), restrictEgress(vm, o.Egress)); err != nil {
 			return err
 		}
 		return vm.wake(ctx, o)

@@ -14,6 +14,8 @@ import (
 
 // VM is a running guest. Only one capture may be under way at a time.
 type VM struct {
+	Resources *Resources
+
 	engine *Engine
 	slot   Slot
 	agent  *guest.Client
@@ -38,9 +40,6 @@ func (vm *VM) Linger() { vm.slot.Linger() }
 
 // Released is closed once a VM that has ended holds no memory or files any more.
 func (vm *VM) Released() <-chan struct{} { return vm.slot.Released() }
-
-// PrivateBytes is the memory that the VM shares with no other.
-func (vm *VM) PrivateBytes() int64 { return vm.slot.PrivateBytes() }
 
 // Dial connects to a port of the guest.
 func (vm *VM) Dial(ctx context.Context, port int) (net.Conn, error) { return vm.slot.Dial(ctx, port) }

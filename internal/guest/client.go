@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -75,9 +76,24 @@ func (c *Client) send(ctx context.Context, path string, body io.Reader, out any)
 	}
 	if resp.StatusCode != http.StatusNoContent {
 		text, _ := io.ReadAll(io.LimitReader(resp.Body, maxReply))
-		return fmt.Errorf("the guest refused %s: %q", req.URL.Path, bytes.TrimSpace(text))
+		return refusal{resp.StatusCode, fmt.Sprintf("the guest refused %s: %q", req.URL.Path, bytes.TrimSpace(text))}
 	}
 	return nil
+}
+
+type refusal struct {
+	status  int
+	message string
+}
+
+func (r refusal) Error() string { return r.message }
+
+// ignoreUnknown drops the error of an agent that is older than the call.
+func ignoreUnknown(err error) error {
+	if r, ok := errors.AsType[refusal](err); ok && r.status == http.StatusNotFound {
+		return nil
+	}
+	return err
 }
 
 // Wake gives a restored or booted guest the time, entropy of its own and the rest of wake.
@@ -94,6 +110,11 @@ func (c *Client) withClock(ctx context.Context, sent time.Time, path string, in 
 	if err := c.call(ctx, path, in); err != nil || time.Since(sent) <= clockSlack {
 		return err
 	}
+	return c.SetClock(ctx)
+}
+
+// SetClock gives the guest the time.
+func (c *Client) SetClock(ctx context.Context) error {
 	return c.call(ctx, CallClock, time.Now().UnixNano())
 }
 
@@ -101,8 +122,10 @@ func (c *Client) withClock(ctx context.Context, sent time.Time, path string, in 
 func (c *Client) Mount(ctx context.Context, m Mount) error { return c.call(ctx, CallMount, m) }
 
 // Freeze stops the user's processes, so that none runs in a restored copy before its Wake.
-func (c *Client) Freeze(ctx context.Context, token string) error {
-	return c.call(ctx, CallFreeze, Freeze{Token: token})
+// The agent of the first release reports nothing.
+func (c *Client) Freeze(ctx context.Context, token string) (report Frozen, err error) {
+	err = c.query(ctx, CallFreeze, Freeze{Token: token, Report: true}, &report)
+	return report, err
 }
 
 // Thaw undoes any Freeze in a guest that goes on after a capture.

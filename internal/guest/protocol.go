@@ -68,6 +68,17 @@ type Wake struct {
 	Env map[string]string `json:"env,omitempty"`
 	// StayFrozen is for a guest that is woken only to flush its disk.
 	StayFrozen bool `json:"stayFrozen,omitempty"`
+	// Spare, if set, replaces the part of the VM that the guest leaves unused.
+	Spare *Spare `json:"spare,omitempty"`
+}
+
+// MemoryStepMiB is the unit in which a guest's kernel switches memory on and off.
+const MemoryStepMiB = 128
+
+// Spare is what a resizable sandbox could still grow by. Its VM has that already, switched off.
+type Spare struct {
+	CPUs      int `json:"cpus"`
+	MemoryMiB int `json:"memoryMiB"`
 }
 
 // Mount asks the agent to mount the image and the writable drive, and to start the init.
@@ -77,6 +88,8 @@ type Mount struct {
 	BuildStep bool `json:"buildStep,omitempty"`
 	// ReadyLimit is how long the init may take to become ready.
 	ReadyLimit time.Duration `json:"readyLimit,omitempty"`
+	// GrowDiskMiB, if set, is the size to which the filesystem of the writable drive grows.
+	GrowDiskMiB int `json:"growDiskMiB,omitempty"`
 }
 
 // Root has the image's defaults.
@@ -123,6 +136,8 @@ type Freeze struct {
 	Token string `json:"token"`
 	// UnixNano is for a thaw, since the guest's clock may have stood still with its CPUs.
 	UnixNano int64 `json:"unixNano,omitempty"`
+	// Report is for a freeze, and asks for a Frozen as the answer.
+	Report bool `json:"report,omitempty"`
 }
 
 // The agent keeps this much of a sandbox's activity: an hour of samples, and the last lines of its log.

@@ -20,7 +20,7 @@ func (v evictor) waiting(s *Sandbox) bool { return s.Pause.Pressure && s.interru
 func (v evictor) Candidates() (list []admission.Candidate) {
 	for s := range v.manager.Index.Select(Query{States: []State{Running}}) {
 		if e, _, vm := v.manager.Registry.lookUp(s.ID); vm != nil && len(e.lock) == 0 {
-			list = append(list, admission.Candidate{ID: s.ID, PrivateBytes: vm.PrivateBytes()})
+			list = append(list, admission.Candidate{ID: s.ID, PrivateBytes: vm.Resources.Cost().PrivateBytes})
 		}
 	}
 	return list

@@ -25,7 +25,7 @@ func (m *Manager) captureRunning(ctx context.Context, id string, diskOnly bool) 
 		defer timing.Begin(ctx, timing.Frozen)()
 		source = e.record
 		source.Saved = Saved{At: time.Now().UTC()}
-		_, err := e.vm.Capture(ctx, engine.CaptureOptions{Snapshot: snapshot.ID(), DiskOnly: diskOnly})
+		_, err := e.vm.Capture(ctx, engine.CaptureOptions{Snapshot: snapshot.ID(), DiskOnly: diskOnly, Admit: m.Admission.CaptureGate(source.Team)})
 		return errors.Join(err, e.vm.Continue(ctx))
 	})
 	if err != nil {

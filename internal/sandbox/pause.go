@@ -20,6 +20,8 @@ type PauseOptions struct {
 
 	// interrupt marks a pause that the user did not ask for. pressure or moving may give its reason.
 	interrupt, pressure, moving bool
+	// asked marks a pause that the team's quota of disk space may refuse. Refusing any other could lose the sandbox.
+	asked bool
 	// noWarming is for a pause that is not followed by a resume soon.
 	noWarming bool
 	// answered, if set, is called once the guest has answered.
@@ -28,6 +30,7 @@ type PauseOptions struct {
 
 // Pause stores a sandbox and ends its VM. It returns once the sandbox is on disk. If it fails, the sandbox runs on.
 func (m *Manager) Pause(ctx context.Context, id string, o PauseOptions) error {
+	o.asked = true
 	return m.Registry.withTransition(ctx, id, pause, func(ctx context.Context, e *entry) error { return m.pause(ctx, e, o) })
 }
 
@@ -52,9 +55,14 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err erro
 func (m *Manager) storePause(ctx context.Context, e *entry, o PauseOptions) error {
 	vm, snapshot := e.vm, m.Holds.Hold(ids.New())
 	defer snapshot.Close()
-	unresponsive, err := vm.Capture(ctx, engine.CaptureOptions{
-		Snapshot: snapshot.ID(), DiskOnly: o.DiskOnly, AllowUnresponsive: !o.RequireAnswer, Pausing: true, Answered: o.answered,
-	})
+	capture := engine.CaptureOptions{Snapshot: snapshot.ID(), DiskOnly: o.DiskOnly, AllowUnresponsive: !o.RequireAnswer, Pausing: true, Answered: o.answered}
+	if o.asked {
+		capture.Admit = m.Admission.CaptureGate(e.record.Team)
+	}
+	if m.Holds.Count(e.record.Snapshot) == 1 { // only the record has it
+		capture.Replaces = e.record.Snapshot
+	}
+	unresponsive, err := vm.Capture(ctx, capture)
 	if err != nil {
 		return err
 	}

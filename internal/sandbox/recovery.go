@@ -74,7 +74,7 @@ func (m *Manager) adopt(record Sandbox) (*runningVM, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &runningVM{vm, m.Admission.Adopt(record.Team, record.Load())}, nil
+	return &runningVM{VM: vm, grant: m.Admission.Adopt(record.Team, record.Load())}, nil
 }
 
 // watch records the loss of a VM that ends by itself, and wakes the collector after any VM has ended.

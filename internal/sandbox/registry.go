@@ -44,6 +44,8 @@ func (e *entry) unlock() { <-e.lock }
 type runningVM struct {
 	*engine.VM
 	grant *admission.Grant
+	// usedAt is when a client's request last came for it, in Unix nanoseconds.
+	usedAt atomic.Int64
 }
 
 func (vm *runningVM) end() {

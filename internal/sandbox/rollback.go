@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"time"
 
-	"agentenv/internal/engine"
 	"agentenv/internal/timing"
 )
 
@@ -16,8 +15,6 @@ import (
 type Origin struct {
 	Snapshot string
 	Saved
-	// Shape is nil if it is the sandbox's own.
-	Shape *engine.Shape
 }
 
 func (s Sandbox) lastSaved() Origin { return Origin{Snapshot: s.Snapshot, Saved: s.Saved} }

@@ -97,6 +97,8 @@ type Saved struct {
 	Unresponsive bool `json:"silent,omitempty"`
 	// Salvaged means that this is only the disk of a lost sandbox, as it was when the VM ended.
 	Salvaged bool `json:"salvaged,omitempty"`
+	// Shape is nil if it is the sandbox's own.
+	Shape *engine.Shape `json:"Shape,omitempty"`
 }
 
 // Snapshots lists the snapshots that the record holds.

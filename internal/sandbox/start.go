@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"reflect"
 	"time"
 
 	"agentenv/internal/admission"
@@ -21,6 +22,8 @@ type StartOptions struct {
 	Timeout time.Duration
 	// FromDisk starts it afresh from its disk, without its memory and processes.
 	FromDisk bool
+	// Resize, if set, gives a sandbox that is not running another shape, or refuses to.
+	Resize func(shape engine.Shape, fromDisk bool) (engine.Shape, error)
 	// noWait refuses at once if the host is full.
 	noWait bool
 }
@@ -63,6 +66,12 @@ func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, o
 func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o StartOptions) error {
 	s := e.record
 	shape := *cmp.Or(from.Shape, &s.Shape)
+	if o.Resize != nil {
+		var err error
+		if shape, err = o.Resize(shape, o.FromDisk || s.Pause.DiskOnly); err != nil {
+			return err
+		}
+	}
 	if err := m.Peers.MayStart(s); err != nil {
 		return err
 	}
@@ -75,21 +84,22 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 		return err
 	}
 	launched, err := m.Launcher.Launch(ctx, engine.LaunchOptions{Shape: shape, FromDisk: o.FromDisk, RestoreOptions: engine.RestoreOptions{
-		Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Snapshot: from.Snapshot, Env: s.guestEnv(), Egress: s.Egress, WasUnresponsive: from.Unresponsive,
+		Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Team: s.Team, Snapshot: from.Snapshot, Env: s.guestEnv(), Egress: s.Egress, WasUnresponsive: from.Unresponsive,
 	}})
 	if err != nil {
 		grant.Close()
 		return err
 	}
-	vm := &runningVM{launched, grant}
+	vm := &runningVM{VM: launched, grant: grant}
 	defer timing.Begin(ctx, timing.Fsync)()
 	err = m.Registry.commit(e, ev, vm, func(s *Sandbox) {
 		s.StartedAt = time.Now().UTC()
 		s.EndAt = s.StartedAt.Add(o.Timeout)
 		s.Pause, s.Reason, s.Saved.Salvaged = PauseInfo{}, "", false
 		if ev == rollBack {
-			s.Snapshot, s.Saved, s.Shape = from.Snapshot, from.Saved, shape
+			s.Snapshot, s.Saved = from.Snapshot, from.Saved
 		}
+		s.reshape(shape)
 		if !o.FromDisk { // the guest in that snapshot has just answered
 			s.Saved.Unresponsive = false
 		}
@@ -98,6 +108,16 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 		vm.end()
 	}
 	return err
+}
+
+// reshape changes the sandbox's shape. What it can go back to keeps the shape that it was saved in.
+func (s *Sandbox) reshape(shape engine.Shape) {
+	for _, saved := range []*Saved{&s.Saved, &s.Fallback.Saved} {
+		if saved.Shape = cmp.Or(saved.Shape, new(s.Shape)); saved.At.IsZero() || reflect.DeepEqual(*saved.Shape, shape) {
+			saved.Shape = nil
+		}
+	}
+	s.Shape = shape
 }
 
 func (s *Sandbox) guestEnv() map[string]string {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"syscall"
+	"time"
 
 	"agentenv/internal/guest"
 	"agentenv/vmunit/network"
@@ -63,6 +64,7 @@ func (r *Registry) Listen(ctx context.Context, id string, port int) (net.Listene
 // Guard is engine.VM.Guard for a sandbox. It does nothing for one that is not running.
 func (r *Registry) Guard(ctx context.Context, id string) (_ context.Context, done func()) {
 	if _, _, vm := r.lookUp(id); vm != nil {
+		vm.usedAt.Store(time.Now().UnixNano())
 		return vm.Guard(ctx)
 	}
 	return ctx, func() {}

@@ -48,22 +48,77 @@ type gauge struct {
 	last    atomic.Pointer[reading]
 	// images has those that the last reading looked at, since an image never changes. It is guarded by reading.
 	images map[string]imagecache.Contents
+
+	mu      sync.Mutex
+	charges []*charge
+}
+
+// charge is a capture that the last reading may lack. doneAt is zero until it is in the store.
+type charge struct {
+	bytes  int64
+	doneAt time.Time
 }
 
 type reading struct {
 	bytes int64
-	at    time.Time
-	took  time.Duration
+	// unsealed is the part of bytes that running sandboxes have written since their last captures.
+	unsealed int64
+	at       time.Time
+	took     time.Duration
 }
 
 func (r *reading) fresh() bool {
 	return r != nil && time.Since(r.at) < max(readingLife, restFactor*r.took)
 }
 
+func (m *Meter) gauge(team string) *gauge {
+	entry, _ := m.byTeam.LoadOrStore(team, new(gauge))
+	return entry.(*gauge)
+}
+
+// Charge implements admission.Config.Charge. It refuses only on a new reading, since the team may just have made room.
+func (m *Meter) Charge(ctx context.Context, team string, bytes, limit int64) (done func(), captured int64, err error) {
+	g := m.gauge(team)
+	if _, err := m.Stored(ctx, team); err != nil {
+		return nil, 0, err
+	}
+	if done, captured = g.charge(bytes, limit); done != nil {
+		return done, captured, nil
+	}
+	g.reading.Lock()
+	defer g.reading.Unlock()
+	if _, err := m.read(ctx, g, team); err != nil {
+		return nil, 0, err
+	}
+	done, captured = g.charge(bytes, limit)
+	return done, captured, nil
+}
+
+func (g *gauge) charge(bytes, limit int64) (done func(), captured int64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	last := g.last.Load()
+	began := last.at.Add(-last.took)
+	g.charges = slices.DeleteFunc(g.charges, func(c *charge) bool { return !c.doneAt.IsZero() && c.doneAt.Before(began) })
+	captured = last.bytes - last.unsealed
+	for _, c := range g.charges {
+		captured += c.bytes
+	}
+	if captured+bytes > limit {
+		return nil, captured
+	}
+	c := &charge{bytes: bytes}
+	g.charges = append(g.charges, c)
+	return func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		c.doneAt = time.Now()
+	}, captured
+}
+
 // Stored returns the disk space of a team's sandboxes, snapshots, templates and builds, beyond what is shared or only a cached image.
 func (m *Meter) Stored(ctx context.Context, team string) (int64, error) {
-	entry, _ := m.byTeam.LoadOrStore(team, new(gauge))
-	g := entry.(*gauge)
+	g := m.gauge(team)
 	last := g.last.Load()
 	if last == nil || last.took < slowReading || time.Since(last.at) > staleReading {
 		g.reading.Lock()
@@ -85,15 +140,21 @@ func (m *Meter) refresh(ctx context.Context, g *gauge, team string) (int64, erro
 	if last := g.last.Load(); last.fresh() {
 		return last.bytes, nil
 	}
+	return m.read(ctx, g, team)
+}
+
+// read takes a new reading. The caller holds g.reading.
+func (m *Meter) read(ctx context.Context, g *gauge, team string) (int64, error) {
 	began := time.Now()
-	bytes, err := m.measure(ctx, g, team)
+	bytes, unsealed, err := m.measure(ctx, g, team)
 	if err == nil {
-		g.last.Store(&reading{bytes, time.Now(), time.Since(began)})
+		now := time.Now()
+		g.last.Store(&reading{bytes, unsealed, now, now.Sub(began)})
 	}
 	return bytes, err
 }
 
-func (m *Meter) measure(ctx context.Context, g *gauge, team string) (int64, error) {
+func (m *Meter) measure(ctx context.Context, g *gauge, team string) (bytes, unsealed int64, err error) {
 	free, own := m.Cache.Snapshots(), []string{}
 	templateIDs := map[string]bool{}
 	for _, t := range m.Cache.Catalog.List(auth.Caller{Team: team}) {
@@ -112,17 +173,17 @@ func (m *Meter) measure(ctx context.Context, g *gauge, team string) (int64, erro
 	// The store charges a layer to the first in the list that has it, so the team does not pay for those of free snapshots.
 	shares, err := m.Cache.Store.Shares(ctx, append(free, own...))
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
-	bytes, err := m.builtBytes(ctx, g, shares, len(free))
-	if err != nil {
-		return 0, err
+	if bytes, err = m.builtBytes(ctx, g, shares, len(free)); err != nil {
+		return 0, 0, err
 	}
 	bytes += m.Jobs.UploadedBytes(team, templateIDs)
 	for _, share := range shares[len(free):] {
 		bytes += share.Bytes
+		unsealed += share.Unsealed
 	}
-	return bytes, nil
+	return bytes, unsealed, nil
 }
 
 // builtBytes returns the size of the layers that only the team's builds have. The first free of the shares are not the team's.

@@ -96,13 +96,29 @@ func (r *Resolver) Resolve(ctx context.Context, who auth.Caller, reference strin
 		return r.ofImage(ctx, who.Team, reference, want)
 	}
 	t, held, err := r.ofTemplate(ctx, who, reference)
-	want.Size = want.Or(templates.SizeOf(held.Shape))
-	if err != nil || want.metBy(held.Build) {
+	if err != nil {
 		return t, held, err
 	}
-	defer held.Hold.Close()
-	remade, err := r.remake(ctx, who.Team, held.Build, want)
-	return t, remade, err
+	// What has a maximum is changed as the sandbox starts. Any other change needs a template of its own.
+	var change templates.Size
+	if held.MaxVCPUs != 0 {
+		change.VCPUs, want.VCPUs = want.VCPUs, 0
+	}
+	if held.MaxMemoryMiB != 0 {
+		change.MemoryMiB, want.MemoryMiB = want.MemoryMiB, 0
+	}
+	want.Size = want.Or(templates.SizeOf(held.Shape))
+	if !want.metBy(held.Build) {
+		defer held.Hold.Close()
+		if held, err = r.remake(ctx, who.Team, held.Build, want); err != nil {
+			return t, held, err
+		}
+	}
+	if held.Shape, err = change.Resize(held.Shape); err != nil {
+		held.Hold.Close()
+		return t, templates.Held{}, err
+	}
+	return t, held, nil
 }
 
 // Builder returns build.BuilderTemplate in a size.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"agentenv/internal/auth"
+	"agentenv/internal/engine"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
 )
@@ -34,6 +35,17 @@ func (s *Sandboxes) Create(ctx context.Context, who auth.Caller, reference strin
 		return sandbox.Sandbox{}, err
 	}
 	return s.Manager.Create(ctx, held.Snapshot, spec, timeout)
+}
+
+// Connect is like sandbox.Manager.Connect, and gives a sandbox that it starts a size. Zeros in that mean no change.
+func (s *Sandboxes) Connect(ctx context.Context, id string, size templates.Size, o sandbox.StartOptions) (_ sandbox.Sandbox, resumed bool, err error) {
+	o.Resize = func(shape engine.Shape, fromDisk bool) (engine.Shape, error) {
+		if fromDisk {
+			return size.ResizeFromDisk(shape)
+		}
+		return size.Resize(shape)
+	}
+	return s.Manager.Connect(ctx, id, o)
 }
 
 // teamOf returns a caller that stands for a sandbox's team, whoever has asked.
@@ -71,7 +83,7 @@ func (s *Sandboxes) RollBack(ctx context.Context, id, reference string, o sandbo
 			return sandbox.Sandbox{}, err
 		}
 		defer held.Hold.Close()
-		to = sandbox.Origin{Snapshot: held.Snapshot, Saved: sandbox.Saved{At: held.CreatedAt}, Shape: &held.Shape}
+		to = sandbox.Origin{Snapshot: held.Snapshot, Saved: sandbox.Saved{At: held.CreatedAt, Shape: &held.Shape}}
 	}
 	return s.Manager.RollBack(ctx, id, to, o, defaultTimeout)
 }

@@ -46,6 +46,7 @@ func (s *Settings) complete() error {
 		require(s.Limits.MemoryOvercommit >= 0.1 && s.Limits.MemoryOvercommit <= 1000, "limits.memory_overcommit must be from 0.1 to 1000"),
 		between("limits.queue_seconds", s.Limits.QueueSeconds, 0, 50),
 		between("sandbox.guest_timeout_seconds", s.Sandbox.GuestTimeoutSeconds, 1, 600),
+		between("sandbox.sleep_after_seconds", s.Sandbox.SleepAfterSeconds, 0, 30*24*3600),
 		between("limits.max_running", s.Limits.MaxRunning, 1, 3072),
 		between("limits.max_timeout_seconds", s.Limits.MaxTimeoutSeconds, 1, 10*365*24*3600),
 		between("limits.min_free_memory_mib", s.Limits.MinFreeMemoryMiB, 0, 1<<30),

@@ -48,6 +48,8 @@ type Settings struct {
 		IdleSlots           int            `toml:"idle_slots"`
 		MaxIdleSlots        int            `toml:"max_idle_slots"`
 		GuestTimeoutSeconds int            `toml:"guest_timeout_seconds"`
+		Reclaim             bool           `toml:"reclaim"`
+		SleepAfterSeconds   int            `toml:"sleep_after_seconds"`
 		Pools               map[string]int `toml:"pools"`
 	} `toml:"sandbox"`
 	Limits struct {
@@ -135,6 +137,7 @@ func defaults() Settings {
 	s.Sandbox.IdleSlots = 4
 	s.Sandbox.MaxIdleSlots = 128
 	s.Sandbox.GuestTimeoutSeconds = 20
+	s.Sandbox.Reclaim = true
 	s.Limits.MemoryOvercommit = 16
 	s.Limits.QueueSeconds = 5
 	s.Limits.PauseUnderPressure = true

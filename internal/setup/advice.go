@@ -17,6 +17,7 @@ func Advice(root fs.FS, vmm vmunit.Identity) (notes []string) {
 		notes = append(notes, "the kernel's neighbour table has been full, which drops the host's own packets; "+
 			"set net.ipv4.neigh.default.gc_thresh3 = 16384 and gc_thresh2 = 8192 in /etc/sysctl.d and run sysctl --system")
 	}
+	notes = append(notes, h.swapAdvice()...)
 	if vmm.VMM != "firecracker" {
 		return notes
 	}
@@ -25,7 +26,7 @@ func Advice(root fs.FS, vmm vmunit.Identity) (notes []string) {
 			"remove the setting firecracker.binary, if it is set, and run agentenv setup --if-needed")
 	}
 	if h.read("proc/sys/kernel/yama/ptrace_scope") == "3" {
-		notes = append(notes, "ptrace is forbidden, so resumed sandboxes share less memory; set kernel.yama.ptrace_scope = 2 in /etc/sysctl.d and reboot")
+		notes = append(notes, "ptrace is forbidden, so resumed sandboxes share less memory and freed memory does not come back; set kernel.yama.ptrace_scope = 2 in /etc/sysctl.d and reboot")
 	}
 	return append(notes, h.cgroupAdvice()...)
 }
@@ -36,6 +37,23 @@ type hostFiles struct{ root fs.FS }
 func (h hostFiles) read(path string) string {
 	content, _ := fs.ReadFile(h.root, path)
 	return strings.TrimSpace(string(content))
+}
+
+// swapAdvice says whether guests can sleep, and whether their memory then reaches a disk in the clear.
+func (h hostFiles) swapAdvice() (notes []string) {
+	_, areas, _ := strings.Cut(h.read("proc/swaps"), "\n")
+	if areas == "" {
+		return []string{"this host has no swap, so idle sandboxes cannot sleep; add encrypted swap if they should"}
+	}
+	for line := range strings.Lines(areas) {
+		area, _, _ := strings.Cut(line, " ")
+		device := strings.TrimPrefix(area, "/dev/")
+		if !strings.HasPrefix(device, "zram") && !strings.HasPrefix(h.read("sys/block/"+device+"/dm/uuid"), "CRYPT-") {
+			notes = append(notes, "the swap at "+area+" is not seen to be encrypted, so what guests had in memory can outlast them there; "+
+				"use a device that /etc/crypttab gives a random key at each boot")
+		}
+	}
+	return notes
 }
 
 // cgroupAdvice warns of cgroup settings that slow each start. KVM moves a thread for huge pages into each new VM's cgroup,

@@ -17,6 +17,7 @@ func TestAdvice(t *testing.T) {
 	)
 	type files = map[string]string
 	tuned := files{mounts: strings.Replace(plain, "nsdelegate", "nsdelegate,favordynmods", 1), nx: "N\n", itlb: "KVM: Mitigation: Split huge pages\n",
+		"proc/swaps": "Filename Type\n/dev/dm-1 partition\n/dev/zram0 partition\n", "sys/block/dm-1/dm/uuid": "CRYPT-PLAIN-swap\n",
 		arp: "entries allocs table_fulls\n00000002 0000000a 00000000\n"}
 	pinned := "firecracker/" + Firecracker.Version[1:]
 	for _, c := range []struct {
@@ -32,6 +33,8 @@ func TestAdvice(t *testing.T) {
 		{pinned, files{mounts: plain, nx: "never\n"}, ""},
 		{pinned, files{mounts: "tmpfs /sys/fs/cgroup tmpfs ro 0 0\ncgroup2 /sys/fs/cgroup/unified cgroup2 rw 0 0\n"}, "unified_cgroup_hierarchy=1"},
 		{pinned, files{"proc/sys/kernel/yama/ptrace_scope": "3\n"}, "reboot"},
+		{pinned, files{"proc/swaps": "Filename Type\n"}, "add encrypted swap if they should"},
+		{pinned, files{"sys/block/dm-1/dm/uuid": "LVM-abc\n"}, "a random key at each boot"},
 		{"qemu/7.2.0", files{mounts: plain}, ""},
 		{"qemu/7.2.0", files{arp: tuned[arp] + "00000002 00000000 000000a0\n"}, "sysctl --system"},
 	} {

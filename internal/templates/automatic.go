@@ -29,7 +29,11 @@ type Automatic struct {
 
 // AutomaticID is the ID of a team's automatic template of an image in a size.
 func AutomaticID(team, source string, size Size) string {
-	sum := sha256.Sum256(fmt.Append(nil, team, " ", source, " ", size))
+	text := fmt.Appendf(nil, "%s %s {%d %d %d}", team, source, size.VCPUs, size.MemoryMiB, size.DiskMiB)
+	if size != size.Fixed() {
+		text = fmt.Appendf(text, " up to %d %d", size.MaxVCPUs, size.MaxMemoryMiB)
+	}
+	sum := sha256.Sum256(text)
 	return hex.EncodeToString(sum[:10])
 }
 

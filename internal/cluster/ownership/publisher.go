@@ -3,6 +3,7 @@
 package ownership
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -65,7 +66,8 @@ func (p *Publisher) entryLocked(s sandbox.Sandbox, old *cluster.Entry) cluster.E
 		// The view does not keep the root. Only a rollback to a template changes that, and a template is always uploaded.
 		shape := old.Sandbox.Shape
 		shape.Root = s.Root
-		e.Earlier = &sandbox.Origin{Snapshot: old.Sandbox.Snapshot, Saved: old.Sandbox.Saved, Shape: &shape}
+		e.Earlier = &sandbox.Origin{Snapshot: old.Sandbox.Snapshot, Saved: old.Sandbox.Saved}
+		e.Earlier.Shape = cmp.Or(e.Earlier.Shape, &shape)
 	}
 	return e
 }

@@ -3,7 +3,6 @@ package agent
 import (
 	"fmt"
 	"os"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -51,21 +50,21 @@ func (a *activity) report(q guest.ActivityQuery) guest.Activity {
 	return guest.Activity{Samples: slices.DeleteFunc(slices.Clone(a.Samples), func(s guest.Sample) bool { return s.Unix < q.From || s.Unix > q.To })}
 }
 
-func (a *activity) sampleForever() {
+func (a *activity) sampleForever(sampled func(guest.Sample)) {
 	a.ticks = readCPUTicks()
 	for range time.Tick(sampleInterval) {
-		a.sample()
+		sampled(a.sample())
 	}
 }
 
 // sample records the present use of resources, and the use of the CPU since the last call.
-func (a *activity) sample() {
+func (a *activity) sample() guest.Sample {
 	ticks := readCPUTicks()
 	memory := memoryInfo()
 	var disk unix.Statfs_t
 	_ = unix.Statfs("/", &disk) // on failure the sample has zeros
 	sample := guest.Sample{
-		Unix: time.Now().Unix(), CPUs: runtime.NumCPU(), CPUUsedPct: float64(10000*(ticks.busy-a.ticks.busy)/max(1, ticks.total-a.ticks.total)) / 100,
+		Unix: time.Now().Unix(), CPUs: ticks.cpus, CPUUsedPct: float64(10000*(ticks.busy-a.ticks.busy)/max(1, ticks.total-a.ticks.total)) / 100,
 		MemTotal: memory["MemTotal:"], MemUsed: memory["MemTotal:"] - memory["MemAvailable:"], MemCache: memory["Cached:"],
 		DiskTotal: disk.Blocks * uint64(disk.Bsize), DiskUsed: (disk.Blocks - disk.Bavail) * uint64(disk.Bsize),
 	}
@@ -73,17 +72,22 @@ func (a *activity) sample() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.Samples = keepLast(a.Samples, sample, guest.MaxSamples)
+	return sample
 }
 
 // cpuTicks is the time that all CPUs have spent working, waiting for a drive, and in all.
-type cpuTicks struct{ busy, waiting, total uint64 }
+type cpuTicks struct {
+	busy, waiting, total uint64
+	// cpus counts those that are switched on.
+	cpus int
+}
 
 func readCPUTicks() cpuTicks {
 	stat, _ := os.ReadFile("/proc/stat")
 	var user, nice, system, idle, waiting, irq, softirq uint64
 	_, _ = fmt.Sscanf(string(stat), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &waiting, &irq, &softirq)
 	busy := user + nice + system + irq + softirq
-	return cpuTicks{busy, waiting, busy + idle + waiting}
+	return cpuTicks{busy, waiting, busy + idle + waiting, strings.Count(string(stat), "\ncpu")}
 }
 
 // memoryInfo returns the first lines of /proc/meminfo, in bytes.

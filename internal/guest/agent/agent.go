@@ -25,11 +25,13 @@ import (
 
 type agent struct {
 	kernel
-	peers     peers
-	freezer   *freezer
-	processes *processTable
-	activity  activity
-	init      initRunner
+	peers      peers
+	freezer    *freezer
+	processes  *processTable
+	activity   activity
+	init       initRunner
+	cache      idleCache
+	freeBlocks freeBlocks
 	// procMount is where the agent's own /proc is.
 	procMount atomic.Pointer[string]
 	// These change the kernel's clock and its random generator. Tests replace them.
@@ -44,6 +46,7 @@ type agent struct {
 func newAgent(k kernel, reseed func([]byte) error) *agent {
 	a := &agent{kernel: k, freezer: newFreezer(k.cgroup), setClock: setClock, reseed: reseed, env: map[string]string{}}
 	a.processes = newProcessTable(k.cgroup, a.freezer, &a.activity)
+	a.cache.cgroup = k.topCgroup
 	a.init = initRunner{agent: a, known: make(chan struct{})}
 	a.procMount.Store(new("/proc"))
 	a.peers.open = map[net.Conn]context.CancelFunc{}

@@ -3,10 +3,13 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"log"
 	"os"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"agentenv/internal/guest/memmap"
 )
 
 const hostname = "sandbox"
@@ -16,6 +19,11 @@ type kernel struct {
 	network network
 	// cgroup is the one that holds all processes but the agent.
 	cgroup *os.Root
+	// topCgroup holds the agent too.
+	topCgroup *os.Root
+	resizer   *resizer
+	// memmap is nil if the kernel does not describe itself.
+	memmap *memmap.Map
 	// proc shows processes by the agent's numbers for them.
 	proc *os.Root
 }
@@ -37,13 +45,41 @@ func boot() (k kernel, err error) {
 	if k.proc, err = os.OpenRoot("/proc"); err != nil {
 		return k, err
 	}
-	if k.cgroup, err = setUpCgroups(); err != nil {
+	if k.memmap, err = locateMemmap(); err != nil {
+		log.Printf("free memory will not go back to the host: %v", err)
+	}
+	k.resizer = new(resizer)
+	if k.cgroup, k.resizer.memoryLimit, err = setUpCgroups(); err != nil {
 		return k, fmt.Errorf("set up cgroups: %w", err)
+	}
+	k.resizer.cgroup = k.cgroup
+	if k.resizer.system, err = os.OpenRoot("/sys/devices/system"); err != nil {
+		return k, err
+	}
+	if k.topCgroup, err = os.OpenRoot(cgroupRoot); err != nil {
+		return k, err
 	}
 	if k.network, err = networkFromParams(); err != nil {
 		return k, fmt.Errorf("read the network from the kernel's parameters: %w", err)
 	}
 	return k, k.network.configure()
+}
+
+func locateMemmap() (*memmap.Map, error) {
+	if err := errors.Join(
+		// The host goes on reading the same places for as long as the VM lives, so no other kernel may take over.
+		writeControl("/proc/sys/kernel/kexec_load_disabled", "1"),
+		// Each CPU keeps some freed pages for itself, which do not show as free. By default they can be an eighth of all.
+		writeControl("/proc/sys/vm/percpu_pagelist_high_fraction", "512"),
+	); err != nil {
+		return nil, err
+	}
+	kcore, err := os.Open("/proc/kcore")
+	if err != nil {
+		return nil, err
+	}
+	defer kcore.Close()
+	return memmap.Locate(kcore)
 }
 
 // sysctls are the settings in which Docker or a booted Debian allows more than the kernel's defaults do.

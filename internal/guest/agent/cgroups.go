@@ -24,32 +24,34 @@ const (
 
 // setUpCgroups makes the sandbox's cgroup, and makes it look like the root to every later process.
 // Whatever cgroups systemd or a container engine then makes are inside it, so one freeze stops them all.
-func setUpCgroups() (*os.Root, error) {
+func setUpCgroups() (cgroup *os.Root, memoryLimit int64, err error) {
 	var info unix.Sysinfo_t
 	if err := unix.Sysinfo(&info); err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	text, err := os.ReadFile("/proc/sys/kernel/threads-max")
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	threads, err := strconv.Atoi(strings.TrimSpace(string(text)))
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
+	memoryLimit = int64(info.Freeram)*int64(info.Unit) - memoryReserve
 	err = errors.Join(
 		os.Mkdir(sandboxCgroup, 0o755),
 		enterCgroupNamespace(),
 		enableControllers(cgroupRoot),
 		enableControllers(sandboxCgroup),
-		writeControl(sandboxCgroup+"/memory.max", fmt.Sprint(info.Freeram*uint64(info.Unit)-memoryReserve)),
+		writeControl(sandboxCgroup+"/memory.max", fmt.Sprint(memoryLimit)),
 		// With half of the kernel's threads, a fork bomb leaves some for the agent, and stops before the memory is full.
 		writeControl(sandboxCgroup+"/pids.max", fmt.Sprint(threads/2)),
 	)
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
-	return os.OpenRoot(sandboxCgroup)
+	cgroup, err = os.OpenRoot(sandboxCgroup)
+	return cgroup, memoryLimit, err
 }
 
 // enterCgroupNamespace gives the agent a cgroup namespace whose root is the sandbox's cgroup, for its children to inherit.
@@ -85,9 +87,12 @@ func enableControllers(cgroup string) error {
 }
 
 // oomKills counts the processes in a cgroup and below it that the kernel has ended for lack of memory.
-func oomKills(cgroup *os.Root) int {
-	events, _ := cgroup.ReadFile("memory.events")
-	_, rest, _ := strings.Cut(string(events), "oom_kill ")
+func oomKills(cgroup *os.Root) int { return counter(cgroup, "memory.events", "oom_kill") }
+
+// counter returns a named number in one of a cgroup's files, or 0.
+func counter(cgroup *os.Root, file, name string) int {
+	content, _ := cgroup.ReadFile(file)
+	_, rest, _ := strings.Cut(string(content), name+" ")
 	count, _, _ := strings.Cut(rest, "\n")
 	n, _ := strconv.Atoi(count)
 	return n

@@ -12,7 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"agentenv/internal/byterange"
 	"agentenv/internal/guest"
+	"agentenv/internal/guest/memmap"
 )
 
 func plainErrors(fn func(http.ResponseWriter, *http.Request) error) http.HandlerFunc {
@@ -23,18 +25,28 @@ func plainErrors(fn func(http.ResponseWriter, *http.Request) error) http.Handler
 	}
 }
 
-func control[In any](mux *http.ServeMux, path string, fn func(context.Context, In) error) {
+// query serves a call whose answer, unless it is nil, is sent as JSON.
+func query[In, Out any](mux *http.ServeMux, path string, fn func(context.Context, In) (*Out, error)) {
 	mux.HandleFunc("POST "+path, plainErrors(func(w http.ResponseWriter, r *http.Request) error {
 		var in In
 		if err := json.NewDecoder(r.Body).Decode(&in); err != nil {
 			return err
 		}
-		if err := fn(r.Context(), in); err != nil {
+		out, err := fn(r.Context(), in)
+		switch {
+		case err != nil:
 			return err
+		case out == nil:
+			w.WriteHeader(http.StatusNoContent)
+		default:
+			writeJSON(w, http.StatusOK, out)
 		}
-		w.WriteHeader(http.StatusNoContent)
 		return nil
 	}))
+}
+
+func control[In any](mux *http.ServeMux, path string, fn func(context.Context, In) error) {
+	query(mux, path, func(ctx context.Context, in In) (*struct{}, error) { return nil, fn(ctx, in) })
 }
 
 func (a *agent) controlHandler() http.Handler {
@@ -42,7 +54,17 @@ func (a *agent) controlHandler() http.Handler {
 	control(mux, guest.CallWake, a.wake)
 	control(mux, guest.CallMount, func(_ context.Context, m guest.Mount) error { return a.mountRoot(m) })
 	mux.HandleFunc("POST "+guest.CallReady, a.init.awaitReady)
-	control(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) error { return a.freezer.freeze(ctx, f.Token) })
+	query(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) (*guest.Frozen, error) {
+		if err := a.freezer.freeze(ctx, f.Token); err != nil || !f.Report {
+			return nil, err
+		}
+		return &guest.Frozen{Memmap: a.memmap, DiskFreed: a.freeBlocks.worthScanning()}, nil
+	})
+	query(mux, guest.CallMemmap, func(context.Context, struct{}) (*memmap.Map, error) { return a.memmap, nil })
+	query(mux, guest.CallFreeBlocks, func(_ context.Context, within byterange.Set) (*byterange.Set, error) {
+		free, err := a.freeBlocks.scan(within)
+		return &free, err
+	})
 	control(mux, guest.CallFlush, func(context.Context, struct{}) error { unix.Sync(); return nil })
 	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error {
 		return errors.Join(a.setClock(f.UnixNano), a.freezer.thaw(f.Token))
@@ -54,14 +76,9 @@ func (a *agent) controlHandler() http.Handler {
 	ports := &hostPorts{relay: a.relay, waiting: map[int]chan net.Conn{}}
 	control(mux, guest.CallListen, ports.listen)
 	mux.HandleFunc("POST "+guest.CallAccept, ports.accept)
-	mux.HandleFunc("POST "+guest.CallActivity, restHandler(func(w http.ResponseWriter, r *http.Request) error {
-		var query guest.ActivityQuery
-		if err := json.NewDecoder(r.Body).Decode(&query); err != nil {
-			return err
-		}
-		writeJSON(w, http.StatusOK, a.activity.report(query))
-		return nil
-	}))
+	query(mux, guest.CallActivity, func(_ context.Context, q guest.ActivityQuery) (*guest.Activity, error) {
+		return new(a.activity.report(q)), nil
+	})
 	return mux
 }
 
@@ -70,6 +87,12 @@ func (a *agent) wake(ctx context.Context, w guest.Wake) error {
 		return err
 	}
 	a.peers.dropOthers(ctx)
+	a.cache.restored()
+	if w.Spare != nil {
+		if err := a.resizer.leave(*w.Spare); err != nil {
+			return err
+		}
+	}
 	a.mu.Lock()
 	if w.Env[guest.IDVariable] != a.env[guest.IDVariable] {
 		a.activity.reset()

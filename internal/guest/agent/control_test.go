@@ -40,7 +40,7 @@ func (f *fixture) frozen() bool {
 func TestWakeSetsTheClockEntropyAndVariablesAndThaws(t *testing.T) {
 	f := newFixture(t)
 	host, before := f.host(), time.Now().UnixNano()
-	f.must(host.Freeze(t.Context(), "pause"), host.Wake(t.Context(), guest.Wake{Env: map[string]string{"A": "1", "B": "1"}, StayFrozen: true}))
+	f.must(freeze(t, host, "pause"), host.Wake(t.Context(), guest.Wake{Env: map[string]string{"A": "1", "B": "1"}, StayFrozen: true}))
 	if !f.frozen() {
 		t.Error("a guest that was to stay frozen has thawed")
 	}
@@ -68,11 +68,11 @@ func TestWakeDropsOtherConnectionsButNotTheirCommands(t *testing.T) {
 func TestAFreezeThatArrivesAfterItsThawIsIgnored(t *testing.T) {
 	f := newFixture(t)
 	host := f.host()
-	f.must(host.Thaw(t.Context(), "late"), host.Freeze(t.Context(), "late"))
+	f.must(host.Thaw(t.Context(), "late"), freeze(t, host, "late"))
 	if f.frozen() {
 		t.Error("the late freeze took effect")
 	}
-	f.must(host.Freeze(t.Context(), "next"), host.Freeze(t.Context(), "next"))
+	f.must(freeze(t, host, "next"), freeze(t, host, "next"))
 	if !f.frozen() {
 		t.Error("the next freeze did not")
 	}
@@ -254,4 +254,9 @@ func TestOnlyTheHostIsAccepted(t *testing.T) {
 	if from := accepted.RemoteAddr().(*net.TCPAddr).AddrPort().Addr(); from != host {
 		t.Errorf("a connection from %s was accepted", from)
 	}
+}
+
+func freeze(t *testing.T, host *guest.Client, token string) error {
+	_, err := host.Freeze(t.Context(), token)
+	return err
 }

@@ -68,14 +68,19 @@ type drive struct {
 
 func (d drive) path(name string) string { return fmt.Sprintf("/proc/self/fd/%d/%s", d.top.Fd(), name) }
 
-// switchRoot lays the writable drive over the image and makes that the root of the guest.
-func switchRoot() (d drive, err error) {
+// switchRoot lays the writable drive over the image and makes that the root of the guest. growMiB is guest.Mount.GrowDiskMiB.
+func switchRoot(growMiB int) (d drive, err error) {
 	if err := mountAll([]mountPoint{
 		{guest.ImageDevice, "/mnt/image", "erofs", unix.MS_RDONLY, ""},
 		// A new drive reads as zeros, so its inode tables need no clearing.
 		{guest.DiskDevice, "/mnt/disk", "ext4", unix.MS_NOATIME, "noinit_itable"},
 	}); err != nil {
 		return d, err
+	}
+	if growMiB != 0 {
+		if err := growDisk("/mnt/disk", growMiB); err != nil {
+			return d, err
+		}
 	}
 	_, err = os.Stat("/mnt/disk/upper")
 	d.used = err == nil

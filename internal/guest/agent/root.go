@@ -19,18 +19,17 @@ func (a *agent) mountRoot(m guest.Mount) error {
 	if mounted {
 		return errors.New("an image is mounted already")
 	}
-	disk, err := switchRoot()
-	defer closeAll(disk.top)
+	disk, err := switchRoot(m.GrowDiskMiB)
 	if err != nil {
 		return err
 	}
-	if err := addDevices(); err != nil {
+	if err := errors.Join(a.freeBlocks.follow(disk.top), addDevices()); err != nil {
 		return err
 	}
 	a.mu.Lock()
 	a.root = &m.Root
 	a.mu.Unlock()
-	go a.activity.sampleForever()
+	go a.activity.sampleForever(a.cache.after)
 	if disk.used { // its files are those of an earlier sandbox, and must not be changed
 		clearStaleLocks()
 		updatePathProfile(m.Root)

@@ -9,6 +9,7 @@ import (
 	"net"
 	"time"
 
+	"agentenv/internal/byterange"
 	"agentenv/internal/engine"
 	"agentenv/internal/testkit/memnet"
 	"agentenv/vmunit"
@@ -115,10 +116,17 @@ func (s *slot) Explain(err error) error {
 
 func (s *slot) Assign(_ context.Context, _ string, start func() error) error { return start() }
 
-func (s *slot) PrivateBytes() (bytes int64) {
-	s.process.host.locked(func() { bytes = s.vm.state.AllocatedMiB << 20 })
-	return bytes
+func (s *slot) Resize(vmunit.Size) {}
+
+func (s *slot) Cost() (c vmunit.Cost) {
+	s.process.host.locked(func() { c.PrivateBytes = s.vm.state.AllocatedMiB << 20 })
+	return c
 }
+
+func (*slot) SetCPUWeight(context.Context, int) error { return nil }
+func (*slot) OpenMemory() (engine.Memory, error)      { return nil, vmunit.ErrNotMapped }
+func (*slot) Drop(byterange.Set) error                { return vmunit.ErrNotMapped }
+func (*slot) Sleep(context.Context) error             { return vmunit.ErrNotMapped }
 
 func (s *slot) SetEgress(e network.Egress) error {
 	return s.do("SetEgress", func(vm *vm) error { vm.egress = e; return nil })

@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"agentenv/internal/bucket"
+	"agentenv/internal/byterange"
 	"agentenv/internal/localrpc"
 	"agentenv/snapshots"
 )
@@ -135,6 +136,16 @@ func (s Store) AbortCapture(_ context.Context, slot string) error {
 	return s.onSlot("AbortCapture", slot, func(vm *vm) error { vm.capturing = false; return nil })
 }
 
+func (Store) DiskParts(context.Context, string) (byterange.Set, error) { return nil, nil }
+func (Store) LeaveOut(context.Context, snapshots.Free) error           { return nil }
+
+func (s Store) Growth(_ context.Context, g snapshots.Growth) (int64, error) {
+	if g.Replaces != "" {
+		return 0, s.process.reach("Growth")
+	}
+	return SnapshotBytes, s.process.reach("Growth")
+}
+
 func (s Store) CommitCapture(_ context.Context, c snapshots.Commit) (snapshots.Captured, error) {
 	return snapshots.Captured{}, s.onSlot("CommitCapture", c.Slot, func(vm *vm) error {
 		if !c.DiskOnly && (!vm.capturing || vm.saved == nil) {
@@ -216,11 +227,11 @@ func (s Store) Evict(_ context.Context, files map[string]bucket.File) error {
 func (s Store) Warm(context.Context, string, snapshots.Attached) error {
 	return s.process.reach("Warm")
 }
-func (s Store) Label(context.Context, string, string) error { return s.process.reach("Label") }
-func (Store) CloseSlot(context.Context, string) error       { return nil }
-func (Store) SetReserve(context.Context, int64) error       { return nil }
-func (Store) PatchPath(slot string) string                  { return slot }
-func (Store) DiskPath(slot string) string                   { return slot }
+func (s Store) Label(context.Context, snapshots.Attachment) error { return s.process.reach("Label") }
+func (Store) CloseSlot(context.Context, string) error             { return nil }
+func (Store) SetReserve(context.Context, int64) error             { return nil }
+func (Store) PatchPath(slot string) string                        { return slot }
+func (Store) DiskPath(slot string) string                         { return slot }
 
 // FormatDisk takes what DiskPath returns.
 func (p *Process) FormatDisk(_ context.Context, slot string, _ int) error {

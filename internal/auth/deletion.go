@@ -1,0 +1,79 @@
+package auth
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"time"
+)
+
+// deletionMemory is how long a deleted team stays on record, for nodes that are away to learn of it.
+const deletionMemory = 90 * 24 * time.Hour
+
+// Deletion is the latest end of a team of some name. What is dated before it belongs to that team, and not to a later one.
+type Deletion struct {
+	At time.Time
+	// Replaced says that the name has been given to a new team since.
+	Replaced bool
+}
+
+func (d Deletion) gone() bool { return !d.At.IsZero() && !d.Replaced }
+
+// Covers reports whether something of this name's, made or used at a time, has to go.
+func (d Deletion) Covers(at time.Time) bool { return d.gone() || at.Before(d.At) }
+
+// Delete ends a team, whose keys stop working at once. Deleting what it owns is left to the caller. It may be repeated.
+func (t *Teams) Delete(name string) error {
+	if name == DefaultTeam {
+		return fmt.Errorf("%w team: %q cannot be deleted", ErrInvalid, name)
+	}
+	return t.teams.Change(func() (string, *Team, error) {
+		if _, err := t.Get(name); err != nil && !t.Deletions()[name].gone() {
+			return "", nil, err
+		}
+		return name, &Team{Name: name, DeletedAt: time.Now().UTC()}, nil
+	})
+}
+
+// Deletions returns them by the teams' names.
+func (t *Teams) Deletions() map[string]Deletion {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return maps.Clone(t.deletions)
+}
+
+var errReplaced = errors.New("the team has been made again")
+
+// ForgetDeleted removes the keys of a deleted team, and after a long time its record too.
+func (t *Teams) ForgetDeleted(name string) error {
+	for _, k := range t.Keys(name) {
+		if err := t.keys.Change(func() (string, *Key, error) {
+			hash, _ := t.find(k.ID)
+			if !t.Deletions()[name].gone() {
+				return "", nil, errReplaced
+			}
+			return hash, nil, nil
+		}); err != nil {
+			return err
+		}
+	}
+	if time.Since(t.Deletions()[name].At) < deletionMemory {
+		return nil
+	}
+	return t.teams.Change(func() (string, *Team, error) {
+		if _, missing := t.Get(name); missing == nil {
+			return "", nil, errReplaced
+		}
+		return name, nil, nil
+	})
+}
+
+// Tenant is the name under which the image cache keeps a team's images and logins. No two teams get the same one.
+func (t *Teams) Tenant(name string) string {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	if d := t.deletions[name]; d.Replaced {
+		return fmt.Sprint(name, ".", d.At.UnixNano())
+	}
+	return name
+}
