@@ -128,6 +128,11 @@ def compacting(case, role, _):
     Sandbox.delete_snapshot("deep", **SERVER.options)
 
 
+def reclaiming(case, role, _):
+    with case.armed(role):
+        sh(case.sandbox, "yes | dd bs=64M count=1 iflag=fullblock of=/dev/null")
+
+
 def on_an_image(prepare, *command):
     def scenario(case, role, registry):
         reference = Image(layer(("file", case.point.encode(), {}))).push(registry.address, "image")
@@ -164,6 +169,7 @@ SCENARIOS = {
     "manifest": ("store", pausing),
     "restore": ("admin", resuming),
     "view": ("store", resuming_cold),
+    "reclaim": ("admin", reclaiming),
     "gc": ("admin", collecting),
     "delete": ("store", collecting),
     "compact": ("store", compacting),

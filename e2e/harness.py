@@ -135,6 +135,9 @@ class Server:
     def stored_since(self, before: dict[str, int]) -> int:
         return sum(size for name, size in self.layers().items() if name not in before)
 
+    def cost(self, sandbox: Sandbox) -> Any:
+        return self.request("GET", f"/sandboxes/{sandbox.sandbox_id}/cost").body
+
     def fuse_reads(self) -> int:
         return sum(self.status()["store"]["fuseReads"].values())
 

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox, SandboxQuery
 from harness import MIB, PATIENCE, count, eventually, fork, sh, spawn, upload_program
+from model import check_ballast, start_ballast
 
 
 def start_churn(sandbox, arguments):
@@ -104,24 +105,29 @@ def test_copies_have_their_own_randomness(server):
 
 def test_pauses_under_direct_disk_writes(sandbox):
     start_churn(sandbox, "8 busy")
+    start_ballast(sandbox, "busy")
     changes = verified_changes(sandbox)
     for _ in range(count(10, 100)):
         cycle(sandbox)
         time.sleep(0.2)
     assert verified_changes(sandbox) > changes
+    check_ballast(sandbox)
 
 
 @pytest.mark.firecracker
 def test_chain_of_snapshots_under_load(server, sandbox):
     start_churn(sandbox, "8 busy")
+    start_ballast(sandbox)
     snapshots = []
     for _ in range(count(6, 30)):
         tell_churn(sandbox, "change 100")
+        check_ballast(sandbox, 1)
         snapshots.append(sandbox.create_snapshot().snapshot_id)
     sandbox.kill()
     for index in (len(snapshots) // 2, len(snapshots) - 1):
         restored = server.create(snapshots[index])
         assert verified_changes(restored) >= 100 * (index + 1)
+        check_ballast(restored)
         restored.kill()
 
 
@@ -232,6 +238,8 @@ def test_fork_with_open_streams(sandbox):
 @pytest.mark.firecracker
 def test_api_killed_in_the_middle_of_a_capture(server, sandbox):
     start_churn(sandbox, "48")
+    start_ballast(sandbox)
+    check_ballast(sandbox, 2)
     before, captures, pid = server.layers(), server.status()["store"]["captures"], server.pid_of("admin")
     with ThreadPoolExecutor() as pool:
         doomed = pool.submit(server.request, "POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots")
@@ -244,8 +252,10 @@ def test_api_killed_in_the_middle_of_a_capture(server, sandbox):
     assert server.status()["store"]["captures"] == captures, "the kill came too late to lose the capture"
 
     tell_churn(sandbox, "change 200")
+    check_ballast(sandbox, 4)
     restored = server.create(sandbox.create_snapshot().snapshot_id)
     assert verified_changes(restored) == verified_changes(sandbox) == 200
+    check_ballast(restored)
 
 
 @pytest.mark.firecracker

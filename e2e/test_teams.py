@@ -168,6 +168,9 @@ def test_quotas(server, team):
     eventually(lambda: member.request("GET", "/teams").body[0]["storedMiB"] >= 30, "the disk is counted")
     assert "24 MiB stored" in member.request("POST", f"/sandboxes/{second.sandbox_id}/snapshots").body["message"]
     assert create().status == 403
+    refusal = member.request("POST", f"/sandboxes/{second.sandbox_id}/pause")
+    assert (refusal.status, "the sandbox is still running" in refusal.body["message"]) == (403, True)
+    sh(second, "rm large")
     second.pause()
     second.connect().kill()
     eventually(lambda: create().status == 201, "there is room again")

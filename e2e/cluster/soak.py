@@ -143,7 +143,7 @@ class ClusterClient(Client):
 
 def soak(site: Site, minutes: float, seed: int) -> None:
     nodes = site.cluster(SETTINGS)
-    keeper_template(nodes[0].create(), "keeper")
+    keeper_template(nodes[0].create(), "keeper", ballast=True)
     for node in nodes * 2:
         node.cli("gc")
     baseline = set(site.s3.keys("all/chunks/"))

@@ -29,7 +29,7 @@ MAX_INTERVAL = 15
 
 
 def soak(server: Server, registry: Registry, minutes: float, seed: int) -> None:
-    keeper_template(server.create(), "keeper")
+    keeper_template(server.create(), "keeper", ballast=True)
     files = [random.Random(n).randbytes(4 * MIB) for n in range(8)]
     images = {Image(layer(("data", data, {}))).push(registry.address, f"i{n}"): data for n, data in enumerate(files)}
     baseline = settled_census(server)

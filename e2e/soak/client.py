@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from e2b import Sandbox
 from harness import PATIENCE, Server, sh
-from model import EMPTY, ask, changed, sums
+from model import EMPTY, ask, changed, shift_ballast, sums
 
 from soak.chaos import Chaos
 
@@ -105,6 +105,9 @@ class Client:
 
     def check(self, box: Box) -> None:
         began = time.monotonic()
+        verdict = shift_ballast(box.sandbox, 1 if box.pending else 0)
+        if not verdict.startswith("ok "):
+            raise WrongError(f"{box.name} has lost what it had not freed: {verdict}")
         found, box.pending = ask(box.sandbox, box.pending), None
         box.content = {content for content in box.content if sums(content) == found}
         if not box.content:
