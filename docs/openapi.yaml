@@ -79,6 +79,9 @@ paths:
               properties:
                 timeout: &timeout { type: integer, minimum: 1, description: Seconds from now }
                 memory: { type: boolean, default: true, description: "False starts afresh from the disk, also a lost sandbox that has diskKept" }
+                cpuCount: { type: integer, description: "Up to maxCpuCount, or any from the disk. Ignored if it is running" }
+                memoryMB: { type: integer, description: "Steps of 128 more up to maxMemoryMB, or any from the disk. Ignored if it is running" }
+                diskSizeMB: { type: integer, x-agentenv-extension: a larger disk in a start from the disk }
       responses: { "200": *connection, "201": *connection, default: *error }
   /v2/sandboxes/{id}/connect: *connect
   /sandboxes/{id}/timeout:
@@ -191,6 +194,14 @@ paths:
         "200":
           description: Oldest first
           content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Metric" } } } }
+        default: *error
+  /sandboxes/{id}/cost:
+    parameters: *id
+    get:
+      summary: What a running or paused sandbox takes of its host, as the host measures it
+      x-agentenv-extension: the whole route
+      responses:
+        "200": { description: The figures, content: { application/json: { schema: { $ref: "#/components/schemas/Cost" } } } }
         default: *error
   /sandboxes/{id}/logs:
     parameters: *id
@@ -343,8 +354,11 @@ paths:
       x-agentenv-extension: the whole route
       requestBody: { content: { application/json: { schema: *team } } }
       responses: { "201": { description: Made }, default: *error }
-  /teams/{id}/quota:
+  /teams/{id}:
     parameters: &named [{ name: id, in: path, required: true, schema: *text }]
+    delete: { summary: Delete a team with all that it owns. For the operator, x-agentenv-extension: the whole route, responses: *done }
+  /teams/{id}/quota:
+    parameters: *named
     put:
       summary: Replace a team's quota. For the operator
       x-agentenv-extension: the whole route
@@ -398,7 +412,7 @@ components:
         # agentenv.cmd, a JSON array, replaces the image's CMD. agentenv.defaults=docker gives it Docker's default user and folder.
         metadata: &pairs { type: object, additionalProperties: *text }
         envVars: *pairs
-        cpuCount: { type: integer, description: A snapshot keeps its own. Also as the metadata agentenv.cpus }
+        cpuCount: { type: integer, description: A snapshot keeps its own unless it is resizable. Also as the metadata agentenv.cpus }
         memoryMB: { type: integer, description: Likewise; agentenv.memory_mib }
         diskSizeMB: { type: integer, description: Likewise; agentenv.disk_mib, x-agentenv-extension: true }
         autoPause: *flag
@@ -453,10 +467,20 @@ components:
         lifecycle: { properties: { onTimeout: { enum: [kill, pause] }, autoResume: *flag } }
         network: { $ref: "#/components/schemas/Network" }
         pauseMode: { enum: [full, filesystem] }
+        maxCpuCount: *number
+        maxMemoryMB: *number
     Forked:
       properties:
         sandbox: { $ref: "#/components/schemas/Connection" }
         error: { $ref: "#/components/schemas/Error" }
+    Cost:
+      properties:
+        memoryBytes: { type: integer, description: RAM that its VM shares with no other }
+        swappedBytes: { type: integer, description: More such memory that is in swap }
+        unitBytes: { type: integer, description: "RAM that its systemd unit is charged for, with page tables and cached files" }
+        cpuSeconds: { type: number, description: Since its last start or resume }
+        asleep: *flag
+        storedBytes: { type: integer, description: Disk space that killing it would free }
     Metric:
       properties:
         timestamp: *time
@@ -496,7 +520,7 @@ components:
         { id: *text, key: *text, team: *text, role: { enum: [admin, member, read-only] }, name: *text, hint: *text, createdAt: *time, expiresAt: *time }
     Reserve:
       properties:
-        { name: *text, alias: *text, tags: *texts, cpuCount: *number, memoryMB: *number, diskSizeMB: *number, minFreeDiskMb: *number, maxCpuCount: *refused, maxMemoryMB: *refused }
+        { name: *text, alias: *text, tags: *texts, cpuCount: *number, memoryMB: *number, diskSizeMB: *number, minFreeDiskMb: *number, maxCpuCount: *number, maxMemoryMB: *number }
     Reserved:
       properties: { templateID: *text, buildID: *text, names: *texts, aliases: *texts, tags: *texts, public: *flag, maxUploadBytes: *number }
     Recipe:
@@ -531,7 +555,7 @@ components:
         logEntries: { type: array, items: { properties: { timestamp: *time, level: *text, message: *text, step: *text } } }
         reason: { properties: { message: *text, step: *text } }
     BuildSizes:
-      properties: { buildID: *text, cpuCount: *number, memoryMB: *number, diskSizeMB: *number, envdVersion: *text }
+      properties: { buildID: *text, cpuCount: *number, memoryMB: *number, diskSizeMB: *number, envdVersion: *text, maxCpuCount: *number, maxMemoryMB: *number }
     Build:
       allOf: [{ $ref: "#/components/schemas/BuildSizes" }]
       properties: { status: *text, tags: *texts, createdAt: *time, updatedAt: *time, finishedAt: *time }

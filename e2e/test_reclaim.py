@@ -46,10 +46,10 @@ def test_what_is_stored_follows_what_is_live(server, sandbox):
     for number in range(5):
         sh(
             sandbox.connect(),
-            f"yes {number} | head -c 32M | tee /dev/shm/data | dd of=data bs=1M iflag=fullblock oflag=direct",
+            f"yes {number} | head -c 40M | tee /dev/shm/data | dd of=data bs=1M iflag=fullblock oflag=direct",
         )
         sandbox.pause()
-    eventually(lambda: 64 * MIB < server.cost(sandbox)["storedBytes"] < 120 * MIB, "the old copies are gone")
+    eventually(lambda: 80 * MIB < server.cost(sandbox)["storedBytes"] < 120 * MIB, "the old copies are gone")
     assert sh(sandbox.connect(), "cat data /dev/shm/data | uniq") == "4"
     sh(sandbox, "rm data /dev/shm/data")
     sandbox.pause()

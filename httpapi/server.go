@@ -36,9 +36,11 @@ type Config struct {
 	Pools     *service.Pools
 	Meter     *service.Meter
 	Kernels   *engine.Kernels
-	Teams     *service.Teams
-	Costs     *service.Costs
-	Replays   *Replays
+	Teams     *auth.Teams
+	// TeamService makes and deletes teams.
+	TeamService *service.Teams
+	Costs       *service.Costs
+	Replays     *Replays
 	// Cluster is nil on a host that is on its own.
 	Cluster *Cluster
 	// Collect deletes at once all that is unused.
@@ -88,10 +90,10 @@ type API struct {
 // New returns the API.
 func New(config Config) *API {
 	a := &API{Config: config, auditor: &auditor{log: config.Audit}, gateway: &gateway{config.Cluster}}
-	a.throttle = &throttle{teams: config.Teams.Teams, perSecond: config.RequestsPerSecond, queue: config.Queue}
+	a.throttle = &throttle{teams: config.Teams, perSecond: config.RequestsPerSecond, queue: config.Queue}
 	a.proxy = newProxy(config.Manager, config.Directory, a.gateway, a.throttle)
 	a.creates = createRoutes{&a.Config}
-	a.uploads = uploadRoutes{builder: config.Builder, teams: config.Teams.Teams, throttle: a.throttle, secret: ids.Hex(32)}
+	a.uploads = uploadRoutes{builder: config.Builder, teams: config.Teams, throttle: a.throttle, secret: ids.Hex(32)}
 	return a
 }
 

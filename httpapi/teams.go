@@ -53,7 +53,7 @@ func (h teamRoutes) listTeams(w http.ResponseWriter, r *http.Request, _ string) 
 func (h teamRoutes) createTeam(w http.ResponseWriter, r *http.Request, _ string) error {
 	team, err := readStrictly[auth.Team](w, r)
 	if err == nil {
-		team, err = h.Teams.Create(team.Name, team.Quota)
+		team, err = h.TeamService.Create(team.Name, team.Quota)
 	}
 	if err != nil {
 		return err
@@ -63,7 +63,7 @@ func (h teamRoutes) createTeam(w http.ResponseWriter, r *http.Request, _ string)
 }
 
 func (h teamRoutes) deleteTeam(w http.ResponseWriter, r *http.Request, name string) error {
-	return noContent(w, h.Teams.Delete(r.Context(), name))
+	return noContent(w, h.TeamService.Delete(r.Context(), name))
 }
 
 func (h teamRoutes) setQuota(w http.ResponseWriter, r *http.Request, name string) error {

@@ -177,6 +177,10 @@ func (c *compactor) merge(ctx context.Context, layers []*layer) (*stack, error) 
 		return nil, err
 	}
 	defer source.close()
+	// A merge that cannot finish would only take the last free space from the guests for a while.
+	if err := c.space.admit(int(dataBytes(source.extents())), false); err != nil {
+		return nil, err
+	}
 	d := newDraft(c.layers.empty())
 	d.keepAll = true
 	defer d.discard()

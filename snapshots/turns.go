@@ -29,6 +29,9 @@ func newTurns() *turns { return &turns{perTeam: int64(max(2, runtime.NumCPU()/2)
 
 // take waits until a team may make a request.
 func (t *turns) take(team *string) (done func()) {
+	if *team == "" { // the VMs of builds have no team here, and are few
+		return func() {}
+	}
 	now := time.Now().UnixNano()
 	if last := t.last.Load(); last == nil {
 		t.last.Store(team)

@@ -7,7 +7,7 @@ import (
 )
 
 // minWaste is the least dead data that a merge is made for.
-const minWaste = 16 << 20
+const minWaste = 32 << 20
 
 // wasteful reports whether a run of layers, which the caller holds, has over half as much dead data as live.
 // A merge then writes at most twice what it frees, and what is stored stays within 1.5 times what is live.

@@ -25,6 +25,7 @@ type Cost struct {
 	Waited time.Duration
 
 	cgroup string
+	readAt time.Time
 }
 
 // UnitBytes reads the RAM that the VMM's unit is charged for now, which includes page tables and cached files. It is 0 without systemd.
@@ -37,12 +38,19 @@ func (c Cost) UnitBytes() int64 {
 }
 
 // Cost returns what the VMM takes of the host, or zeros if it has ended.
+// It is called each second for every VM, so the figures of one that has hardly run are reused for a while.
 func (s *Slot) Cost() Cost {
+	const hardly, maxAge = time.Millisecond, 5 * time.Second
+	cpu := s.process.cpuTime()
+	if last := s.lastCost.Load(); last != nil && cpu >= last.CPU && cpu-last.CPU < hardly && time.Since(last.readAt) < maxAge {
+		return *last
+	}
 	c := s.process.cost()
 	if c.cgroup = s.pool.Supervisor.vmCgroup(s.Name); c.cgroup != "" {
 		pressure, _ := os.ReadFile(c.cgroup + "/cpu.pressure") // the kernel may not keep it
 		c.Waited = time.Duration(numberAfter(pressure, "total=")) * time.Microsecond
 	}
+	s.lastCost.Store(&c)
 	return c
 }
 
@@ -65,12 +73,18 @@ func (p *Process) cost() (c Cost) {
 		c.PrivateBytes = numberAfter(text[:max(n, 0)], "\nRssAnon:") << 10
 		c.SwappedBytes = numberAfter(text[:max(n, 0)], "\nVmSwap:") << 10
 	})
+	c.CPU, c.readAt = p.cpuTime(), time.Now()
+	return c
+}
+
+// cpuTime is zero once the process has ended.
+func (p *Process) cpuTime() time.Duration {
 	// This is the clock that clock_getcpuclockid would name.
 	var used unix.Timespec
-	if unix.ClockGettime(^int32(p.PID)<<3|2, &used) == nil {
-		c.CPU = time.Duration(used.Nano())
+	if p == nil || unix.ClockGettime(^int32(p.PID)<<3|2, &used) != nil {
+		return 0
 	}
-	return c
+	return time.Duration(used.Nano())
 }
 
 // numberAfter returns the number that follows a label in one of the kernel's files, or 0.

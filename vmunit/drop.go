@@ -32,6 +32,7 @@ func (s *Slot) Drop(pages byterange.Set) error {
 		return err
 	}
 	defer memory.Close()
+	defer s.lastCost.Store(nil)
 	return drop(s.process, memory.places(pages, math.MaxInt64/2))
 }
 

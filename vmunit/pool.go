@@ -181,7 +181,7 @@ func (p *Pool) Usage() Usage {
 	u := Usage{Idle: len(p.idle), Wanted: p.wantedIdle()}
 	u.Busy = max(0, len(slots)-u.Idle)
 	for _, s := range slots {
-		cost := s.process.cost()
+		cost := s.Cost()
 		u.PrivateBytes += cost.PrivateBytes
 		u.SwappedBytes += cost.SwappedBytes
 	}

@@ -30,6 +30,7 @@ func (s *Slot) Sleep(ctx context.Context) error {
 		return err
 	}
 	defer memory.Close()
+	defer s.lastCost.Store(nil)
 	resident, err := memory.anonymous(memory.All(), pagePresent)
 	if err != nil {
 		return err

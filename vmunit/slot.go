@@ -40,6 +40,8 @@ type Slot struct {
 	killed    chan struct{}
 	killOnce  sync.Once
 
+	lastCost atomic.Pointer[Cost]
+
 	description atomic.Pointer[string]
 	describing  sync.Mutex
 

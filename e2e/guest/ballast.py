@@ -2,7 +2,7 @@
 
 usage: ballast.py [busy]
 
-It takes one command at a time from the pipe /dev/shm/ballast.in: a file for the answer, and how many steps to take first.
+It takes one command at a time from the pipe /dev/shm/ballast.in: a file for the answer, and a number of steps.
 With "busy" it also takes steps while it waits. The files are written and read with O_DIRECT, and outlast the program.
 """
 

@@ -179,3 +179,51 @@ func TestTheLocalHostHasMemoryAndADisk(t *testing.T) {
 		t.Errorf("it has %+v and %+v: %v", memory, disk, err)
 	}
 }
+
+func TestTheQueueServesTheTeamThatRunsLeast(t *testing.T) {
+	testkit.Run(t, func(s *testkit.Site) {
+		h := s.AddHost("limits.max_running = 3", "limits.queue_seconds = 50")
+		crowd, single := h.NewTeam("crowd", auth.Quota{}), h.NewTeam("single", auth.Quota{})
+		first, _, _ := crowd.Create(), crowd.Create(), crowd.Create()
+		ctx, cancel := context.WithCancel(s.T.Context())
+		defer cancel()
+		for range 5 {
+			createSoon(ctx, crowd)
+		}
+		last := createSoon(ctx, single)
+		first.Kill()
+		(<-last).Expect(http.StatusCreated)
+	})
+}
+
+func TestAQuotaRefusesAPauseAndLosesNothing(t *testing.T) {
+	testkit.Run(t, func(s *testkit.Site) {
+		h := s.AddHost()
+		team := h.NewTeam("small", auth.Quota{StoredMiB: 2*fakevm.SnapshotBytes>>20 + 1})
+		var all []*testkit.Sandbox
+		replies := make(chan testkit.Reply)
+		for range 5 {
+			all = append(all, team.Create(testkit.Object{"autoPause": true, "timeout": 60}))
+			all[len(all)-1].Run("echo kept >/dev/shm/mark")
+		}
+		for _, box := range all {
+			go func() { replies <- box.Post("pause", nil) }()
+		}
+		for range all {
+			if reply := <-replies; reply.Status != http.StatusNoContent {
+				reply.Expect(http.StatusForbidden, "21 MiB stored", "still running")
+			}
+		}
+		s.Equal(len(team.List("state=paused")), 2)
+		h.CheckAtRest()
+		// A pause at the deadline cannot be refused, and one that replaces another adds nothing.
+		s.Pass(time.Minute)
+		s.Equal(len(team.List("state=paused")), 5)
+		for _, box := range all {
+			box.Resume()
+			s.Equal(box.Run("cat /dev/shm/mark"), "kept")
+			box.Pause()
+		}
+		h.CheckAtRest()
+	})
+}

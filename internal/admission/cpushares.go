@@ -6,35 +6,37 @@ import (
 	"math/bits"
 	"time"
 
-	"agentenv/internal/pace"
 	"agentenv/vmunit"
 )
 
-const weightTimeout = 10 * time.Second
+// weighingTime is how long weights are set from one reading. The rest are set from the next.
+const weighingTime = 10 * time.Second
 
-// shareCPUs keeps the weights of each team's busy guests at about the weight of one guest together, until ctx ends.
+// shareCPUsLocked keeps the weights of each team's busy guests at about the weight of one guest together.
 // Weights matter only while the CPUs are all busy. A slice for each team would need none, but a slot starts before it has a team.
-func (m *Monitor) shareCPUs(ctx context.Context) {
-	for pace.Sleep(ctx, monitorInterval) {
-		for g, weight := range m.changedWeights() {
-			setting, cancel := context.WithTimeout(ctx, weightTimeout)
-			err := g.SetCPUWeight(setting, weight)
-			cancel()
-			if err != nil {
+func (m *Monitor) shareCPUsLocked(ctx context.Context) {
+	changed := m.changedWeightsLocked()
+	if len(changed) == 0 || !m.weighing.TryLock() {
+		return
+	}
+	m.jobs.Go(func() {
+		defer m.weighing.Unlock()
+		ctx, cancel := context.WithTimeout(ctx, weighingTime)
+		defer cancel()
+		for g, weight := range changed {
+			if err := g.SetCPUWeight(ctx, weight); err != nil {
 				slog.Debug("cannot set a guest's share of the CPUs", "error", err)
-				break
+				return
 			}
 			m.mu.Lock()
 			g.weight = weight
 			m.mu.Unlock()
 		}
-	}
+	})
 }
 
-// changedWeights leaves idle guests as they are, and goes by powers of two, since each change is a call to systemd.
-func (m *Monitor) changedWeights() map[*watched]int {
-	m.mu.Lock()
-	defer m.mu.Unlock()
+// changedWeightsLocked leaves idle guests as they are, and goes by powers of two, since each change is a call to systemd.
+func (m *Monitor) changedWeightsLocked() map[*watched]int {
 	busy := map[string]uint{}
 	for _, g := range m.guests {
 		count := busy[g.Team()]

@@ -14,10 +14,10 @@ import (
 type Memory struct {
 	TotalMiB     int `json:"totalMiB"`
 	AvailableMiB int `json:"availableMiB"`
-	// These two are for this host's own use.
-	SwapMiB     int `json:"-"`
-	SwapFreeMiB int `json:"-"`
 }
+
+// Swap is the host's swap space.
+type Swap struct{ TotalMiB, FreeMiB int }
 
 // Disk is the filesystem of the data folder.
 type Disk struct{ TotalBytes, FreeBytes int64 }
@@ -25,6 +25,7 @@ type Disk struct{ TotalBytes, FreeBytes int64 }
 // Host reads the state of a machine.
 type Host interface {
 	Memory() Memory
+	Swap() Swap
 	Disk() (Disk, error)
 }
 
@@ -41,17 +42,23 @@ func (h LocalHost) Disk() (Disk, error) {
 // Memory implements Host. It heeds a limit on agentenv.slice or on a container.
 func (LocalHost) Memory() Memory {
 	meminfo, _ := os.ReadFile("/proc/meminfo")
-	m := Memory{numberAfter(meminfo, "MemTotal:") >> 10, numberAfter(meminfo, "MemAvailable:") >> 10, numberAfter(meminfo, "SwapTotal:") >> 10, numberAfter(meminfo, "SwapFree:") >> 10}
+	m := Memory{numberAfter(meminfo, "MemTotal:") >> 10, numberAfter(meminfo, "MemAvailable:") >> 10}
 	for _, dir := range cgroups() {
 		text, _ := os.ReadFile(dir + "/memory.max")
 		if limit := numberAfter(text, ""); limit > 0 {
 			current, _ := os.ReadFile(dir + "/memory.current")
 			stat, _ := os.ReadFile(dir + "/memory.stat")
 			used := numberAfter(current, "") - numberAfter(stat, "\nactive_file ") - numberAfter(stat, "\ninactive_file ")
-			m.TotalMiB, m.AvailableMiB = min(m.TotalMiB, limit>>20), min(m.AvailableMiB, (limit-used)>>20)
+			m = Memory{min(m.TotalMiB, limit>>20), min(m.AvailableMiB, (limit-used)>>20)}
 		}
 	}
 	return m
+}
+
+// Swap implements Host.
+func (LocalHost) Swap() Swap {
+	meminfo, _ := os.ReadFile("/proc/meminfo")
+	return Swap{numberAfter(meminfo, "SwapTotal:") >> 10, numberAfter(meminfo, "SwapFree:") >> 10}
 }
 
 // numberAfter returns the number that follows a label in a file's content, or 0.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -46,7 +47,10 @@ type MonitorConfig struct {
 // Monitor watches what guests use. It takes back the memory that they have freed, puts idle ones to sleep, and shares the CPUs among teams.
 type Monitor struct {
 	MonitorConfig
-	jobs sync.WaitGroup
+	jobs   sync.WaitGroup
+	readAt atomic.Pointer[time.Time]
+	// weighing is held while weights are set.
+	weighing sync.Mutex
 	// Sleeps wait for the disk, so they have workers of their own.
 	scanners, sleepers *semaphore.Weighted
 
@@ -90,17 +94,15 @@ func NewMonitor(config MonitorConfig) *Monitor {
 func (m *Monitor) Run(ctx context.Context, relieve func()) {
 	defer m.jobs.Wait()
 	m.read()
-	var loops sync.WaitGroup
-	defer loops.Wait()
-	loops.Go(relieve)
-	loops.Go(func() { m.shareCPUs(ctx) })
+	m.jobs.Go(relieve)
 	for pace.Sleep(ctx, monitorInterval) {
 		m.read()
 		m.mu.Lock()
+		m.shareCPUsLocked(ctx)
 		for _, g := range m.guests {
 			if m.SleepAfter > 0 && g.maySleep(m.SleepAfter) {
 				m.beginSleepLocked(ctx, g)
-			} else if m.Reclaim && g.needsScan(scanInterval) {
+			} else if m.Reclaim && g.needsScan(false) {
 				m.beginScanLocked(ctx, g, false)
 			}
 		}
@@ -115,6 +117,7 @@ func (m *Monitor) read() {
 		costs[guest] = guest.Cost()
 	}
 	now := time.Now()
+	m.readAt.Store(&now)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	guests := make(map[Guest]*watched, len(costs))

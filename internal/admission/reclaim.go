@@ -14,6 +14,8 @@ import (
 const (
 	// A guest is scanned for freed pages at most once in scanInterval, or in urgentInterval while the host is short of memory.
 	scanInterval, urgentInterval = 5 * time.Second, 250 * time.Millisecond
+	// The longer it has been idle, the less often it is scanned, down to once in idleScanInterval.
+	idleScanInterval = time.Minute
 	// minScanCPU is how long it must have run since the last scan. Freeing much memory takes longer than that.
 	minScanCPU = 5 * time.Millisecond
 	// minReleased is the least that a guest is stopped for, and maxReleased the most that is taken in one stop.
@@ -26,7 +28,13 @@ const (
 	sleepBackoff = 10 * time.Second
 )
 
-func (g *watched) needsScan(interval time.Duration) bool {
+func (g *watched) needsScan(urgent bool) bool {
+	interval := scanInterval
+	if urgent {
+		interval = urgentInterval
+	} else if g.freed == nil {
+		interval = min(max(interval, g.scannedAt.Sub(g.activeAt)), idleScanInterval)
+	}
 	return g.job == nil && !g.asleep && g.cost.PrivateBytes >= 2*minReleased && time.Since(g.scannedAt) >= interval &&
 		(g.freed != nil || g.cost.CPU-g.scannedCPU >= minScanCPU)
 }
@@ -42,9 +50,10 @@ func (m *Monitor) beginScanLocked(ctx context.Context, g *watched, urgent bool) 
 			}
 			return freed.Intersect(before)
 		})
+		cost := g.Cost()
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		g.freed, g.scannedAt = left, time.Now()
+		g.freed, g.scannedAt, g.cost = left, time.Now(), cost
 	})
 }
 
@@ -96,10 +105,12 @@ func (m *Monitor) beginSleepLocked(ctx context.Context, g *watched) {
 // Relieve tries to make so much memory available without pausing anything. It takes what guests have freed, and then
 // puts the largest idle ones to sleep. It returns the bytes that the sleeps under way are expected to free.
 func (m *Monitor) Relieve(ctx context.Context, availableMiB int) (expected int64) {
-	m.read()
+	if time.Since(*m.readAt.Load()) >= urgentInterval {
+		m.read()
+	}
 	m.scanAll(ctx)
-	host := m.Host.Memory()
-	missing := min(int64(availableMiB-host.AvailableMiB), int64(host.SwapFreeMiB)) << 20
+	room := int64(m.Host.Swap().FreeMiB) << 20
+	missing := min(int64(availableMiB-m.Host.Memory().AvailableMiB)<<20, room)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	guests := slices.SortedFunc(maps.Values(m.guests), func(a, b *watched) int { return cmp.Compare(b.cost.PrivateBytes, a.cost.PrivateBytes) })
@@ -114,14 +125,14 @@ func (m *Monitor) Relieve(ctx context.Context, availableMiB int) (expected int64
 			expected += g.cost.PrivateBytes
 		}
 	}
-	return min(expected, int64(host.SwapFreeMiB)<<20)
+	return min(expected, room)
 }
 
 func (m *Monitor) scanAll(ctx context.Context) {
 	var scans []chan struct{}
 	m.mu.Lock()
 	for _, g := range m.guests {
-		if m.Reclaim && g.needsScan(urgentInterval) {
+		if m.Reclaim && g.needsScan(true) {
 			m.beginScanLocked(ctx, g, true)
 			scans = append(scans, g.job)
 		}

@@ -27,11 +27,11 @@ func (t *Teams) Delete(name string) error {
 	if name == DefaultTeam {
 		return fmt.Errorf("%w team: %q cannot be deleted", ErrInvalid, name)
 	}
-	return t.teams.Change(func() (string, *Team, error) {
+	return t.teams.Change(func() (string, *TeamRecord, error) {
 		if _, err := t.Get(name); err != nil && !t.Deletions()[name].gone() {
 			return "", nil, err
 		}
-		return name, &Team{Name: name, DeletedAt: time.Now().UTC()}, nil
+		return name, &TeamRecord{Team{Name: name}, time.Now().UTC()}, nil
 	})
 }
 
@@ -60,7 +60,7 @@ func (t *Teams) ForgetDeleted(name string) error {
 	if time.Since(t.Deletions()[name].At) < deletionMemory {
 		return nil
 	}
-	return t.teams.Change(func() (string, *Team, error) {
+	return t.teams.Change(func() (string, *TeamRecord, error) {
 		if _, missing := t.Get(name); missing == nil {
 			return "", nil, errReplaced
 		}

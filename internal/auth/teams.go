@@ -20,9 +20,19 @@ type Team struct {
 	Name      string    `json:"name"`
 	Quota     Quota     `json:"quota"`
 	CreatedAt time.Time `json:"createdAt,omitzero"`
+}
+
+// TeamRecord is how a team is stored.
+type TeamRecord struct {
+	Team
 	// DeletedAt is when the last team of this name was deleted. Without CreatedAt, the record is all that is left of that team.
 	DeletedAt time.Time `json:"deletedAt,omitzero"`
 }
+
+func (r TeamRecord) exists() bool { return r.DeletedAt.IsZero() || !r.CreatedAt.IsZero() }
+
+// record returns a team as it is to be stored.
+func (t *Teams) record(team Team) *TeamRecord { return &TeamRecord{team, t.Deletions()[team.Name].At} }
 
 // Quota bounds a team. Zero is no bound but the host's.
 type Quota struct {
@@ -50,7 +60,7 @@ func (q Quota) check() error {
 
 // Teams is the teams and their keys.
 type Teams struct {
-	teams records.Keeper[Team]
+	teams records.Keeper[TeamRecord]
 	keys  records.Keeper[Key]
 
 	mu        sync.RWMutex
@@ -63,7 +73,9 @@ type Teams struct {
 }
 
 // TeamTable is where teams are recorded.
-func TeamTable(db *records.DB) records.Table[Team] { return records.NewTable[Team](db, "teams") }
+func TeamTable(db *records.DB) records.Table[TeamRecord] {
+	return records.NewTable[TeamRecord](db, "teams")
+}
 
 // Open loads the teams and keys of a host on its own.
 func Open(db *records.DB) (*Teams, error) {
@@ -71,7 +83,7 @@ func Open(db *records.DB) (*Teams, error) {
 }
 
 // OpenWith follows teams and keys wherever they are kept.
-func OpenWith(teams records.Keeper[Team], keys records.Keeper[Key]) (*Teams, error) {
+func OpenWith(teams records.Keeper[TeamRecord], keys records.Keeper[Key]) (*Teams, error) {
 	t := &Teams{
 		teams: teams, keys: keys, byName: map[string]Team{DefaultTeam: {Name: DefaultTeam}}, deletions: map[string]Deletion{},
 		byHash: map[string]Key{}, byID: map[string]string{}, byTeam: map[string]map[string]bool{},
@@ -79,7 +91,7 @@ func OpenWith(teams records.Keeper[Team], keys records.Keeper[Key]) (*Teams, err
 	return t, errors.Join(teams.Follow(t.applyTeam), keys.Follow(t.applyKey))
 }
 
-func (t *Teams) applyTeam(name string, now *Team) {
+func (t *Teams) applyTeam(name string, now *TeamRecord) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.byName, name)
@@ -87,29 +99,27 @@ func (t *Teams) applyTeam(name string, now *Team) {
 	if now == nil {
 		return
 	}
-	exists := now.DeletedAt.IsZero() || !now.CreatedAt.IsZero()
-	if exists {
-		t.byName[name] = *now
+	if now.exists() {
+		t.byName[name] = now.Team
 	}
 	if !now.DeletedAt.IsZero() {
-		t.deletions[name] = Deletion{now.DeletedAt, exists}
+		t.deletions[name] = Deletion{now.DeletedAt, now.exists()}
 	}
 }
 
 // MergeFrom moves the teams and keys of a host that joins a cluster into the cluster. A team that both have keeps the cluster's quota, if it has one, and the keys of both.
 func (t *Teams) MergeFrom(db *records.DB) error {
-	if err := records.Drain(TeamTable(db), func(name string, own Team) error {
-		if own.CreatedAt.IsZero() && !own.DeletedAt.IsZero() { // or it would delete the cluster's team of that name
+	if err := records.Drain(TeamTable(db), func(name string, own TeamRecord) error {
+		if !own.exists() { // or it would delete the cluster's team of that name
 			return nil
 		}
-		return t.teams.Change(func() (string, *Team, error) {
-			team := own
-			team.DeletedAt = t.Deletions()[name].At
+		return t.teams.Change(func() (string, *TeamRecord, error) {
+			team := own.Team
 			if theirs, err := t.Get(name); err == nil {
 				team = theirs
 				team.Quota = cmp.Or(theirs.Quota, own.Quota)
 			}
-			return name, &team, nil
+			return name, t.record(team), nil
 		})
 	}); err != nil {
 		return err
@@ -152,9 +162,7 @@ var validTeam = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
 // Create adds a team.
 func (t *Teams) Create(name string, quota Quota) (Team, error) {
 	team := Team{Name: name, Quota: quota, CreatedAt: time.Now().UTC()}
-	return team, t.teams.Change(func() (string, *Team, error) {
-		stored := team
-		stored.DeletedAt = t.Deletions()[name].At
+	return team, t.teams.Change(func() (string, *TeamRecord, error) {
 		_, missing := t.Get(name)
 		switch {
 		case !validTeam.MatchString(name) || name == SharedTeam || name == "localhost":
@@ -164,16 +172,16 @@ func (t *Teams) Create(name string, quota Quota) (Team, error) {
 		case len(t.List()) >= maxTeams:
 			return "", nil, fmt.Errorf("%w team: there are %d already", ErrInvalid, maxTeams)
 		}
-		return name, &stored, quota.check()
+		return name, t.record(team), quota.check()
 	})
 }
 
 // SetQuota replaces a team's quota. Sandboxes that run already are not stopped.
 func (t *Teams) SetQuota(name string, quota Quota) (team Team, err error) {
-	err = t.teams.Change(func() (_ string, _ *Team, err error) {
+	err = t.teams.Change(func() (_ string, _ *TeamRecord, err error) {
 		team, err = t.Get(name)
 		team.Quota = quota
-		return name, &team, cmp.Or(err, quota.check())
+		return name, t.record(team), cmp.Or(err, quota.check())
 	})
 	return team, err
 }

@@ -125,7 +125,7 @@ func TestABadRecipeIsRefusedAtOnce(t *testing.T) {
 		} {
 			h.StartBuild(h.Reserve(testkit.Object{"name": "app"}), recipe).Expect(http.StatusBadRequest, words)
 		}
-		for _, request := range []string{`{"name":"a b"}`, `{"name":"a","tags":["b:c"]}`, `{"name":"a","cpuCount":99}`, `{"name":"a","maxCpuCount":4}`, `{"name":"a","minFreeDiskMb":-1}`} {
+		for _, request := range []string{`{"name":"a b"}`, `{"name":"a","tags":["b:c"]}`, `{"name":"a","cpuCount":99}`, `{"name":"a","maxCpuCount":99}`, `{"name":"a","minFreeDiskMb":-1}`} {
 			h.Do("POST", "/v3/templates", request).Expect(http.StatusBadRequest)
 		}
 	})

@@ -189,7 +189,12 @@ func (a *app) install(ctx context.Context, files string, todo parts) error {
 			return err
 		}
 	}
-	return step("Testing: pause, resume and fork", func() error { return selfTest(ctx, a.admin()) })
+	status, err := get[httpapi.Status](ctx, a.admin(), httpapi.AdminStatus)
+	if err != nil {
+		return err
+	}
+	dropsPages := a.settings.Sandbox.Reclaim && !status.VMM.Emulated
+	return step("Testing: pause, resume and fork", func() error { return selfTest(ctx, a.admin(), dropsPages) })
 }
 
 func (a *app) installGuest(ctx context.Context, files string) error {

@@ -112,7 +112,7 @@ func OpenNode(ctx context.Context, config *settings.Settings, adapters Adapters)
 	if err := n.builderSize().Check(); err != nil {
 		return nil, errors.New("the [builds] settings have an " + err.Error())
 	}
-	if config.Sandbox.SleepAfterSeconds > 0 && n.Host.Memory().SwapMiB == 0 {
+	if config.Sandbox.SleepAfterSeconds > 0 && n.Host.Swap().TotalMiB == 0 {
 		return nil, errors.New("sandbox.sleep_after_seconds needs swap, and this host has none; add some, or remove the setting")
 	}
 	for _, open := range []func(context.Context) error{n.openSession, n.openCatalog, n.openArchive, n.openEngine, n.openCaches, n.openSandboxes} {
@@ -279,7 +279,7 @@ func (n *Node) API(host httpapi.Host, audit *slog.Logger) *httpapi.API {
 		Sandboxes: &service.Sandboxes{Manager: n.Manager, Resolver: n.Resolver},
 		Mirrors:   &service.Mirrors{Registry: n.Manager.Registry, Mirrors: n.Builder.Mirrors},
 		Templates: &service.Templates{Resolver: n.Resolver, Builder: n.Builder, Directory: n.Directory, Registry: n.Manager.Registry, ImageCache: n.Images},
-		Kernels:   n.Kernels, Teams: n.TeamService, Costs: n.Costs, Replays: n.Replays, Cluster: n.clusterAPI(), Collect: n.Collect, Host: host, Records: n.DB, Audit: audit,
+		Kernels:   n.Kernels, Teams: n.Teams, TeamService: n.TeamService, Costs: n.Costs, Replays: n.Replays, Cluster: n.clusterAPI(), Collect: n.Collect, Host: host, Records: n.DB, Audit: audit,
 		MaxTimeout: seconds(l.MaxTimeoutSeconds), RequestsPerSecond: l.RequestsPerSecond, Queue: seconds(l.QueueSeconds),
 	})
 }

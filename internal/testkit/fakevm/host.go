@@ -81,6 +81,9 @@ func (h *Host) Memory() admission.Memory {
 	return admission.Memory{TotalMiB: TotalMiB, AvailableMiB: TotalMiB - h.othersMiB - int(private>>20)}
 }
 
+// Swap implements admission.Host. There is none.
+func (*Host) Swap() admission.Swap { return admission.Swap{} }
+
 // Disk implements admission.Host.
 func (h *Host) Disk() (admission.Disk, error) {
 	h.mu.Lock()
