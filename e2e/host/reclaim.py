@@ -58,9 +58,9 @@ def test_a_sleeping_sandbox_keeps_its_memory_timers_and_streams(server):
         assert "not seen to be encrypted" in server.cli("doctor")
         sandbox = server.create(metadata=LARGE)
         counter = Counter(sandbox).start()
-        digest = sh(sandbox, "yes agentenv | head -c 100M | tee /dev/shm/data | cksum")
+        digest = sh(sandbox, "yes agentenv | head -c 100M | tee /dev/shm/data | md5sum")
         stream = sandbox.commands.run("read -r line; echo got $line", stdin=True, background=True, timeout=0)
-        eventually(lambda: server.cost(sandbox)["asleep"], "it sleeps")
+        eventually(lambda: server.cost(sandbox)["asleep"], "it sleeps", PATIENCE / 4)
         cost = server.cost(sandbox)
         print(cost)
         assert cost["swappedBytes"] > 90 * MIB
@@ -74,7 +74,7 @@ def test_a_sleeping_sandbox_keeps_its_memory_timers_and_streams(server):
         assert not server.cost(sandbox)["asleep"]
         eventually(lambda: server.cost(sandbox)["asleep"], "it sleeps again")
         sandbox.pause()
-        assert (sh(sandbox.connect(), "cksum </dev/shm/data"), counter.read()) == (digest, 1)
+        assert (sh(sandbox.connect(), "md5sum </dev/shm/data"), counter.read()) == (digest, 1)
 
 
 def test_under_pressure_an_idle_sandbox_sleeps_and_none_is_paused(server):
@@ -83,10 +83,10 @@ def test_under_pressure_an_idle_sandbox_sleeps_and_none_is_paused(server):
         sh(sandbox, FILL.format(200) + "/dev/shm/data")
         time.sleep(10)
         assert not server.cost(sandbox)["asleep"]
-        # With this floor the host is short of memory, by less than the sandbox has.
-        CONFIG.write_text(f"limits.min_free_memory_mib = {available_mib() // 2 + 50}\n{SETTINGS}")
+        # With this floor the host is short of memory, by about as much as the sandbox has.
+        CONFIG.write_text(f"limits.min_free_memory_mib = {available_mib() // 2 + 100}\n{SETTINGS}")
         host("systemctl restart agentenv")
-        eventually(lambda: server.cost(sandbox)["asleep"], "it sleeps")
+        eventually(lambda: server.cost(sandbox)["swappedBytes"] > 150 * MIB, "it sleeps", PATIENCE / 4)
         assert_never_paused(server, [sandbox])
 
 

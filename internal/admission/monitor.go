@@ -16,8 +16,8 @@ import (
 
 const (
 	monitorInterval = time.Second
-	// A guest is busy while it uses, or waits for, at least this part of one CPU.
-	busyShare = 0.05
+	// An idle guest uses, or waits for, at most one part in idleShare of a CPU, in bursts of up to idleBurst.
+	idleShare, idleBurst = 20, 200 * time.Millisecond
 )
 
 // Guest is a running sandbox, as a Monitor sees it. A sandbox that is resumed becomes another Guest, and equal values are the same one.
@@ -62,11 +62,11 @@ type Monitor struct {
 type watched struct {
 	Guest
 	cost vmunit.Cost
-	// demand is the time that it had run or waited for a CPU at readAt.
-	demand   time.Duration
-	readAt   time.Time
-	busy     bool
-	activeAt time.Time // when it was last busy or used
+	// demand is the time that it had run or waited for a CPU at readAt, and excess is how far that has lately been over its idle share.
+	demand, excess time.Duration
+	readAt         time.Time
+	busy           bool
+	activeAt       time.Time // when it was last busy or used
 	// weight is its weight for the CPUs, or zero if that is not known.
 	weight int
 
@@ -136,15 +136,12 @@ func (m *Monitor) read() {
 }
 
 func (g *watched) update(cost vmunit.Cost, now time.Time) {
-	// Over a shorter time, one timer of an idle guest would make it look busy.
-	if elapsed := now.Sub(g.readAt); elapsed >= monitorInterval/2 {
-		g.busy = float64(cost.CPU+cost.Waited-g.demand) >= busyShare*float64(elapsed)
-		g.demand, g.readAt = cost.CPU+cost.Waited, now
-		if g.busy {
-			g.activeAt = now
-		}
+	excess := g.excess + cost.CPU + cost.Waited - g.demand - now.Sub(g.readAt)/idleShare
+	g.busy, g.excess = excess > idleBurst, min(max(excess, 0), idleBurst)
+	g.cost, g.demand, g.readAt = cost, cost.CPU+cost.Waited, now
+	if g.busy {
+		g.activeAt = now
 	}
-	g.cost = cost
 	if used := g.UsedAt(); used.After(g.activeAt) {
 		g.activeAt = used
 	}

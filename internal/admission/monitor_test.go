@@ -227,3 +227,16 @@ func TestEachTeamsBusyGuestsWeighAboutAsMuchAsOne(t *testing.T) {
 		m.after(t, 5*time.Second, "a team that is alone has the usual weights", func() bool { return crowd.weight == 100 })
 	})
 }
+
+func TestTheTimersOfAnIdleGuestDoNotKeepItAwake(t *testing.T) {
+	onMachine(t, 30*time.Second, func(t *testing.T, m *machine) {
+		light, heavy := m.add("a", 300, false), m.add("a", 300, false)
+		for range 10 {
+			m.locked(func() { light.cpu, heavy.cpu = light.cpu+150*time.Millisecond, heavy.cpu+400*time.Millisecond })
+			time.Sleep(5 * time.Second)
+		}
+		if !m.Asleep(light) || m.Asleep(heavy) {
+			t.Error("the wrong guests sleep")
+		}
+	})
+}
