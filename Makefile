@@ -85,7 +85,7 @@ test-faults: build-faults
 
 soak:
 	scripts/install-deps server python registry
-	WITH_SERVER_DISK_MIB=3072 WITH_SERVER_SETTINGS=$$(<e2e/soak/settings.toml) PYTHONPATH=e2e scripts/with-server $(VENV)/python -m soak $(MINUTES) $(SEED)
+	WITH_SERVER_DISK_MIB=6144 WITH_SERVER_SETTINGS=$$(<e2e/soak/settings.toml) PYTHONPATH=e2e scripts/with-server $(VENV)/python -m soak $(MINUTES) $(SEED)
 
 test-cluster:
 	scripts/install-deps server python node registry cluster

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from harness import MIB, eventually, fork, sh
+from harness import MIB, eventually, fork, sh, upload_program
 from model import check_ballast, start_ballast
 
 TOUCH_AND_FREE = "yes | dd bs=128M count=1 iflag=fullblock of=/dev/null status=none"
@@ -39,6 +39,20 @@ def test_freed_memory_comes_back_from_a_running_guest_and_live_memory_stays(serv
     # What was dropped and filled again is in the next capture.
     sandbox.pause()
     check_ballast(sandbox.connect())
+
+
+@pytest.mark.firecracker
+@pytest.mark.slow
+def test_a_page_that_was_given_back_never_shows_a_relatives_bytes(server, sandbox):
+    program = upload_program(sandbox, "physical.py")
+    writer, reader = fork(sandbox, 2)
+    for guest in (writer, reader):
+        sh(guest, f"{program} fill {guest.sandbox_id} >/dev/null")
+        peak = server.cost(guest)["memoryBytes"]
+        eventually(lambda g=guest, peak=peak: server.cost(g)["memoryBytes"] < peak - 48 * MIB, "it has come back")
+    sh(writer, f"{program} fill {writer.sandbox_id} >/dev/shm/kept")
+    counts = [int(sh(guest, f"{program} count {writer.sandbox_id}", user="root")) for guest in (writer, reader)]
+    assert (counts[0] > 1000, counts[1]) == (True, 0)
 
 
 @pytest.mark.slow

@@ -104,10 +104,8 @@ func (c *compactor) choose(runs [][]*layer) ([]*layer, error) {
 		return upperRun(layers), nil
 	}
 	for _, run := range runs {
-		if wasteful, err := c.wasteful(run); err != nil {
-			return nil, err
-		} else if wasteful {
-			return run, nil
+		if wasteful, err := c.wasteful(run); wasteful != nil || err != nil {
+			return wasteful, err
 		}
 	}
 	return nil, nil

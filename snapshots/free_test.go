@@ -2,6 +2,7 @@ package snapshots
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"agentenv/internal/bucket"
 	"agentenv/internal/byterange"
 	"agentenv/internal/ids"
 )
@@ -147,6 +149,24 @@ func TestALayerThatAnotherSnapshotNeedsIsMergedOnlyOnceThatIsGone(t *testing.T) 
 		t.Errorf("%d blocks are left", f.storedBlocks())
 	}
 	f.expect(f.restore(second), memoryInFile, bytes.Repeat(page(2), 100), 0)
+}
+
+func TestDeadDataAboveAStubIsMergedWithoutFetchingThat(t *testing.T) {
+	f := newFixture(t)
+	f.compactor.stop()
+	f.compactor.minWaste = BlockSize
+	slot, last := f.restore(""), ""
+	for generation := range byte(4) {
+		id, _ := f.capture(slot, map[int][]byte{0: bytes.Repeat(page(1+generation), 50)})
+		f.must(errors.Join(f.Sync(id), f.Delete(last)))
+		last = id
+	}
+	f.CloseSlot(slot)
+	// The fixture's bucket refuses every read.
+	f.must(f.Evict(map[string]bucket.File{f.catalog.byID[last].memory[0].id: {Size: 1 << 20}}))
+	if f.compactor.compact(t.Context()); len(f.layerFiles()) != 2 || f.storedBlocks() != 51 {
+		t.Errorf("%d blocks are left, in %v", f.storedBlocks(), f.layerFiles())
+	}
 }
 
 func TestATeamsManyDisksGetNoMoreTurnsThanAnothersFew(t *testing.T) {

@@ -9,36 +9,41 @@ import (
 // minWaste is the least dead data that a merge is made for.
 const minWaste = 32 << 20
 
-// wasteful reports whether a run of layers, which the caller holds, has over half as much dead data as live.
+// wasteful returns the layers of a run, which the caller holds, if they have half as much dead data as live, and otherwise nil.
 // A merge then writes at most twice what it frees, and what is stored stays within 1.5 times what is live.
-func (c *compactor) wasteful(run []*layer) (bool, error) {
-	top := run[len(run)-1]
-	if lean := top.leanFrom.Load(); lean != nil && *lean == run[0].id {
-		return false, nil
+// It leaves out the layers up to the last stub, which a merge would have to fetch.
+func (c *compactor) wasteful(run []*layer) ([]*layer, error) {
+	top, first := run[len(run)-1], run[0].id
+	if lean := top.leanFrom.Load(); lean != nil && *lean == first {
+		return nil, nil
 	}
+	var local []*layer
 	var stored int64
 	for _, l := range run {
 		info, err := os.Stat(l.path)
-		if err != nil || info.Size() == bucket.StubSize { // a merge would have to fetch it, and would take more of this disk
-			return false, err
+		if err != nil {
+			return nil, err
 		}
-		stored += info.Size()
+		local, stored = append(local, l), stored+info.Size()
+		if info.Size() == bucket.StubSize {
+			local, stored = nil, 0
+		}
 	}
 	if stored >= c.minWaste {
-		merged, err := c.layers.openStack(run)
+		merged, err := c.layers.openStack(local)
 		if err != nil {
-			return false, err
+			return nil, err
 		}
 		defer merged.close()
 		live := dataBytes(merged.extents())
 		waste := -live
-		for _, l := range run {
+		for _, l := range local {
 			waste += int64(len(l.sums)) * BlockSize
 		}
 		if waste >= max(c.minWaste, live/2) {
-			return true, nil
+			return local, nil
 		}
 	}
-	top.leanFrom.Store(new(run[0].id))
-	return false, nil
+	top.leanFrom.Store(&first)
+	return nil, nil
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"runtime"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -14,8 +15,8 @@ import (
 const (
 	// syscallSize is the length of the instruction syscall.
 	syscallSize = 2
-	// maxOtherCalls is how many calls a paused VMM may make between two waits before Drop gives up.
-	maxOtherCalls = 1000
+	// maxWaitForRest is how long a paused VMM may take to reach a wait before Drop gives up.
+	maxWaitForRest = 10 * time.Second
 
 	futexWait, futexWaitBitset, futexCommandMask = 0, 9, 0x7f
 )
@@ -33,10 +34,10 @@ func (s *Slot) Drop(pages byterange.Set) error {
 	}
 	defer memory.Close()
 	defer s.lastCost.Store(nil)
-	return drop(s.process, memory.places(pages, math.MaxInt64/2))
+	return drop(s.process, memory.places(pages, math.MaxInt64/2), maxWaitForRest)
 }
 
-func drop(p *Process, places []mapping) error {
+func drop(p *Process, places []mapping, patience time.Duration) error {
 	done := make(chan error)
 	go func() {
 		// The thread stays locked, and so ends with the goroutine. That is sure to end the tracing.
@@ -44,14 +45,22 @@ func drop(p *Process, places []mapping) error {
 		// Without PTRACE_O_EXITKILL, the VMM outlives a crash of this process. At worst its wait then seems to have ended early.
 		t, err := seize(p, 0)
 		for i := 0; err == nil && i < len(places); i++ {
-			err = t.callInsteadOfWait(unix.SYS_MADVISE, uint64(places[i].address), uint64(places[i].Size), unix.MADV_DONTNEED)
+			err = t.callInsteadOfWait(patience, unix.SYS_MADVISE, uint64(places[i].address), uint64(places[i].Size), unix.MADV_DONTNEED)
 		}
 		if t != nil {
 			err = errors.Join(err, t.detach())
 		}
 		done <- err
 	}()
-	return <-done
+	for {
+		select {
+		case err := <-done:
+			return err
+		case <-time.After(patience):
+			// The VMM ignores this signal. It only ends the tracer's wait, in case the VMM is blocked in some other call.
+			p.Signal(unix.SIGWINCH)
+		}
+	}
 }
 
 // entersWait reports whether a thread is about to make a call that may return 0 for no reason.
@@ -69,10 +78,10 @@ func entersWait(r unix.PtraceRegs) bool {
 }
 
 // callInsteadOfWait replaces the thread's next wait with another call, and leaves it about to begin that wait again.
-func (t *tracee) callInsteadOfWait(call, first, second, third uint64) (err error) {
+func (t *tracee) callInsteadOfWait(patience time.Duration, call, first, second, third uint64) (err error) {
 	var wait unix.PtraceRegs
-	for stops := 0; !entersWait(wait); stops++ {
-		if stops > 2*maxOtherCalls {
+	for began := time.Now(); !entersWait(wait); {
+		if time.Since(began) > patience {
 			return errors.New("the VMM does not come to rest")
 		}
 		if wait, err = t.nextCall(); err != nil {

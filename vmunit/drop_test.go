@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -29,7 +30,7 @@ waiter = select.poll()
 waiter.register(0)
 while True:
     print(*memory[: 6 * 4096 : 4096], flush=True)
-    while not waiter.poll():
+    while sys.argv[2] == "poll" and not waiter.poll():
         pass
     input()
 `
@@ -41,9 +42,9 @@ type sleeperProcess struct {
 	out    *bufio.Reader
 }
 
-func startSleeper(t *testing.T) sleeperProcess {
+func startSleeper(t *testing.T, waitsIn string) sleeperProcess {
 	path := filepath.Join(t.TempDir(), "memory")
-	cmd := exec.CommandContext(t.Context(), "python3", "-c", sleeper, path)
+	cmd := exec.CommandContext(t.Context(), "python3", "-c", sleeper, path, waitsIn)
 	in, err1 := cmd.StdinPipe()
 	out, err2 := cmd.StdoutPipe()
 	if err := errors.Join(err1, err2, os.WriteFile(path, bytes.Repeat([]byte{1}, memorySize), 0o600), cmd.Start()); err != nil {
@@ -69,10 +70,10 @@ func (s sleeperProcess) expect(t *testing.T, want string) {
 }
 
 func TestDroppedPagesAreFreedAndHaveTheFilesContentAgain(t *testing.T) {
-	s := startSleeper(t)
+	s := startSleeper(t, "poll")
 	before := s.cost()
 	dropped := byterange.Set{{Offset: page, Size: 2 * page}, {Offset: 5 * page, Size: memorySize - 5*page}}
-	if err := drop(s.Process, s.memory.places(dropped, 64*page)); err != nil {
+	if err := drop(s.Process, s.memory.places(dropped, 64*page), maxWaitForRest); err != nil {
 		t.Fatal(err)
 	}
 	if changed, err := s.memory.Changed(s.memory.All()); !slices.Equal(changed, s.memory.All().Subtract(dropped)) {
@@ -85,7 +86,7 @@ func TestDroppedPagesAreFreedAndHaveTheFilesContentAgain(t *testing.T) {
 }
 
 func TestAVMMOutlivesATracerThatEndsInTheMiddleOfACall(t *testing.T) {
-	s := startSleeper(t)
+	s := startSleeper(t, "poll")
 	failed := make(chan error)
 	go func() {
 		runtime.LockOSThread() // for good, so that the thread ends as it would in a crash
@@ -101,6 +102,14 @@ func TestAVMMOutlivesATracerThatEndsInTheMiddleOfACall(t *testing.T) {
 		t.Fatal(err)
 	}
 	s.expect(t, "1 2 2 2 2 2")
+}
+
+func TestAVMMThatWaitsInAnotherCallIsLeftAsItIs(t *testing.T) {
+	s := startSleeper(t, "read")
+	if err := drop(s.Process, s.memory.places(s.memory.All(), memorySize), 20*time.Millisecond); err == nil {
+		t.Error("a read was replaced")
+	}
+	s.expect(t, "2 2 2 2 2 2")
 }
 
 func TestASleepingGuestKeepsItsThinlyWrittenChunks(t *testing.T) {

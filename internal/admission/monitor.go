@@ -97,10 +97,11 @@ func (m *Monitor) Run(ctx context.Context, relieve func()) {
 	m.jobs.Go(relieve)
 	for pace.Sleep(ctx, monitorInterval) {
 		m.read()
+		sleeps := m.SleepAfter > 0 && m.Host.Swap().FreeMiB > 0
 		m.mu.Lock()
 		m.shareCPUsLocked(ctx)
 		for _, g := range m.guests {
-			if m.SleepAfter > 0 && g.maySleep(m.SleepAfter) {
+			if sleeps && g.maySleep(m.SleepAfter) {
 				m.beginSleepLocked(ctx, g)
 			} else if m.Reclaim && g.needsScan(false) {
 				m.beginScanLocked(ctx, g, false)

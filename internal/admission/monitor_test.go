@@ -127,7 +127,7 @@ func (g *fakeGuest) SetCPUWeight(_ context.Context, weight int) error {
 
 func onMachine(t *testing.T, sleepAfter time.Duration, test func(*testing.T, *machine)) {
 	synctest.Test(t, func(t *testing.T) {
-		m := new(machine)
+		m := &machine{swapMiB: 8 << 10}
 		m.Monitor = NewMonitor(MonitorConfig{Host: m, Reclaim: true, SleepAfter: sleepAfter, Guests: func() (all []Guest) {
 			m.locked(func() {
 				for _, g := range m.guests {
@@ -172,7 +172,6 @@ func TestOnlyMemoryThatStaysFreeIsTakenBack(t *testing.T) {
 
 func TestUnderPressureFreedMemoryGoesFirstThenIdleGuestsSleepAndOnlyThenIsOnePaused(t *testing.T) {
 	onMachine(t, 0, func(t *testing.T, m *machine) {
-		m.locked(func() { m.swapMiB = 8 << 10 })
 		busy, large, small := m.add("busy", 4000, true), m.add("large", 3000, false), m.add("small", 100, false)
 		m.after(t, time.Minute, "nothing sleeps while there is room", func() bool { return large.swapped == 0 })
 		busy.free(0, 9000)
@@ -188,6 +187,7 @@ func TestUnderPressureFreedMemoryGoesFirstThenIdleGuestsSleepAndOnlyThenIsOnePau
 
 func TestWithoutSwapPressurePausesAtOnce(t *testing.T) {
 	onMachine(t, 0, func(t *testing.T, m *machine) {
+		m.locked(func() { m.swapMiB = 0 })
 		idle := m.add("idle", 3000, false)
 		time.Sleep(time.Minute)
 		m.locked(func() { m.othersMiB = 13000 })

@@ -70,7 +70,7 @@ func (a *Archive) Upload(ctx context.Context, id string) error {
 	compactions, blocking := 0, false
 	for !a.holds(id) {
 		switch err := a.uploadOnce(ctx, id); {
-		case errors.Is(err, errReplaced) && compactions < 3: // the store has merged the snapshot's layers meanwhile
+		case errors.Is(err, errReplaced) && compactions < maxCompactions: // the store has merged the snapshot's layers meanwhile
 			compactions++
 		case errors.Is(err, ErrSwept) && !blocking:
 			end, err := a.Ledger.BlockSweeps(ctx)
@@ -85,6 +85,9 @@ func (a *Archive) Upload(ctx context.Context, id string) error {
 	}
 	return nil
 }
+
+// maxCompactions is more than the merges that can follow one capture, for its memory and its disk together.
+const maxCompactions = 8
 
 var errReplaced = errors.New("one of its files is missing")
 
