@@ -143,6 +143,9 @@ def on_an_image(prepare, *command):
         with SERVER.create(reference) as sandbox:
             assert sh(sandbox, "cat /file") == case.point
         SERVER.run("cache", "unpin", reference)
+        if "pin" in command:  # a pin that failed must not stay in the file, where it would outlast its image
+            SERVER.cli("cache", "clear", "--indexes")
+            SERVER.cli("fsck")
 
     return scenario
 

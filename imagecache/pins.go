@@ -153,10 +153,19 @@ func (ps *pins) add(ctx context.Context, pin Pin) (Pin, error) {
 	defer ps.mu.Unlock()
 	next := maps.Clone(ps.byImage)
 	next[p.Image] = p
-	if err := writeDocument(pinsPath(ps.dir), next); err != nil {
+	if err := ps.storeLocked(next); err != nil {
 		return pin, err
 	}
 	return p.Pin, ps.pinLocked(p)
+}
+
+// storeLocked writes a new list. A write can fail after it has replaced the file, so the old list is then put back.
+func (ps *pins) storeLocked(next map[string]*pinned) error {
+	err := writeDocument(pinsPath(ps.dir), next)
+	if err != nil {
+		_ = writeDocument(pinsPath(ps.dir), ps.byImage) // if this fails too, the next change repairs the file
+	}
+	return err
 }
 
 // eachSpan visits each span that has a part of some file. The device must be that of a registry's image.
@@ -219,7 +228,7 @@ func (ps *pins) remove(name string) error {
 	if len(next) == len(ps.byImage) {
 		return localrpc.NotFound("there is no pin %.200q", name)
 	}
-	if err := writeDocument(pinsPath(ps.dir), next); err != nil {
+	if err := ps.storeLocked(next); err != nil {
 		return err
 	}
 	for id := range ps.byImage {
