@@ -17,16 +17,22 @@ var Operations = prometheus.NewHistogramVec(prometheus.HistogramOpts{
 	Buckets: []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 10, 60},
 }, []string{"operation", "outcome"})
 
+// refusedSize marks an error of StartOptions.Resize, which is the caller's fault and not the server's.
+type refusedSize struct{ error }
+
+func (r refusedSize) Unwrap() error { return r.error }
+
 // observe is deferred by an operation, with the address of its result.
 func observe(operation, id string, began time.Time, result *error) {
 	_, wrongState := errors.AsType[*StateError](*result)
+	_, wrongSize := errors.AsType[refusedSize](*result)
 	outcome := "failed"
 	switch err := *result; {
 	case err == nil:
 		outcome = "ok"
 	case errors.Is(err, admission.ErrFull), errors.Is(err, admission.ErrQuota):
 		outcome = "full"
-	case wrongState, errors.Is(err, ErrNotFound), errors.Is(err, context.Canceled):
+	case wrongState, wrongSize, errors.Is(err, ErrNotFound), errors.Is(err, context.Canceled):
 		outcome = "refused"
 	case id != "":
 		slog.Warn(operation+" failed", "sandbox_id", id, "error", err)

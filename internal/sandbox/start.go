@@ -69,7 +69,7 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 	if o.Resize != nil {
 		var err error
 		if shape, err = o.Resize(shape, o.FromDisk || s.Pause.DiskOnly); err != nil {
-			return err
+			return refusedSize{err}
 		}
 	}
 	if err := m.Peers.MayStart(s); err != nil {
