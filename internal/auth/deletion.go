@@ -7,10 +7,8 @@ import (
 	"time"
 )
 
-// deletionMemory is how long a deleted team stays on record, for nodes that are away to learn of it.
-const deletionMemory = 90 * 24 * time.Hour
-
 // Deletion is the latest end of a team of some name. What is dated before it belongs to that team, and not to a later one.
+// It stays on record for good, so that a node which has been away for any time learns of it.
 type Deletion struct {
 	At time.Time
 	// Replaced says that the name has been given to a new team since.
@@ -42,30 +40,22 @@ func (t *Teams) Deletions() map[string]Deletion {
 	return maps.Clone(t.deletions)
 }
 
-var errReplaced = errors.New("the team has been made again")
+var errNothingToDo = errors.New("the key is gone, or its team has been made again")
 
-// ForgetDeleted removes the keys of a deleted team, and after a long time its record too.
-func (t *Teams) ForgetDeleted(name string) error {
+// RevokeDeleted removes the keys of a deleted team.
+func (t *Teams) RevokeDeleted(name string) error {
 	for _, k := range t.Keys(name) {
 		if err := t.keys.Change(func() (string, *Key, error) {
 			hash, _ := t.find(k.ID)
-			if !t.Deletions()[name].gone() {
-				return "", nil, errReplaced
+			if hash == "" || !t.Deletions()[name].gone() {
+				return "", nil, errNothingToDo
 			}
 			return hash, nil, nil
-		}); err != nil {
+		}); err != nil && !errors.Is(err, errNothingToDo) {
 			return err
 		}
 	}
-	if time.Since(t.Deletions()[name].At) < deletionMemory {
-		return nil
-	}
-	return t.teams.Change(func() (string, *TeamRecord, error) {
-		if _, missing := t.Get(name); missing == nil {
-			return "", nil, errReplaced
-		}
-		return name, nil, nil
-	})
+	return nil
 }
 
 // Tenant is the name under which the image cache keeps a team's images and logins. No two teams get the same one.

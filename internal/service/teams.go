@@ -97,7 +97,7 @@ func (t *Teams) sweep(ctx context.Context) error {
 	err := errors.Join(t.Builder.ForgetTeams(deletions), t.ForgetReplays(deletions))
 	for name, d := range deletions {
 		if !d.Replaced {
-			err = errors.Join(err, t.killAll(ctx, name), t.deleteTemplates(name), t.ForgetDeleted(name))
+			err = errors.Join(err, t.killAll(ctx, name), t.deleteTemplates(name), t.RevokeDeleted(name))
 		}
 	}
 	return err
@@ -129,11 +129,14 @@ func (t *Teams) killAll(ctx context.Context, team string) error {
 func (t *Teams) deleteTemplates(team string) error {
 	for _, template := range t.templatesOf(team) {
 		if _, err := t.Catalog.Change(template.AsRoot(), func(now templates.Template) (templates.Template, error) {
-			if t.stillDeleted(team) {
-				now.Builds = nil
+			if now.ID == "" || !t.stillDeleted(team) {
+				return now, templates.NotFound(template.ID)
 			}
+			now.Builds = nil
 			return now, nil
-		}); err != nil {
+		}); errors.Is(err, sandbox.ErrNotFound) { // another node was quicker
+			continue
+		} else if err != nil {
 			return err
 		}
 		t.Builder.ForgetTemplate(template.ID)
