@@ -236,7 +236,7 @@ def test_uploads_and_recipes_are_checked(server):
         assert start(copy) == (400, "invalid step 1: its files have not been uploaded")
         assert "lies outside" in start(copy, upload=layer(("../../escape", b"x", {})).blob)[1]
         assert "read the archive" in start(copy, upload=b"no tar" * 100)[1]
-    assert server.request("POST", "/v3/templates", {"name": "app", "maxCpuCount": 8}).status == 400
+    assert server.request("POST", "/v3/templates", {"name": "app", "maxCpuCount": 99}).status == 400
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ def test_operations_in_the_wrong_state(server, unchanged):
     reply = server.request("GET", "/health", headers={"E2b-Sandbox-Id": paused.sandbox_id})
     assert reply.body == {"sandboxId": paused.sandbox_id, "message": "The sandbox was not found", "code": 502}
     resize = server.request("POST", f"/v2/sandboxes/{paused.sandbox_id}/connect", {"memoryMB": 1024})
-    expect_error(resize, 400, "does not support resizing")
+    expect_error(resize, 400, "has no maxMemoryMB")
     assert paused.kill()
 
 
