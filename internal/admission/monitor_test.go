@@ -185,6 +185,14 @@ func TestUnderPressureFreedMemoryGoesFirstThenIdleGuestsSleepAndOnlyThenIsOnePau
 	})
 }
 
+func TestASmallGuestIsLeftAlone(t *testing.T) {
+	onMachine(t, 0, func(t *testing.T, m *machine) {
+		g := m.add("a", 10, false)
+		g.free(0, 30)
+		m.after(t, time.Hour, "it is never stopped", func() bool { return g.stops == 0 })
+	})
+}
+
 func TestWithoutSwapPressurePausesAtOnce(t *testing.T) {
 	onMachine(t, 0, func(t *testing.T, m *machine) {
 		m.locked(func() { m.swapMiB = 0 })

@@ -18,6 +18,8 @@ const (
 	idleScanInterval = time.Minute
 	// minScanCPU is how long it must have run since the last scan. Freeing much memory takes longer than that.
 	minScanCPU = 5 * time.Millisecond
+	// minScanned is the least private memory that is worth a scan. A child of a fork that has done nothing has less, even on QEMU.
+	minScanned = 48 << 20
 	// minReleased is the least that a guest is stopped for, and maxReleased the most that is taken in one stop.
 	minReleased, maxReleased = 8 << 20, 256 << 20
 	// urgentIdleTime is how long a guest must have been idle to sleep while the host is short of memory.
@@ -35,7 +37,7 @@ func (g *watched) needsScan(urgent bool) bool {
 	} else if g.freed == nil {
 		interval = min(max(interval, g.scannedAt.Sub(g.activeAt)), idleScanInterval)
 	}
-	return g.job == nil && !g.asleep && g.cost.PrivateBytes >= 2*minReleased && time.Since(g.scannedAt) >= interval &&
+	return g.job == nil && !g.asleep && g.cost.PrivateBytes >= minScanned && time.Since(g.scannedAt) >= interval &&
 		(g.freed != nil || g.cost.CPU-g.scannedCPU >= minScanCPU)
 }
 

@@ -39,7 +39,7 @@ func selfTest(ctx context.Context, c *client, dropsPages bool) (err error) {
 		return err
 	}
 	if dropsPages {
-		if _, err := shell(source, "dd if=/dev/zero of=/dev/null bs=32M count=1 status=none"); err != nil {
+		if _, err := shell(source, "dd if=/dev/zero of=/dev/null bs=64M count=1 status=none"); err != nil {
 			return err
 		}
 		if err := awaitRelease(ctx, c, source.SandboxID); err != nil {
