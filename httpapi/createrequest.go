@@ -110,7 +110,6 @@ func (req *createRequest) check() error {
 		asked bool
 	}{
 		{"volumeMounts", given(req.VolumeMounts)},
-		{"mcp", req.MCP != nil && string(req.MCP) != "null"},
 		{"iam", given(req.IAM)},
 	} {
 		if option.asked {

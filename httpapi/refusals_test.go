@@ -44,7 +44,6 @@ func TestABadCreateIsRefusedWithItsCause(t *testing.T) {
 			{`"network":{"egressProxy":{"address":"a.test:1"}}`, "does not support network.egressProxy"},
 			{`"iam":{"tokens":{"A":{}}}`, "does not support iam"},
 			{`"volumeMounts":[{"name":"a"}]`, "volumeMounts"},
-			{`"mcp":{}`, "mcp"},
 		} {
 			h.Do("POST", "/sandboxes", `{"templateID":"base",`+bad.fields+`}`).Expect(http.StatusBadRequest, bad.words)
 		}

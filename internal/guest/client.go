@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -87,14 +86,6 @@ type refusal struct {
 }
 
 func (r refusal) Error() string { return r.message }
-
-// ignoreUnknown drops the error of an agent that is older than the call.
-func ignoreUnknown(err error) error {
-	if r, ok := errors.AsType[refusal](err); ok && r.status == http.StatusNotFound {
-		return nil
-	}
-	return err
-}
 
 // Wake gives a restored or booted guest the time, entropy of its own and the rest of wake.
 func (c *Client) Wake(ctx context.Context, wake Wake) error {

@@ -32,6 +32,7 @@ type agent struct {
 	init       initRunner
 	cache      idleCache
 	freeBlocks freeBlocks
+	trust      trustStore
 	// procMount is where the agent's own /proc is.
 	procMount atomic.Pointer[string]
 	// These change the kernel's clock and its random generator. Tests replace them.
@@ -121,7 +122,9 @@ func (a *agent) defaults() (guest.Root, map[string]string) {
 	if a.root != nil {
 		root = *a.root
 	}
-	return root, maps.Clone(a.env)
+	env := a.trust.variablesBeside(root)
+	maps.Copy(env, a.env)
+	return root, env
 }
 
 func writeJSON(w http.ResponseWriter, status int, body any) {

@@ -73,6 +73,7 @@ func (a *agent) controlHandler() http.Handler {
 	mux.HandleFunc("POST "+guest.CallPrepare, plainErrors(a.prepare))
 	mux.HandleFunc("POST "+guest.CallCopy, plainErrors(a.copyIn))
 	mux.HandleFunc("POST "+guest.CallTunnel, a.tunnel)
+	a.serveTrust(mux)
 	ports := &hostPorts{relay: a.relay, waiting: map[int]chan net.Conn{}}
 	control(mux, guest.CallListen, ports.listen)
 	mux.HandleFunc("POST "+guest.CallAccept, ports.accept)

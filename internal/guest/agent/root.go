@@ -32,6 +32,7 @@ func (a *agent) mountRoot(m guest.Mount) error {
 	go a.activity.sampleForever(a.cache.after)
 	if disk.used { // its files are those of an earlier sandbox, and must not be changed
 		clearStaleLocks()
+		a.trust.load()
 		updatePathProfile(m.Root)
 	} else if err := a.adaptImage(m.Root); err != nil {
 		return err
