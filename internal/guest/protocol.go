@@ -70,6 +70,8 @@ type Wake struct {
 	StayFrozen bool `json:"stayFrozen,omitempty"`
 	// Spare, if set, replaces the part of the VM that the guest leaves unused.
 	Spare *Spare `json:"spare,omitempty"`
+	// Volumes are the mounts that the sandbox is entitled to. The agent removes any other, and reconnects these.
+	Volumes []VolumeMount `json:"volumes,omitempty"`
 }
 
 // MemoryStepMiB is the unit in which a guest's kernel switches memory on and off.

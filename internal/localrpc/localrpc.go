@@ -29,9 +29,13 @@ var ErrOutage = errors.New("outage")
 // ErrUnknownCall means that the peer is of a release that lacks the call.
 var ErrUnknownCall = errors.New("it is of another release")
 
+// ErrExists means that something is in the way of what was to be made.
+var ErrExists = errors.New("exists")
+
 // kinds are the errors that keep their identity across a call.
 var kinds = map[string]error{
 	"not_found":   fs.ErrNotExist,
+	"exists":      ErrExists,
 	"invalid":     fs.ErrInvalid,
 	"no_space":    syscall.ENOSPC,
 	"unreachable": ErrUnreachable,
@@ -54,6 +58,11 @@ func Invalid(format string, args ...any) error {
 // NotFound makes an error that matches fs.ErrNotExist.
 func NotFound(format string, args ...any) error {
 	return &remoteError{Kind: "not_found", Message: fmt.Sprintf(format, args...)}
+}
+
+// Exists makes an error that matches ErrExists.
+func Exists(format string, args ...any) error {
+	return &remoteError{Kind: "exists", Message: fmt.Sprintf(format, args...)}
 }
 
 // Unreachable makes an error that matches ErrUnreachable.
@@ -133,12 +142,19 @@ func Serve(ctx context.Context, l net.Listener, h http.Handler) error {
 	return nil
 }
 
+// Dialer connects to a peer.
+type Dialer = func(context.Context) (net.Conn, error)
+
+func dialSocket(socket string) Dialer {
+	return func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", socket) }
+}
+
 // Transport sends every request to one Unix socket.
-func Transport(socket string) *http.Transport {
+func Transport(socket string) *http.Transport { return transportOver(dialSocket(socket)) }
+
+func transportOver(dial Dialer) *http.Transport {
 	return &http.Transport{
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", socket)
-		},
+		DialContext:         func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx) },
 		MaxIdleConnsPerHost: 16,
 		DisableCompression:  true,
 	}
@@ -147,12 +163,16 @@ func Transport(socket string) *http.Transport {
 // Client calls one peer.
 type Client struct {
 	peer string
+	dial Dialer
 	http *http.Client
 }
 
 // NewClient returns a client for the service that errors will call peer.
-func NewClient(peer, socket string) *Client {
-	return &Client{peer: peer, http: &http.Client{Transport: Transport(socket)}}
+func NewClient(peer, socket string) *Client { return NewClientOver(peer, dialSocket(socket)) }
+
+// NewClientOver is NewClient for a peer that is reached in another way.
+func NewClientOver(peer string, dial Dialer) *Client {
+	return &Client{peer: peer, dial: dial, http: &http.Client{Transport: transportOver(dial)}}
 }
 
 // Close drops the connections that are not in use.
@@ -166,23 +186,33 @@ func (c *Client) Send(ctx context.Context, path string, body io.Reader) (io.Read
 	}
 	resp, err := c.http.Do(req)
 	if err != nil {
-		if ctx.Err() != nil {
-			return nil, fmt.Errorf("call the %s: %w", c.peer, context.Cause(ctx))
-		}
-		return nil, fmt.Errorf("call the %s: %w: %v", c.peer, ErrUnavailable, err) //nolint:errorlint // a missing socket must not match fs.ErrNotExist
+		return nil, c.lost(ctx, err)
 	}
 	if resp.StatusCode == http.StatusOK {
 		return resp.Body, nil
 	}
 	defer resp.Body.Close()
+	return nil, c.refusal(req, resp)
+}
+
+// lost explains a call that got no answer.
+func (c *Client) lost(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return fmt.Errorf("call the %s: %w", c.peer, context.Cause(ctx))
+	}
+	return fmt.Errorf("call the %s: %w: %v", c.peer, ErrUnavailable, err) //nolint:errorlint // a missing socket must not match fs.ErrNotExist
+}
+
+// refusal returns the error that an answer carries.
+func (c *Client) refusal(req *http.Request, resp *http.Response) error {
 	if resp.StatusCode == http.StatusNotFound {
-		return nil, fmt.Errorf("the running %s lacks %s, since %w: restart it", c.peer, path, ErrUnknownCall)
+		return fmt.Errorf("the running %s lacks %s, since %w: restart it", c.peer, req.URL.Path, ErrUnknownCall)
 	}
 	e := new(remoteError)
 	if err := json.NewDecoder(resp.Body).Decode(e); err != nil {
-		return nil, fmt.Errorf("the %s answered %s", c.peer, resp.Status)
+		return fmt.Errorf("the %s answered %s", c.peer, resp.Status)
 	}
-	return nil, e
+	return e
 }
 
 // Call invokes the function that Handle serves at path.
