@@ -4,8 +4,9 @@ info:
   version: "1"
   description: >-
     The control API, which is compatible with E2B's. What E2B does not have is marked x-agentenv-extension.
-    GET /health needs no key. Requests for a sandbox's ports, its agent included, go to the proxy instead; see e2b.md.
-    Unknown fields of a request are ignored, except inside network.
+    GET /health, /.well-known/jwks.json and /.well-known/openid-configuration need no key. The content API of volumes,
+    below /volumecontent, takes a volume's token; see volumes.md. Requests for a sandbox's ports, its agent included, go to the proxy instead; see e2b.md.
+    Unknown fields of a request are ignored, except inside network, iam and volumeMounts.
   license: { name: Apache-2.0, identifier: Apache-2.0 }
 security: [{ key: [] }, { bearer: [] }]
 paths:
@@ -396,6 +397,59 @@ paths:
   /api-keys/{id}:
     parameters: *named
     delete: { summary: Revoke a key, x-agentenv-extension: the whole route, responses: *done }
+  /secrets:
+    get:
+      summary: List the team's secrets, without their values
+      parameters: [*order, *limit, *next]
+      responses:
+        "200": { description: Newest first, content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Secret" } } } } }
+        default: *error
+    post:
+      summary: Make a secret. A name that is taken gets 409
+      requestBody: &secretValue { content: { application/json: { schema: { $ref: "#/components/schemas/SecretValue" } } } }
+      responses:
+        "201": &secret { description: The secret, content: { application/json: { schema: { $ref: "#/components/schemas/Secret" } } } }
+        default: *error
+  /secrets/{id}:
+    parameters: [{ name: id, in: path, required: true, description: Its ID or its name, schema: *text }]
+    get:
+      summary: Describe a secret
+      responses: { "200": *secret, default: *error }
+    post:
+      summary: Give a secret a new value, and new metadata if that is sent
+      requestBody: *secretValue
+      responses: { "200": *secret, default: *error }
+    delete:
+      summary: Delete a secret
+      responses: *done
+  /volumes:
+    get:
+      summary: List the team's volumes, without their tokens
+      responses:
+        "200": { description: Oldest first, content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Volume" } } } } }
+        default: *error
+    post:
+      summary: Make a volume
+      requestBody:
+        content:
+          application/json:
+            schema: { required: [name], properties: { name: *text, sizeMB: { type: integer, x-agentenv-extension: by default volumes.size_mib } } }
+      responses:
+        "201": &volume { description: The volume, content: { application/json: { schema: { $ref: "#/components/schemas/Volume" } } } }
+        default: *error
+  /volumes/{id}:
+    parameters: *id
+    get:
+      summary: Describe a volume, with a token that has the rights of the caller's key
+      responses: { "200": *volume, default: *error }
+    patch:
+      summary: Change a volume's size
+      x-agentenv-extension: true
+      requestBody: { content: { application/json: { schema: { required: [sizeMB], properties: { sizeMB: *number } } } } }
+      responses: { "200": *volume, default: *error }
+    delete:
+      summary: Delete a volume with its files
+      responses: *done
 components:
   securitySchemes:
     key: { type: apiKey, in: header, name: X-API-Key }
@@ -421,9 +475,39 @@ components:
         pausedRetentionSeconds: *retention
         allow_internet_access: *flag
         network: { $ref: "#/components/schemas/Network" }
-        volumeMounts: &refused { description: Refused unless empty }
-        mcp: *refused
-        iam: *refused
+        volumeMounts: &mounts { type: array, maxItems: 16, items: { $ref: "#/components/schemas/VolumeMount" } }
+        mcp: { description: Not stored. The SDK starts the gateway itself }
+        iam:
+          properties:
+            tokens: { type: object, additionalProperties: { properties: { audience: *text, tokenType: { const: JWT-SVID } } } }
+    VolumeMount:
+      additionalProperties: false
+      properties: { name: *text, path: *text }
+    Volume:
+      properties:
+        volumeID: *text
+        name: *text
+        token: *text
+        team: { type: string, x-agentenv-extension: whose it is }
+        sizeMB: { type: integer, x-agentenv-extension: the most that it can hold }
+        usedBytes: { type: integer, x-agentenv-extension: missing while its node does not answer }
+        node: { type: string, x-agentenv-extension: the node that has its files }
+        createdAt: { type: string, format: date-time, x-agentenv-extension: when it was made }
+    SecretValue:
+      required: [value]
+      properties: { name: *text, value: *text, metadata: *pairs, randomizedPlaceholder: *flag }
+    Secret:
+      properties:
+        { secretID: *text, name: *text, currentVersion: *number, metadata: *pairs, placeholder: *text, randomizedPlaceholder: *flag,
+          createdAt: *time, updatedAt: *time }
+    EgressProxy:
+      additionalProperties: false
+      required: [address]
+      properties:
+        address: { type: string, description: The host and port of a SOCKS5 proxy }
+        username: *text
+        password: &writeOnly { type: string, writeOnly: true }
+        tls: { properties: { enabled: *flag, serverName: *text, caCert: *writeOnly } }
     Network:
       additionalProperties: false
       properties:
@@ -434,6 +518,11 @@ components:
         allowOut: *ranges
         denyOut: *ranges
         dnsServers: *servers
+        rules:
+          type: object
+          description: For each name or *.suffix, the headers to set on HTTPS requests
+          additionalProperties: { type: array, maxItems: 1, items: { properties: { transform: { properties: { headers: *pairs } } } } }
+        egressProxy: { $ref: "#/components/schemas/EgressProxy" }
         allow_internet_access: { type: boolean, description: Only in an update }
     Summary:
       properties:
@@ -449,6 +538,7 @@ components:
         endAt: *time
         diskSizeMB: *number
         metadata: *pairs
+        volumeMounts: *mounts
         pausedRetentionSeconds: *retention
         expiresAt: &maybeTime { type: [string, "null"], format: date-time }
         envdUnresponsiveAtPause: *flag
@@ -503,7 +593,8 @@ components:
     Quota:
       description: 0 or absent is no limit
       properties:
-        { sandboxes: *number, vcpus: *number, memoryMiB: *number, storedMiB: *number, builds: *number, lifetimeSeconds: *number, requestsPerSecond: *number }
+        { sandboxes: *number, vcpus: *number, memoryMiB: *number, storedMiB: *number, volumeMiB: *number, builds: *number,
+          lifetimeSeconds: *number, requestsPerSecond: *number }
     Team:
       properties:
         name: *text
@@ -511,6 +602,7 @@ components:
         createdAt: *time
         running: &load { properties: { sandboxes: *number, vcpus: *number, memoryMiB: *number } }
         storedMiB: *number
+        volumeMiB: *number
     Node:
       properties:
         { nodeID: *text, name: *text, address: *text, state: { enum: [ready, full, starting, draining, lost] }, vmm: *text,

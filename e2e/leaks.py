@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import PATIENCE, Server
 
-ROLES = ("admin", "store", "images")
+ROLES = ("admin", "store", "images", "volumes", "egress")
 # Idle connections come and go, and each has a descriptor and up to three goroutines. Heaps have bounded caches.
 SLACK = {"descriptors": 40, "goroutines": 100, "heap": 16 << 20}
 

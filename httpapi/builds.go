@@ -48,7 +48,7 @@ func (h buildRoutes) reserve(w http.ResponseWriter, r *http.Request, _ string) e
 	if err != nil {
 		return err
 	}
-	size, err := (&createRequest{sizes: req.sizes}).size()
+	size, err := req.size(nil)
 	switch {
 	case err != nil:
 		return err

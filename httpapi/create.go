@@ -72,7 +72,7 @@ func (h createRoutes) start(ctx context.Context, req *createRequest, timeout tim
 	if h.Cluster == nil {
 		return h.startHere(ctx, who, req, timeout, request)
 	}
-	size, err := req.size()
+	size, err := req.size(req.Metadata)
 	if err := cmp.Or(err, req.apply(new(sandbox.Spec))); err != nil {
 		return answer, err
 	}
@@ -93,12 +93,25 @@ func (h createRoutes) startHere(ctx context.Context, who auth.Caller, req *creat
 	if err != nil {
 		return Connection{}, err
 	}
+	var asked sandbox.Spec
+	if err := req.apply(&asked); err != nil {
+		return Connection{}, err
+	}
+	if err := h.Exits.Prepare(ctx, who.Team, &asked.Egress, req.Network.proxyPassword()); err != nil {
+		return Connection{}, err
+	}
+	mounts, err := findMounts(h.Volumes, who.Team, req.VolumeMounts)
+	if err != nil {
+		return Connection{}, err
+	}
 	s, err := h.Sandboxes.Create(ctx, who, req.TemplateID, want, timeout, func(spec *sandbox.Spec) error {
 		spec.Request = request
 		if req.AutoResume.Enabled {
 			spec.AutoResume = min(max(timeout, v2Timeout), h.MaxTimeout)
 		}
-		return req.apply(spec)
+		err := req.apply(spec)
+		spec.Egress, spec.Mounts = asked.Egress, mounts
+		return err
 	})
 	return connection(s), err
 }

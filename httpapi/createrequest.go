@@ -47,15 +47,16 @@ type createRequest struct {
 		Enabled bool `json:"enabled"`
 	} `json:"autoResume"`
 	retention
-	AllowInternetAccess *bool           `json:"allow_internet_access"`
-	Network             networkOptions  `json:"network"`
-	VolumeMounts        json.RawMessage `json:"volumeMounts"`
-	MCP                 json.RawMessage `json:"mcp"`
-	IAM                 json.RawMessage `json:"iam"`
+	AllowInternetAccess *bool          `json:"allow_internet_access"`
+	Network             networkOptions `json:"network"`
+	VolumeMounts        []VolumeMount  `json:"volumeMounts"`
+	// MCP is the SDK's own business: it starts the gateway once the sandbox runs. It has credentials, and is not stored.
+	MCP json.RawMessage `json:"mcp"`
+	IAM json.RawMessage `json:"iam"`
 }
 
-// size returns what the request asks for. The keys in its metadata are for the SDKs that have no such options.
-func (req *createRequest) size() (size templates.Size, err error) {
+// size returns what a request asks for. The keys in its metadata are for the SDKs that have no such options.
+func (req sizes) size(metadata map[string]string) (size templates.Size, err error) {
 	for _, part := range []struct {
 		field, key string
 		given      *int
@@ -65,7 +66,7 @@ func (req *createRequest) size() (size templates.Size, err error) {
 		{"memoryMB", "agentenv.memory_mib", req.MemoryMB, &size.MemoryMiB},
 		{"diskSizeMB", "agentenv.disk_mib", req.DiskSizeMB, &size.DiskMiB},
 	} {
-		text, inMetadata := req.Metadata[part.key]
+		text, inMetadata := metadata[part.key]
 		if *part.into, err = strconv.Atoi(text); inMetadata && (err != nil || *part.into <= 0) {
 			return size, badRequest("the metadata %s must be a whole number above 0, not %.40q", part.key, text)
 		}
@@ -95,7 +96,7 @@ func (req *createRequest) want() (want service.Want, err error) {
 		return want, badRequest("the metadata %s can only be docker, not %.40q", defaultsKey, text)
 	}
 	want.DockerDefaults = req.Metadata[defaultsKey] != ""
-	want.Size, err = req.size()
+	want.Size, err = req.size(req.Metadata)
 	return want, err
 }
 
@@ -105,21 +106,13 @@ func (req *createRequest) check() error {
 	if req.TemplateID == "" {
 		return badRequest("templateID is required")
 	}
-	for _, option := range []struct {
-		name  string
-		asked bool
-	}{
-		{"volumeMounts", given(req.VolumeMounts)},
-		{"iam", given(req.IAM)},
-	} {
-		if option.asked {
-			return unsupported(option.name)
-		}
+	if err := checkMounts(req.VolumeMounts); err != nil {
+		return err
 	}
 	if isFalse(req.AutoPauseMemory) && (!req.AutoPause || req.AutoResume.Enabled) {
 		return badRequest("autoPauseMemory: false needs autoPause, and rules out autoResume, since traffic cannot wake processes that are gone")
 	}
-	if err := req.Network.refuseAllBut("allowPublicTraffic", "exposeLocalhostPorts", "maskRequestHost", "httpsPorts", "allowOut", "denyOut", "dnsServers"); err != nil {
+	if err := req.Network.refuseAllBut("allowPublicTraffic", "exposeLocalhostPorts", "maskRequestHost", "httpsPorts", "allowOut", "denyOut", "dnsServers", "rules", "egressProxy"); err != nil {
 		return err
 	}
 	if size := textSize(req.Metadata); size > maxMetadataBytes {
@@ -158,6 +151,12 @@ func (req *createRequest) apply(spec *sandbox.Spec) (err error) {
 		return err
 	}
 	if spec.Egress, err = req.Network.egress(req.AllowInternetAccess); err != nil {
+		return err
+	}
+	if spec.Audiences, err = parseIAM(req.IAM); err != nil {
+		return err
+	}
+	if err := checkTokensDeclared(spec.Egress, spec.Audiences); err != nil {
 		return err
 	}
 	spec.Metadata, spec.AutoPause, spec.AutoPauseDiskOnly = req.Metadata, req.AutoPause, isFalse(req.AutoPauseMemory)

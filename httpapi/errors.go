@@ -18,6 +18,8 @@ import (
 	"agentenv/internal/guest"
 	"agentenv/internal/localrpc"
 	"agentenv/internal/sandbox"
+	"agentenv/internal/secrets"
+	"agentenv/internal/service"
 	"agentenv/internal/templates"
 )
 
@@ -78,6 +80,9 @@ func toError(err error) *Error {
 		{localrpc.ErrOutage, http.StatusServiceUnavailable},
 		{membership.ErrState, http.StatusConflict},
 		{localrpc.ErrUnreachable, http.StatusBadGateway},
+		{secrets.ErrNoKey, http.StatusConflict},
+		{service.ErrVolumeLost, http.StatusGone},
+		{guest.ErrOldAgent, http.StatusConflict},
 		{templates.ErrInvalid, http.StatusBadRequest},
 		{guest.ErrInit, http.StatusBadRequest},
 		{build.ErrStarted, http.StatusConflict},

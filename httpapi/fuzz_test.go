@@ -17,7 +17,7 @@ func FuzzCreate(f *testing.F) {
 		if json.Unmarshal([]byte(text), &req) != nil || req.check() != nil || req.apply(&spec) != nil {
 			return
 		}
-		_, _ = req.size()
+		_, _ = req.size(req.Metadata)
 		stored, err := json.Marshal(spec)
 		if err != nil || json.Unmarshal(stored, new(sandbox.Spec)) != nil || len(spec.Egress.Domains) > 0 && !spec.Egress.DeniesAll() || strings.ContainsAny(spec.Ingress.MaskHost, "\r\n") {
 			t.Fatalf("%+v was accepted", spec)

@@ -14,6 +14,7 @@ import (
 	"agentenv/internal/auth"
 	"agentenv/internal/cluster"
 	"agentenv/internal/cluster/placement"
+	"agentenv/internal/pipe"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/service"
 )
@@ -64,7 +65,7 @@ func (g *gateway) forward(w http.ResponseWriter, r *http.Request, to cluster.Pee
 	defer cancel()
 	out := r.WithContext(ctx)
 	out.Body = io.NopCloser(r.Body) // it may be needed for another try
-	body := newDuplex(w, out)
+	body := pipe.NewDuplex(w, out)
 	(&httputil.ReverseProxy{
 		Transport: g.cluster.Peers.Transport, FlushInterval: -1, ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 		Rewrite: func(pr *httputil.ProxyRequest) {
@@ -78,11 +79,11 @@ func (g *gateway) forward(w http.ResponseWriter, r *http.Request, to cluster.Pee
 			for name := range resp.Header { // both nodes set the headers for browsers, which must appear once
 				w.Header().Del(name)
 			}
-			body.beforeAnswer(resp.StatusCode)
+			body.BeforeAnswer(resp.StatusCode)
 			return nil
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, failed error) {
-			body.beforeAnswer(http.StatusBadGateway)
+			body.BeforeAnswer(http.StatusBadGateway)
 			err = g.cluster.Peers.Failed(to, failed)
 		},
 	}).ServeHTTP(w, out)
@@ -154,6 +155,26 @@ func (g *gateway) byIdempotencyKey(next handler) handler {
 		key := r.Header.Get("Idempotency-Key")
 		req.Forwarded = req.Forwarded || key == "" // without a key, this node is as good as any
 		return g.cluster.Router.ByName(r.Context(), caller(r).Team+"/"+key, req)
+	})
+}
+
+// atNewHome is for the route that makes a volume. All that ask for one name meet on one node, where only the first gets it.
+func (g *gateway) atNewHome(next handler) handler {
+	return g.routed(next, func(r *http.Request, _ string, body []byte, req service.Request) error {
+		var named newVolume
+		_ = json.Unmarshal(body, &named) // the handler says what is wrong with it
+		return g.cluster.Router.ByName(r.Context(), caller(r).Team+"/"+named.Name, req)
+	})
+}
+
+// atHome is for a route on the files of one volume.
+func (g *gateway) atHome(volumes *service.Volumes, next handler) handler {
+	return g.routed(next, func(r *http.Request, id string, _ []byte, req service.Request) error {
+		v, err := volumes.Find(caller(r), id)
+		if err != nil {
+			return err
+		}
+		return g.cluster.Router.ToPeer(r.Context(), func() (cluster.Peer, error) { return volumes.Home(v) }, req)
 	})
 }
 

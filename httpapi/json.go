@@ -52,6 +52,18 @@ func readJSON[T any](w http.ResponseWriter, r *http.Request) (body T, err error)
 	return body, nil
 }
 
+// decodeStrictly refuses unknown fields. raw may be empty.
+func decodeStrictly[T any](raw json.RawMessage, what string) (value T, err error) {
+	decoder := json.NewDecoder(bytes.NewReader(raw))
+	decoder.DisallowUnknownFields()
+	if len(raw) > 0 {
+		if err := decoder.Decode(&value); err != nil {
+			return value, badRequest("%s is not valid: %.200s", what, err.Error())
+		}
+	}
+	return value, nil
+}
+
 // embedded takes out of a field's path the names that exist only in Go.
 var embedded = strings.NewReplacer("sizes.", "", "retention.", "", "networkFields.", "")
 

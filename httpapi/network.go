@@ -19,13 +19,15 @@ const maxHTTPSPorts = 1024
 
 // networkFields are the fields of E2B's network options that are enforced.
 type networkFields struct {
-	AllowPublicTraffic   *bool     `json:"allowPublicTraffic,omitempty"`
-	ExposeLocalhostPorts *bool     `json:"exposeLocalhostPorts,omitempty"`
-	MaskRequestHost      string    `json:"maskRequestHost,omitempty"`
-	HTTPSPorts           []int     `json:"httpsPorts,omitempty"`
-	AllowOut             []string  `json:"allowOut,omitempty"`
-	DenyOut              []string  `json:"denyOut,omitempty"`
-	DNSServers           *[]string `json:"dnsServers,omitempty"`
+	AllowPublicTraffic   *bool                    `json:"allowPublicTraffic,omitempty"`
+	ExposeLocalhostPorts *bool                    `json:"exposeLocalhostPorts,omitempty"`
+	MaskRequestHost      string                   `json:"maskRequestHost,omitempty"`
+	HTTPSPorts           []int                    `json:"httpsPorts,omitempty"`
+	AllowOut             []string                 `json:"allowOut,omitempty"`
+	DenyOut              []string                 `json:"denyOut,omitempty"`
+	DNSServers           *[]string                `json:"dnsServers,omitempty"`
+	Rules                map[string][]networkRule `json:"rules,omitempty"`
+	EgressProxy          *egressProxy             `json:"egressProxy,omitempty"`
 	// AllowInternetAccess stands beside these in an update, and outside them in a create.
 	AllowInternetAccess *bool `json:"allow_internet_access,omitempty"`
 }
@@ -116,7 +118,11 @@ func (n *networkOptions) egress(allowInternet *bool) (e network.Egress, err erro
 		}
 		e.DNS = &servers
 	}
-	return e, nil
+	if e.Rules, err = n.rules(); err != nil {
+		return e, err
+	}
+	e.Proxy, err = n.proxy()
+	return e, err
 }
 
 func describeNetwork(s sandbox.Sandbox) networkFields {
@@ -125,6 +131,7 @@ func describeNetwork(s sandbox.Sandbox) networkFields {
 		AllowPublicTraffic: new(!s.Ingress.Private), ExposeLocalhostPorts: new(!s.Ingress.HideLoopback),
 		MaskRequestHost: s.Ingress.MaskHost, HTTPSPorts: s.Ingress.TLSPorts,
 		AllowOut: append(renderAll(s.Egress.Allow, asGiven), s.Egress.Domains...), DenyOut: renderAll(s.Egress.Deny, asGiven),
+		Rules: describeRules(s.Egress.Rules), EgressProxy: describeProxy(s.Egress.Proxy),
 	}
 	if s.Egress.DNS != nil {
 		fields.DNSServers = new(renderAll(*s.Egress.DNS, netip.Addr.String))
@@ -138,11 +145,18 @@ func (h sandboxRoutes) updateNetwork(w http.ResponseWriter, r *http.Request, id 
 	if err != nil {
 		return err
 	}
-	if err := req.refuseAllBut("allowOut", "denyOut", "dnsServers", "allow_internet_access"); err != nil {
+	if err := req.refuseAllBut("allowOut", "denyOut", "dnsServers", "rules", "egressProxy", "allow_internet_access"); err != nil {
 		return err
 	}
 	policy, err := req.egress(req.AllowInternetAccess)
 	if err != nil {
+		return err
+	}
+	s, _ := h.Directory.Get(id)
+	if err := checkTokensDeclared(policy, s.Audiences); err != nil {
+		return err
+	}
+	if err := h.Exits.Prepare(r.Context(), s.Team, &policy, req.proxyPassword()); err != nil {
 		return err
 	}
 	return noContent(w, h.Manager.SetEgress(r.Context(), id, policy))

@@ -83,6 +83,7 @@ func TestOpenAPIHasEveryField(t *testing.T) {
 		"Detail": Detail{}, "Forked": Forked{}, "Metric": metric{}, "LogEntry": logEntry{}, "Snapshot": Snapshot{},
 		"Build": buildInfo{}, "Template": Template{}, "Quota": auth.Quota{}, "Team": Team{}, "Key": NewKey{}, "Node": membership.Info{},
 		"Reserve": reserveRequest{}, "Reserved": Reserved{}, "Recipe": BuildRequest{}, "BuildStatus": BuildStatus{},
+		"Secret": Secret{}, "SecretValue": SecretValue{}, "Volume": Volume{}, "VolumeMount": VolumeMount{}, "EgressProxy": egressProxy{},
 	} {
 		var served []string
 		for _, field := range reflect.VisibleFields(reflect.TypeOf(value)) {

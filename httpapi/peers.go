@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"io"
+	"net"
 	"net/http"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"agentenv/internal/cluster/membership"
 	"agentenv/internal/cluster/ownership"
 	"agentenv/internal/cluster/placement"
+	"agentenv/internal/pipe"
 	"agentenv/internal/sandbox"
 )
 
@@ -29,6 +31,11 @@ func (a *API) Peers() http.Handler {
 		return nil, a.Cluster.Router.Owner.Resume(context.WithoutCancel(ctx), r)
 	})
 	serveCall(a, calls, cluster.CallDrain, func(ctx context.Context, _ any) (any, error) { return nil, a.Cluster.Drainer.Drain(ctx) })
+	serveCall(a, calls, cluster.CallVolumeUsage, func(ctx context.Context, _ any) (map[string]int64, error) { return a.VolumeFiles.List(ctx) })
+	calls.Handle("POST "+cluster.CallVolume, pipe.Serve(func(ctx context.Context, id string) (func(net.Conn), error) {
+		server, err := a.VolumeFiles.DialNFS(ctx, id)
+		return func(peer net.Conn) { pipe.Join(context.Background(), peer, server) }, err
+	}))
 	calls.HandleFunc("POST "+cluster.CallAnswer, func(w http.ResponseWriter, r *http.Request) { // it must not wait for etcd
 		q, _ := readJSON[membership.Question](w, r)
 		_ = writeJSON(w, http.StatusOK, a.Cluster.Fencing.Answer(q))

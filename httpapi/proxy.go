@@ -20,6 +20,7 @@ import (
 
 	"agentenv/internal/engine"
 	"agentenv/internal/guest"
+	"agentenv/internal/pipe"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/service"
 	"agentenv/vmunit"
@@ -229,18 +230,18 @@ func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbo
 	ctx, done := p.manager.Registry.Guard(r.Context(), s.ID)
 	defer done()
 	r = r.WithContext(ctx) // the server looks at the body of its own copy
-	body := newDuplex(w, r)
+	body := pipe.NewDuplex(w, r)
 	(&httputil.ReverseProxy{
 		Transport:     p.transport,
 		FlushInterval: -1,
 		ErrorLog:      slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 		Rewrite:       func(pr *httputil.ProxyRequest) { rewrite(pr, s, port) },
 		ModifyResponse: func(resp *http.Response) error {
-			body.beforeAnswer(resp.StatusCode)
+			body.BeforeAnswer(resp.StatusCode)
 			return nil
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
-			body.beforeAnswer(http.StatusBadGateway)
+			body.BeforeAnswer(http.StatusBadGateway)
 			if cause := context.Cause(ctx); errors.Is(cause, engine.ErrUnreachable) {
 				proxyError{SandboxID: s.ID, Code: http.StatusBadGateway, Message: "The sandbox is running, but " + cause.Error()}.write(w, r)
 				return

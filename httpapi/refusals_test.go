@@ -40,10 +40,28 @@ func TestABadCreateIsRefusedWithItsCause(t *testing.T) {
 			{`"network":{"allowOut":["a.test"]}`, "restrict nothing"},
 			{`"network":{"denyOut":["a.test"]}`, "only addresses"},
 			{`"network":{"dnsServers":["2001:db8::"]}`, "IPv4"},
-			{`"network":{"rules":{"a.test":[]}}`, "does not support network.rules"},
-			{`"network":{"egressProxy":{"address":"a.test:1"}}`, "does not support network.egressProxy"},
-			{`"iam":{"tokens":{"A":{}}}`, "does not support iam"},
+			{`"network":{"rules":{"*":[]}}`, "takes names"},
+			{`"network":{"rules":{"a.test:8443":[]}}`, "without a port"},
+			{`"network":{"rules":{"a.test":[],"A.test":[]}}`, "one rule for each host"},
+			{`"network":{"rules":{"a.test":[{"transform":{"body":1}}]}}`, "unknown field"},
+			{`"network":{"rules":{"a.test":[{"transform":{"headers":{"host":"b.test"}}}]}}`, "cannot set Host"},
+			{`"network":{"rules":{"a.test":[{"transform":{"headers":{"a b":""}}}]}}`, "not a header's name"},
+			{`"network":{"rules":{"a.test":[{"transform":{"headers":{"A":"","a":""}}}]}}`, "twice"},
+			{`"network":{"rules":{"a.test":[{"transform":{"headers":{"A":"1\r\nB: 2"}}}]}}`, "control character"},
+			{`"network":{"rules":{"a.test":[{"transform":{"headers":{"A":"${e2b.secrets.a"}}}]}}`, "valid name"},
+			{`"network":{"rules":{"a.test":[{"transform":{"headers":{"A":"${e2b.identity.tokens.a}"}}}]}}`, "does not declare"},
+			{`"network":{"egressProxy":{"address":"socks5://a.test:1"}}`, "without a scheme"},
+			{`"network":{"egressProxy":{"address":"a.internal:1"}}`, "internal address"},
+			{`"network":{"egressProxy":{"address":"a.test:1","password":"x"}}`, "without a username"},
+			{`"network":{"egressProxy":{"address":"a.test:1","tls":{"serverName":"b"}}}`, "only if it is enabled"},
+			{`"network":{"egressProxy":{"address":"a.test:1","tls":{"enabled":true,"caCert":"x"}}}`, "PEM"},
+			{`"network":{"egressProxy":{"address":"a.test:1","tls":{"insecure":true}}}`, "unknown field"},
+			{`"iam":{"tokens":{"A":{"audience":"a","tokenType":"X509"}}}`, "JWT-SVID"},
+			{`"iam":{"role":"a"}`, "unknown field"},
 			{`"volumeMounts":[{"name":"a"}]`, "volumeMounts"},
+			{`"volumeMounts":[{"name":"a","path":"/a"}]`, "not found"},
+			{`"volumeMounts":[{"name":"a","path":"/a","readOnly":true}]`, "readOnly"},
+			{`"volumeMounts":[{"name":"a","path":"/a"},{"name":"b","path":"/a/b"}]`, "inside the other"},
 		} {
 			h.Do("POST", "/sandboxes", `{"templateID":"base",`+bad.fields+`}`).Expect(http.StatusBadRequest, bad.words)
 		}
@@ -94,8 +112,7 @@ func TestARouteThatDoesNotExistSaysWhy(t *testing.T) {
 	testkit.Run(t, func(s *testkit.Site) {
 		h := s.AddHost()
 		h.Do("PATCH", "/sandboxes", nil).Expect(http.StatusMethodNotAllowed, "PATCH")
-		h.Do("GET", "/volumes", nil).Expect(http.StatusNotImplemented, "does not support volumes")
-		h.Do("POST", "/secrets", nil).Expect(http.StatusNotImplemented, "does not support secrets")
+		h.Do("PATCH", "/templates/base", nil).Expect(http.StatusNotImplemented, "does not publish templates")
 		h.Do("GET", "/nodes", nil).Expect(http.StatusNotFound, "not in a cluster")
 	})
 }

@@ -10,21 +10,6 @@ import (
 	"agentenv/internal/timing"
 )
 
-// unserved names the feature of E2B's that a route belongs to, if agentenv lacks it.
-func unserved(r *http.Request) string {
-	path := r.URL.Path
-	first, _, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
-	switch {
-	case first == "volumes" || first == "volumecontent":
-		return "volumes"
-	case first == "secrets":
-		return "secrets"
-	case strings.Contains(path, "/templates/") && r.Method == http.MethodPatch:
-		return "publishing templates"
-	}
-	return ""
-}
-
 func noRoute(w http.ResponseWriter, r *http.Request) {
 	writeError(w, r, refuse(http.StatusNotFound, "agentenv has no route %.20s %.200q", r.Method, r.URL.Path))
 }
@@ -85,8 +70,8 @@ func newRouter(routes []route) http.Handler {
 		})
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if feature := unserved(r); feature != "" {
-			writeError(w, r, refuse(http.StatusNotImplemented, "agentenv does not support %s yet", feature))
+		if r.Method == http.MethodPatch && strings.Contains(r.URL.Path, "/templates/") {
+			writeError(w, r, refuse(http.StatusNotImplemented, "agentenv does not publish templates; the operator can share one with all teams as shared/NAME"))
 			return
 		}
 		router.ServeHTTP(w, r)

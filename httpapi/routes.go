@@ -21,6 +21,7 @@ func (a *API) routes() []route {
 	g, c := a.gateway, &a.Config
 	creates, sandboxes, templates, builds := a.creates, sandboxRoutes{c}, templateRoutes{c}, buildRoutes{a.Builder, a.Catalog}
 	teams, nodes := teamRoutes{c}, nodeRoutes{a.Cluster}
+	secrets, volumes := secretRoutes{c}, volumeRoutes{a.Volumes}
 	routes := []route{
 		{http.MethodPost, "/sandboxes", g.byIdempotencyKey(creates.create(v1Timeout))},
 		{http.MethodPost, "/v2/sandboxes", g.byIdempotencyKey(creates.create(v2Timeout))},
@@ -57,6 +58,16 @@ func (a *API) routes() []route {
 		{http.MethodPost, "/templates/tags", builds.assignTags},
 		{http.MethodDelete, "/templates/tags", builds.removeTags},
 		{http.MethodDelete, "/templates/{ref}", g.atBuilder(templates.delete)},
+		{http.MethodGet, "/secrets", secrets.list},
+		{http.MethodPost, "/secrets", secrets.create},
+		{http.MethodGet, "/secrets/{id}", secrets.get},
+		{http.MethodPost, "/secrets/{id}", secrets.update},
+		{http.MethodDelete, "/secrets/{id}", secrets.delete},
+		{http.MethodGet, "/volumes", volumes.list},
+		{http.MethodPost, "/volumes", g.atNewHome(volumes.create)},
+		{http.MethodGet, "/volumes/{id}", volumes.get},
+		{http.MethodPatch, "/volumes/{id}", g.atHome(a.Volumes, volumes.resize)},
+		{http.MethodDelete, "/volumes/{id}", volumes.delete},
 		{http.MethodGet, "/metrics", needsDefaultTeam(adminRoutes{c}.metrics)},
 		{http.MethodPost, "/gc", needsDefaultTeam(adminRoutes{c}.collect)},
 		{http.MethodGet, "/nodes", needsDefaultTeam(nodes.inCluster(nodes.list))},

@@ -21,6 +21,7 @@ func (h sandboxRoutes) get(w http.ResponseWriter, r *http.Request, id string) er
 	}
 	if !caller(r).Is(auth.Member) {
 		s.AccessToken = "" // with it, anyone can run commands
+		s.Egress.Rules = withoutValues(s.Egress.Rules)
 	}
 	return writeJSON(w, http.StatusOK, h.detail(s))
 }
@@ -45,7 +46,7 @@ func (h sandboxRoutes) connect(w http.ResponseWriter, r *http.Request, id string
 	if err != nil {
 		return err
 	}
-	size, err := (&createRequest{sizes: req.sizes}).size()
+	size, err := req.size(nil)
 	if err != nil {
 		return err
 	}

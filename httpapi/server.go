@@ -21,6 +21,7 @@ import (
 	"agentenv/internal/sandbox"
 	"agentenv/internal/service"
 	"agentenv/internal/templates"
+	"agentenv/internal/volumestore"
 )
 
 // Config is what the API serves.
@@ -41,6 +42,9 @@ type Config struct {
 	TeamService *service.Teams
 	Costs       *service.Costs
 	Replays     *Replays
+	Exits       *service.Exits
+	Volumes     *service.Volumes
+	VolumeFiles *volumestore.Client
 	// Cluster is nil on a host that is on its own.
 	Cluster *Cluster
 	// Collect deletes at once all that is unused.
@@ -170,6 +174,15 @@ func (a *API) front(control func(http.ResponseWriter, *http.Request, *requestInf
 			err = noContent(w, a.gateway.healthy())
 		case r.Method == http.MethodPut && strings.HasPrefix(r.URL.Path, UploadsPath):
 			err = a.gateway.upload(w, r, a.uploads.receive)
+		case strings.HasPrefix(r.URL.Path, contentPath):
+			if err := a.volumeContent(w, r); err != nil {
+				writeContentError(w, r, err)
+			}
+			if info.refusal == nil { // like the files in a sandbox, these are not recorded
+				return
+			}
+		case r.Method == http.MethodGet && (r.URL.Path == keySetPath || r.URL.Path == discoveryPath):
+			err = a.publishKeys(w, r)
 		default:
 			err = control(w, r, info)
 		}

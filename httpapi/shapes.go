@@ -44,11 +44,12 @@ func connection(s sandbox.Sandbox) Connection {
 // Listed is a sandbox in a list.
 type Listed struct {
 	summary
-	State      sandbox.State     `json:"state"`
-	StartedAt  time.Time         `json:"startedAt"`
-	EndAt      time.Time         `json:"endAt"`
-	DiskSizeMB int               `json:"diskSizeMB"`
-	Metadata   map[string]string `json:"metadata,omitempty"`
+	State        sandbox.State     `json:"state"`
+	StartedAt    time.Time         `json:"startedAt"`
+	EndAt        time.Time         `json:"endAt"`
+	DiskSizeMB   int               `json:"diskSizeMB"`
+	Metadata     map[string]string `json:"metadata,omitempty"`
+	VolumeMounts []VolumeMount     `json:"volumeMounts,omitempty"`
 	// The Python client needs these two keys even when they are null.
 	PausedRetentionSeconds  *int64     `json:"pausedRetentionSeconds"`
 	ExpiresAt               *time.Time `json:"expiresAt"`
@@ -70,6 +71,7 @@ func (h sandboxRoutes) listed(s sandbox.Sandbox) Listed {
 	l := Listed{
 		summary: summarize(s), State: s.State, StartedAt: s.StartedAt, EndAt: s.EndAt,
 		DiskSizeMB: s.DiskMiB, Metadata: s.Metadata, Team: s.Team, ParentID: s.ParentID, Reason: s.Reason, SavedAt: savedAt(s), DiskKept: s.Saved.Salvaged, Node: s.Node,
+		VolumeMounts:            renderAll(s.Mounts, func(m sandbox.Mount) VolumeMount { return VolumeMount{m.Name, m.Path} }),
 		EnvdUnresponsiveAtPause: s.State == sandbox.Paused && s.Saved.Unresponsive,
 	}
 	if s.Snapshot != "" {

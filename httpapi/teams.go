@@ -1,7 +1,6 @@
 package httpapi
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"net/http"
@@ -18,6 +17,7 @@ type Team struct {
 	auth.Team
 	Running   admission.Load `json:"running"`
 	StoredMiB int64          `json:"storedMiB"`
+	VolumeMiB int            `json:"volumeMiB"`
 }
 
 // readStrictly refuses unknown fields, since a mistyped limit or expiry would be no limit.
@@ -26,14 +26,7 @@ func readStrictly[T any](w http.ResponseWriter, r *http.Request) (body T, err er
 	if err != nil {
 		return body, err
 	}
-	decoder := json.NewDecoder(bytes.NewReader(raw))
-	decoder.DisallowUnknownFields()
-	if len(raw) > 0 {
-		if err := decoder.Decode(&body); err != nil {
-			return body, badRequest("the body is not valid: %.200s", err.Error())
-		}
-	}
-	return body, nil
+	return decodeStrictly[T](raw, "the body")
 }
 
 func (h teamRoutes) listTeams(w http.ResponseWriter, r *http.Request, _ string) error {
@@ -44,7 +37,7 @@ func (h teamRoutes) listTeams(w http.ResponseWriter, r *http.Request, _ string) 
 			if err != nil {
 				return err
 			}
-			teams = append(teams, Team{t, h.Directory.Load(t.Name), stored >> 20})
+			teams = append(teams, Team{t, h.Directory.Load(t.Name), stored >> 20, h.Volumes.SizeMiB(t.Name)})
 		}
 	}
 	return writeJSON(w, http.StatusOK, teams)

@@ -96,6 +96,9 @@ func (s *Slot) SetEgress(e network.Egress) error {
 	return nil
 }
 
+// ListenAtGateway accepts the guest's connections to a port of its gateway. The caller must close the result when the VM ends.
+func (s *Slot) ListenAtGateway(port int) (net.Listener, error) { return s.ns.Listen(port) }
+
 // Dial connects to a port of the guest. The connection is closed when the VM stops.
 func (s *Slot) Dial(ctx context.Context, port int) (net.Conn, error) {
 	ctx, cancel := context.WithCancelCause(ctx)

@@ -49,7 +49,7 @@ def test_the_units_are_sound():
 
 
 def test_the_helpers_have_given_up_root():
-    for role in ("store", "images"):
+    for role in ("store", "images", "volumes", "egress"):
         pid = show(f"agentenv-{role}", "MainPID")
         assert host(f"ps -o user:32= -p {pid}") == f"agentenv-{role}"
         assert host(f"grep -h CapPrm /proc/{pid}/task/*/status | sort -u").split() == ["CapPrm:", "0" * 16]

@@ -41,6 +41,8 @@ type Quota struct {
 	VCPUs     int `json:"vcpus,omitempty"`
 	MemoryMiB int `json:"memoryMiB,omitempty"`
 	StoredMiB int `json:"storedMiB,omitempty"`
+	// VolumeMiB bounds the sum of the sizes of its volumes.
+	VolumeMiB int `json:"volumeMiB,omitempty"`
 	Builds    int `json:"builds,omitempty"`
 	// LifetimeSeconds is how long a sandbox may run without a pause.
 	LifetimeSeconds   int `json:"lifetimeSeconds,omitempty"`
@@ -51,7 +53,7 @@ type Quota struct {
 func (q Quota) Lifetime() time.Duration { return time.Duration(q.LifetimeSeconds) * time.Second }
 
 func (q Quota) check() error {
-	all := []int{q.Sandboxes, q.VCPUs, q.MemoryMiB, q.StoredMiB, q.Builds, q.LifetimeSeconds, q.RequestsPerSecond}
+	all := []int{q.Sandboxes, q.VCPUs, q.MemoryMiB, q.StoredMiB, q.VolumeMiB, q.Builds, q.LifetimeSeconds, q.RequestsPerSecond}
 	if slices.Min(all) < 0 || slices.Max(all) > 1<<30 {
 		return fmt.Errorf("%w quota: each must be from 0, for no limit, to %d", ErrInvalid, 1<<30)
 	}

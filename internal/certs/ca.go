@@ -51,6 +51,18 @@ func asPEM(c *tls.Certificate) []byte {
 	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: c.Certificate[0]})
 }
 
+func withKey(c *tls.Certificate) ([]byte, error) {
+	key, err := x509.MarshalPKCS8PrivateKey(c.PrivateKey)
+	return append(asPEM(c), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), err
+}
+
+func serverTemplate(names ...string) *x509.Certificate {
+	return &x509.Certificate{
+		Subject: pkix.Name{Organization: []string{"agentenv"}}, DNSNames: names,
+		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+	}
+}
+
 // makeCA makes a CA that can sign only for this domain, so that trusting it gives the host no power over other names.
 func makeCA(dir, domain string) error {
 	ca, err := issue(&x509.Certificate{
@@ -62,14 +74,14 @@ func makeCA(dir, domain string) error {
 	if err != nil {
 		return err
 	}
-	key, err := x509.MarshalPKCS8PrivateKey(ca.PrivateKey)
+	pair, err := withKey(ca)
 	if err != nil {
 		return err
 	}
 	if _, err := durable.OpenDir(dir); err != nil {
 		return err
 	}
-	return durable.WriteFile(caFile(dir, domain), append(asPEM(ca), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), 0o600)
+	return durable.WriteFile(caFile(dir, domain), pair, 0o600)
 }
 
 func loadCA(dir, domain string) (*tls.Certificate, error) {
@@ -95,10 +107,7 @@ func FromLocalCA(dir, domain string) (Source, error) {
 		if old != nil && time.Until(old.Leaf.NotAfter) > leafLife/3 {
 			return old, nil
 		}
-		return issue(&x509.Certificate{
-			Subject: pkix.Name{Organization: []string{"agentenv"}}, DNSNames: []string{domain, "*." + domain},
-			KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
-		}, leafLife, ca)
+		return issue(serverTemplate(domain, "*."+domain), leafLife, ca)
 	})
 }
 

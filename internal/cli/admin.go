@@ -43,7 +43,8 @@ func envCommand(a *app) *cobra.Command {
 				fmt.Printf("export E2B_DOMAIN=%s\n", strings.TrimSuffix(status.Domain+":"+port, ":443"))
 			} else {
 				// Without a domain the SDKs would build sandboxes' host names under E2B's.
-				fmt.Printf("export E2B_API_URL=http://%s\nexport E2B_SANDBOX_URL=http://%[1]s\nexport E2B_DOMAIN=localhost:%s\n", net.JoinHostPort(host, port), port)
+				fmt.Printf("export E2B_API_URL=http://%s\nexport E2B_SANDBOX_URL=http://%[1]s\nexport E2B_VOLUME_API_URL=http://%[1]s\nexport E2B_DOMAIN=localhost:%s\n",
+					net.JoinHostPort(host, port), port)
 			}
 			// Each open command holds a connection, and by default the SDKs have 200 for all sandboxes together.
 			fmt.Printf("export E2B_MAX_CONNECTIONS=%d\nexport E2B_ENVD_RPC_CONNECTIONS=%[1]d\n", sdkConnections)

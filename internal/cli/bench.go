@@ -53,7 +53,7 @@ func benchCommand(a *app) *cobra.Command {
 			return err
 		}
 		defer config.ServerSupervisor.Close()
-		for _, role := range []string{daemon.StoreRole, daemon.ImagesRole} {
+		for _, role := range []string{daemon.StoreRole, daemon.ImagesRole, daemon.VolumesRole, daemon.EgressRole} {
 			pid, err := vmunit.ListenerPID(cmd.Context(), s.Socket(role))
 			if err != nil {
 				return err

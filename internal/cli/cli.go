@@ -60,11 +60,11 @@ func rootCommand(a *app) *cobra.Command {
 	group("From any machine:",
 		runCommand(a), execCommand(a), shellCommand(a), cpCommand(a), lsCommand(a), topCommand(a), logsCommand(a),
 		pauseCommand(a), resumeCommand(a), forkCommand(a), rollbackCommand(a), rmCommand(a), snapshotCommand(a), buildCommand(a), templateCommand(a), gcCommand(a),
-		teamCommand(a), keyCommand(a), nodesCommand(a), nodeCommand(a))
+		secretCommand(a), volumeCommand(a), teamCommand(a), keyCommand(a), nodesCommand(a), nodeCommand(a))
 	group("On the host:",
 		serveCommand(a), setupCommand(a), doctorCommand(a), envCommand(a), caCommand(a), statusCommand(a), pullCommand(a), cacheCommand(a), restartStoreCommand(a), fsckCommand(a), benchCommand(a))
 	root.AddCommand(
-		storeCommand(), imagesCommand(), unmountCommand(), jailCommand(), qemuCommand(),
+		storeCommand(), imagesCommand(), volumeServiceCommand(), egressCommand(), unmountCommand(), jailCommand(), qemuCommand(),
 		bootCommand(a), shutdownCommand(a), generatorCommand(a), dataDirCommand(a), manualCommand())
 	return root
 }

@@ -126,6 +126,7 @@ func runCommand(a *app) *cobra.Command {
 	flags.registerInput(cmd)
 	timeout := timeoutFlag(cmd)
 	chosenInit := cmd.Flags().String("init", "", initHelp+" (default: the template's choice)")
+	volumes := cmd.Flags().StringArrayP("volume", "v", nil, "mount a volume, as `NAME:PATH`")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		template, argv := templates.Base, []string(nil)
 		if dash := cmd.ArgsLenAtDash(); dash >= 0 {
@@ -143,12 +144,16 @@ func runCommand(a *app) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		mounts, err := parseMounts(*volumes)
+		if err != nil {
+			return err
+		}
 		ctx, api := cmd.Context(), a.api()
 		metadata := map[string]string{}
 		if *chosenInit != "" {
 			metadata[httpapi.InitKey] = *chosenInit
 		}
-		s, err := api.create(ctx, template, *timeout, env, metadata)
+		s, err := api.create(ctx, template, *timeout, env, metadata, mounts...)
 		if err != nil {
 			return err
 		}

@@ -23,7 +23,7 @@ import (
 func fsckCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "fsck", Short: "Check the data folder, and name what is damaged and whom it affects", Args: cobra.NoArgs,
-		Long: "Read every record, and every snapshot, layer and image that those refer to. The server may be running.\nThe status is 1 if damage remains.",
+		Long: "Read every record, and every snapshot, layer, image and volume that those refer to. The server may be running.\nThe status is 1 if damage remains.",
 	}
 	repair := cmd.Flags().Bool("repair", false, "make again what can be: blanks, templates that are only an image, cached data")
 	discard := cmd.Flags().Bool("discard-records", false, "delete damaged records, and with them their sandboxes, templates or keys, so that the server can start")
@@ -69,6 +69,7 @@ func printFindings(w io.Writer, report fsck.Report) {
 // check reports only damage that two readings of the records agree on, since a running server deletes things meanwhile.
 func (a *app) check(ctx context.Context) (fsck.Report, error) {
 	folder := fsck.Open(a.settings.DataDir)
+	folder.MasterKeys = daemon.MasterKeys(&a.settings)
 	once := func() (fsck.Report, error) {
 		stored, err := a.readRecords(ctx)
 		if err != nil {

@@ -22,8 +22,10 @@ func timeoutFlag(cmd *cobra.Command) *time.Duration {
 	return cmd.Flags().Duration("timeout", time.Hour, "how long a sandbox runs before it is killed")
 }
 
-func (c *client) create(ctx context.Context, template string, timeout time.Duration, env, metadata map[string]string) (httpapi.Connection, error) {
-	return post[httpapi.Connection](ctx, c, "/v2/sandboxes", map[string]any{"templateID": template, "timeout": seconds(timeout), "envVars": env, "metadata": metadata})
+func (c *client) create(ctx context.Context, template string, timeout time.Duration, env, metadata map[string]string, mounts ...httpapi.VolumeMount) (httpapi.Connection, error) {
+	return post[httpapi.Connection](ctx, c, "/v2/sandboxes", map[string]any{
+		"templateID": template, "timeout": seconds(timeout), "envVars": env, "metadata": metadata, "volumeMounts": mounts,
+	})
 }
 
 func (c *client) pause(ctx context.Context, id string) error {

@@ -48,6 +48,14 @@ func imagesCommand() *cobra.Command {
 	return helperCommand(daemon.ImagesRole, "Pull and serve images", daemon.RunImages)
 }
 
+func volumeServiceCommand() *cobra.Command {
+	return helperCommand(daemon.VolumesRole, "Serve the files of volumes", daemon.RunVolumes)
+}
+
+func egressCommand() *cobra.Command {
+	return helperCommand(daemon.EgressRole, "Add the headers of rules to sandboxes' requests", daemon.RunEgress)
+}
+
 func unmountCommand() *cobra.Command {
 	return &cobra.Command{
 		Use: daemon.UnmountCommand + " RUN_DIR", Short: "Remove the mounts of a store that has ended", Hidden: true, Args: cobra.ExactArgs(1),

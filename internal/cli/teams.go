@@ -49,6 +49,7 @@ func addQuotaFlags(cmd *cobra.Command) func(auth.Quota) auth.Quota {
 	}{
 		{"sandboxes", "running sandboxes", &q.Sandboxes}, {"cpus", "CPUs of those together", &q.VCPUs},
 		{"memory-mib", "memory of those together", &q.MemoryMiB}, {"stored-mib", "disk space of sandboxes, snapshots and templates", &q.StoredMiB},
+		{"volume-mib", "size of volumes together", &q.VolumeMiB},
 		{"builds", "template builds at once", &q.Builds}, {"lifetime-seconds", "time that a sandbox may run without a pause", &q.LifetimeSeconds},
 		{"requests-per-second", "control requests", &q.RequestsPerSecond},
 	} {
@@ -100,12 +101,13 @@ func teamCommand(a *app) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return printList(form, "NAME,SANDBOXES,CPUS,MEMORY MIB,STORED MIB", teams, func(t httpapi.Team) []any {
+		return printList(form, "NAME,SANDBOXES,CPUS,MEMORY MIB,STORED MIB,VOLUME MIB", teams, func(t httpapi.Team) []any {
 			used, q := t.Running, t.Quota
-			return []any{t.Name, ofLimit(used.Sandboxes, q.Sandboxes), ofLimit(used.VCPUs, q.VCPUs), ofLimit(used.MemoryMiB, q.MemoryMiB), ofLimit(t.StoredMiB, q.StoredMiB)}
+			return []any{t.Name, ofLimit(used.Sandboxes, q.Sandboxes), ofLimit(used.VCPUs, q.VCPUs), ofLimit(used.MemoryMiB, q.MemoryMiB), ofLimit(t.StoredMiB, q.StoredMiB),
+				ofLimit(t.VolumeMiB, q.VolumeMiB)}
 		})
 	}
-	rm := &cobra.Command{Use: "rm NAME", Short: "Delete a team with its keys, sandboxes, snapshots and templates", Args: cobra.ExactArgs(1)}
+	rm := &cobra.Command{Use: "rm NAME", Short: "Delete a team with its keys, sandboxes, snapshots, templates, secrets and volumes", Args: cobra.ExactArgs(1)}
 	rm.RunE = func(cmd *cobra.Command, args []string) error {
 		return a.manager(cmd.Context()).do(cmd.Context(), http.MethodDelete, "/teams/"+url.PathEscape(args[0]), nil)
 	}

@@ -16,6 +16,7 @@ import (
 
 	"agentenv/internal/cluster/mirror"
 	"agentenv/internal/localrpc"
+	"agentenv/internal/pipe"
 )
 
 // Version 1 of the calls between nodes.
@@ -26,6 +27,9 @@ const (
 	CallKill   = "/cluster/v1/kill"
 	CallResume = "/cluster/v1/resume"
 	CallDrain  = "/cluster/v1/drain"
+	// CallVolume takes a volume's ID, and then carries a guest's NFS.
+	CallVolume      = "/cluster/v1/volume"
+	CallVolumeUsage = "/cluster/v1/volume-usage"
 )
 
 // NodeHeader has the ID of the node that a call is for, since another can have taken its address.
@@ -138,4 +142,32 @@ func (c *Client) Call(ctx context.Context, p Peer, path string, in, out any) err
 		return c.Failed(p, err)
 	}
 	return nil
+}
+
+// Upgrade makes a call after which the connection carries raw bytes. It is cut when the node is lost.
+func (c *Client) Upgrade(ctx context.Context, p Peer, path string, in any) (net.Conn, error) {
+	ctx, cancel := p.While(ctx)
+	defer cancel()
+	conn, err := c.Transport.DialTLSContext(ctx, "tcp", p.Address)
+	if err == nil {
+		err = pipe.Upgrade(ctx, conn, path, http.Header{NodeHeader: {p.ID}}, in)
+	}
+	if err != nil {
+		return nil, c.Failed(p, err)
+	}
+	if p.life == nil {
+		return conn, nil
+	}
+	return watchedConn{conn, pipe.AbortWith(p.life, conn)}, nil
+}
+
+// watchedConn stops watching its node once it is closed.
+type watchedConn struct {
+	net.Conn
+	stop func() bool
+}
+
+func (c watchedConn) Close() error {
+	c.stop()
+	return c.Conn.Close()
 }

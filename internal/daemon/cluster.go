@@ -28,6 +28,7 @@ type clusterParts struct {
 	placer    *placement.Placer
 	publisher *ownership.Publisher
 	owner     *ownership.Owner
+	router    *service.Router
 }
 
 // openSession makes no call to etcd, which may be down.
@@ -68,14 +69,19 @@ func (n *Node) vmm(ctx context.Context) (string, error) {
 
 func (n *Node) member() *membership.Member {
 	c := n.cluster
+	suffix := "-" + strings.ReplaceAll(c.name, ".", "-")
 	return &membership.Member{
 		Name: c.name, Address: n.Settings.Cluster.Address, Session: c.session, Fencing: c.fencing, Owner: c.owner, Archive: n.Archive,
 		Room: n.Admission.Room, VMM: n.vmm,
 		MergeOwn: func(ctx context.Context) error {
-			return errors.Join(n.Teams.MergeFrom(n.DB), n.Resolver.Maker.MergeFrom(ctx, n.DB, "-"+c.name))
+			return errors.Join(
+				n.Teams.MergeFrom(n.DB), n.Resolver.Maker.MergeFrom(ctx, n.DB, "-"+c.name),
+				n.Exits.Vault.MergeFrom(n.DB), n.Exits.Secrets.MergeFrom(n.DB, suffix), n.VolumeService.MergeFrom(n.DB, c.view.State.Self, suffix),
+			)
 		},
 		Entered: func(ctx context.Context) {
 			n.Holds.Wake()
+			n.resealKeyrings()
 			n.resumeInterrupted(ctx)
 		},
 	}
@@ -87,7 +93,6 @@ func (n *Node) clusterAPI() *httpapi.Cluster {
 		return nil
 	}
 	return &httpapi.Cluster{
-		Router: &service.Router{View: c.view, Session: c.session, Placer: c.placer, Owner: c.owner, Directory: n.Directory, Resolver: n.Resolver},
-		Nodes:  membership.NewNodes(c.view), Fencing: c.fencing, Drainer: &ownership.Drainer{Owner: c.owner, Placer: c.placer}, Peers: c.peers,
+		Router: c.router, Nodes: membership.NewNodes(c.view), Fencing: c.fencing, Drainer: &ownership.Drainer{Owner: c.owner, Placer: c.placer}, Peers: c.peers,
 	}
 }

@@ -19,12 +19,14 @@ import (
 	"agentenv/internal/cluster/mirror"
 	"agentenv/internal/cluster/ownership"
 	"agentenv/internal/collector"
+	"agentenv/internal/egress"
 	"agentenv/internal/engine"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/service"
 	"agentenv/internal/settings"
 	"agentenv/internal/templates"
+	"agentenv/internal/volumestore"
 )
 
 // Store is what the API service needs of the store. snapshots.Client is the real one.
@@ -48,11 +50,15 @@ type Images interface {
 
 // Adapters are all that a Node touches outside its own memory.
 type Adapters struct {
-	DB     *records.DB
-	Slots  engine.Slots
-	Store  Store
-	Images Images
-	Host   admission.Host
+	DB      *records.DB
+	Slots   engine.Slots
+	Store   Store
+	Images  Images
+	Volumes *volumestore.Client
+	Broker  *egress.Broker
+	Host    admission.Host
+	// CheckReachable is network.Host.CheckReachable.
+	CheckReachable func(ctx context.Context, host string) error
 	// BootID tells this boot of the host from every other.
 	BootID string
 	// Agent is the path of agentenv-guest.
@@ -74,26 +80,28 @@ type Node struct {
 	Adapters
 	Settings *settings.Settings
 
-	Holds     *collector.Holds
-	Index     *sandbox.Index
-	Teams     *auth.Teams
-	Kernels   *engine.Kernels
-	Catalog   *templates.Catalog
-	Archive   *archive.Archive // nil without a bucket
-	Launcher  *engine.Launcher
-	Cache     *build.Cache
-	Jobs      *build.Jobs
-	Collector *collector.Collector
-	Meter     *service.Meter
-	Admission *admission.Controller
-	Manager   *sandbox.Manager
-	Monitor   *admission.Monitor
-	Bulk      *sandbox.Bulk
-	Resolver  *service.Resolver
-	Builder   *build.Builder
-	Pools     *service.Pools
-	Directory service.Directory
-	Costs     *service.Costs
+	Holds         *collector.Holds
+	Index         *sandbox.Index
+	Teams         *auth.Teams
+	Kernels       *engine.Kernels
+	Catalog       *templates.Catalog
+	Exits         *service.Exits
+	VolumeService *service.Volumes
+	Archive       *archive.Archive // nil without a bucket
+	Launcher      *engine.Launcher
+	Cache         *build.Cache
+	Jobs          *build.Jobs
+	Collector     *collector.Collector
+	Meter         *service.Meter
+	Admission     *admission.Controller
+	Manager       *sandbox.Manager
+	Monitor       *admission.Monitor
+	Bulk          *sandbox.Bulk
+	Resolver      *service.Resolver
+	Builder       *build.Builder
+	Pools         *service.Pools
+	Directory     service.Directory
+	Costs         *service.Costs
 	// TeamService deletes what the deleted ones of Teams own.
 	TeamService *service.Teams
 	Replays     *httpapi.Replays
@@ -115,7 +123,7 @@ func OpenNode(ctx context.Context, config *settings.Settings, adapters Adapters)
 	if config.Sandbox.SleepAfterSeconds > 0 && n.Host.Swap().TotalMiB == 0 {
 		return nil, errors.New("sandbox.sleep_after_seconds needs swap, and this host has none; add some, or remove the setting")
 	}
-	for _, open := range []func(context.Context) error{n.openSession, n.openCatalog, n.openArchive, n.openEngine, n.openCaches, n.openSandboxes} {
+	for _, open := range []func(context.Context) error{n.openSession, n.openCatalog, n.openSecrets, n.openVolumes, n.openArchive, n.openEngine, n.openCaches, n.openSandboxes} {
 		if err := open(ctx); err != nil {
 			n.Holds.Close()
 			return nil, err
@@ -233,7 +241,9 @@ func (n *Node) openSandboxes(context.Context) (err error) {
 		MaxRunning: l.MaxRunning, MaxVCPUs: l.MaxVCPUs, MinFreeMemoryMiB: l.MinFreeMemoryMiB, MinFreeDiskMiB: l.MinFreeDiskMiB,
 		MemoryOvercommit: l.MemoryOvercommit, Queue: seconds(l.QueueSeconds),
 	}})
-	n.Manager, err = sandbox.Open(n.DB, sandbox.Config{Index: n.Index, Launcher: n.Launcher, Admission: n.Admission, Holds: n.Holds, Peers: peers, BootID: n.BootID})
+	n.Manager, err = sandbox.Open(n.DB, sandbox.Config{
+		Index: n.Index, Launcher: n.Launcher, Admission: n.Admission, Holds: n.Holds, Peers: peers, Exits: n.Exits, Volumes: n.VolumeService, BootID: n.BootID,
+	})
 	return err
 }
 
@@ -265,9 +275,11 @@ func (n *Node) makeServices() {
 	n.Costs = &service.Costs{Registry: n.Manager.Registry, Monitor: n.Monitor, Holds: n.Holds, Store: n.Store}
 	n.TeamService = &service.Teams{
 		Teams: n.Teams, Catalog: n.Catalog, Builder: n.Builder, Directory: n.Directory, Kill: n.Manager.Kill, ForgetReplays: n.Replays.ForgetTeams,
+		Belongings: []service.Belongings{n.Exits.Secrets, n.VolumeService},
 	}
-	if c := n.clusterAPI(); c != nil {
-		n.TeamService.Kill = c.Router.Kill
+	if c := n.cluster; c != nil {
+		c.router = &service.Router{View: c.view, Session: c.session, Placer: c.placer, Owner: c.owner, Directory: n.Directory, Resolver: n.Resolver}
+		n.TeamService.Kill = c.router.Kill
 	}
 }
 
@@ -280,6 +292,7 @@ func (n *Node) API(host httpapi.Host, audit *slog.Logger) *httpapi.API {
 		Mirrors:   &service.Mirrors{Registry: n.Manager.Registry, Mirrors: n.Builder.Mirrors},
 		Templates: &service.Templates{Resolver: n.Resolver, Builder: n.Builder, Directory: n.Directory, Registry: n.Manager.Registry, ImageCache: n.Images},
 		Kernels:   n.Kernels, Teams: n.Teams, TeamService: n.TeamService, Costs: n.Costs, Replays: n.Replays, Cluster: n.clusterAPI(), Collect: n.Collect, Host: host, Records: n.DB, Audit: audit,
+		Exits: n.Exits, Volumes: n.VolumeService, VolumeFiles: n.Volumes,
 		MaxTimeout: seconds(l.MaxTimeoutSeconds), RequestsPerSecond: l.RequestsPerSecond, Queue: seconds(l.QueueSeconds),
 	})
 }

@@ -58,7 +58,14 @@ func (a account) become() error {
 	err := filepath.WalkDir(".", func(path string, _ fs.DirEntry, err error) error {
 		return errors.Join(err, os.Lchown(path, a.uid, a.gid))
 	})
-	if err = errors.Join(err, syscall.Setgroups(nil), syscall.Setgid(a.gid), syscall.Setuid(a.uid)); err != nil {
+	if err != nil {
+		return fmt.Errorf("hand over the folder: %w", err)
+	}
+	return a.dropRoot()
+}
+
+func (a account) dropRoot() error {
+	if err := errors.Join(syscall.Setgroups(nil), syscall.Setgid(a.gid), syscall.Setuid(a.uid)); err != nil {
 		return fmt.Errorf("drop privileges: %w", err)
 	}
 	return nil

@@ -20,6 +20,7 @@ import (
 	"agentenv/internal/sandbox"
 	"agentenv/internal/settings"
 	"agentenv/internal/setup"
+	"agentenv/internal/volumestore"
 	"agentenv/snapshots"
 	"agentenv/vmunit"
 	"agentenv/vmunit/network"
@@ -27,6 +28,9 @@ import (
 
 // RecordsFile is the database in the data folder.
 const RecordsFile = "records.db"
+
+// VolumesDir has the volumes' files in the data folder.
+const VolumesDir = "volumes"
 
 const kernelsDir = "kernels"
 
@@ -42,7 +46,8 @@ type server struct {
 	adapters     Adapters
 	supervisor   vmunit.Supervisor
 	storeService *helper
-	imageService *helper
+	// otherHelpers can end and start again without harm to any VM.
+	otherHelpers []*helper
 	store        *snapshots.Client
 	images       *imagecache.Client
 	imageConfig  imagecache.Config
@@ -79,7 +84,7 @@ func (s *server) open(ctx context.Context, steps ...opening) error {
 
 func openServer(ctx context.Context, config *settings.Settings, packaged bool) (*server, error) {
 	s := &server{settings: config, packaged: packaged}
-	return s, s.open(ctx, s.openData, s.connectCluster, s.keepFirecracker, s.openHelpers, s.configureImages, s.connectBucket, s.openSlots, s.openNode, s.startBackground)
+	return s, s.open(ctx, s.openData, s.connectCluster, s.keepFirecracker, s.openHelpers, s.configureImages, s.connectBucket, s.openBroker, s.openSlots, s.openNode, s.startBackground)
 }
 
 func (s *server) openData(context.Context) (err error) {
@@ -123,8 +128,12 @@ func (s *server) openHelpers(ctx context.Context) (err error) {
 	if s.storeService, err = s.openHelper(ctx, StoreRole, "agentenv store of memory and disks"); err != nil {
 		return err
 	}
-	if s.imageService, err = s.openHelper(ctx, ImagesRole, "agentenv image service"); err != nil {
-		return err
+	for _, other := range [][2]string{{ImagesRole, "image"}, {VolumesRole, "volume"}, {EgressRole, "egress"}} {
+		h, err := s.openHelper(ctx, other[0], "agentenv "+other[1]+" service")
+		if err != nil {
+			return err
+		}
+		s.otherHelpers = append(s.otherHelpers, h)
 	}
 	return s.settings.Save()
 }
@@ -200,6 +209,7 @@ func (s *server) openNode(ctx context.Context) (err error) {
 	a.Slots, a.Store, a.Images = engine.Pool{Pool: s.pool}, s.store, s.images
 	a.Host, a.BootID = admission.LocalHost{DataDir: s.settings.DataDir}, strings.TrimSpace(string(bootID))
 	a.Agent, a.FormatDisk, a.SetUpDocker = s.Agent, engine.FormatDisk, s.setUpDocker
+	a.Volumes, a.CheckReachable = volumestore.NewClient(s.settings.Socket(VolumesRole)), s.pool.Network.CheckReachable
 	a.PrivateBytes = func() int64 {
 		usage := s.pool.Usage()
 		return usage.PrivateBytes + usage.SwappedBytes
@@ -219,7 +229,9 @@ func (s *server) count(state sandbox.State) int { return s.node.Index.Count(stat
 func (s *server) startBackground(starting context.Context) error {
 	ctx, cancel := context.WithCancel(context.Background())
 	var wg sync.WaitGroup
-	wg.Go(func() { s.imageService.keep(ctx, func() {}) })
+	for _, h := range s.otherHelpers {
+		wg.Go(func() { h.keep(ctx, func() {}) })
+	}
 	wg.Go(func() { s.storeService.keep(ctx, func() { s.pool.KillAll(vmunit.StoreEnded) }) })
 	wg.Go(func() { s.serveLogins(ctx) })
 	wg.Go(func() { s.keepNetworkRules(ctx) })

@@ -16,9 +16,11 @@ import (
 
 	"agentenv/httpapi"
 	"agentenv/imagecache"
+	"agentenv/internal/egress"
 	"agentenv/internal/fault"
 	"agentenv/internal/localrpc"
 	"agentenv/internal/settings"
+	"agentenv/internal/volumestore"
 	"agentenv/snapshots"
 )
 
@@ -84,18 +86,28 @@ func makeFolders(s *settings.Settings) error {
 	return errors.Join(os.MkdirAll(shared, 0o711), os.Chmod(shared, 0o711))
 }
 
+// keepReachable returns a path to a socket that still works once this process may not enter the folders above the socket's.
+func keepReachable(socket string) (string, error) {
+	dir, name := filepath.Split(socket)
+	fd, err := syscall.Open(dir, syscall.O_DIRECTORY|syscall.O_CLOEXEC, 0)
+	return fmt.Sprintf("/proc/self/fd/%d/%s", fd, name), err
+}
+
+func unixDialer(socket string) func(context.Context) (net.Conn, error) {
+	return func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", socket) }
+}
+
 // RunStore runs the store until ctx ends.
 func RunStore(ctx context.Context, s *settings.Settings) error {
 	account, err := enterFolder(s, StoreRole, "snapshots")
 	if err != nil {
 		return err
 	}
-	dir, name := filepath.Split(s.Socket(ImagesRole))
-	shared, err := syscall.Open(dir, syscall.O_DIRECTORY|syscall.O_CLOEXEC, 0)
+	images, err := keepReachable(s.Socket(ImagesRole))
 	if err != nil {
 		return err
 	}
-	store, err := snapshots.Open(".", s.RunDir, imagecache.NewClient(fmt.Sprintf("/proc/self/fd/%d/%s", shared, name)))
+	store, err := snapshots.Open(".", s.RunDir, imagecache.NewClient(images))
 	if err != nil {
 		return err
 	}
@@ -129,4 +141,41 @@ func RunImages(ctx context.Context, s *settings.Settings) error {
 		return err
 	}
 	return serveHelper(ctx, s, l, cache.Handler())
+}
+
+// RunVolumes runs the volume service until ctx ends.
+func RunVolumes(ctx context.Context, s *settings.Settings) error {
+	account, err := enterFolder(s, VolumesRole, VolumesDir)
+	if err != nil {
+		return err
+	}
+	l, err := localrpc.Listen(s.Socket(VolumesRole))
+	if err != nil {
+		return err
+	}
+	if err := account.become(); err != nil {
+		return err
+	}
+	store, err := volumestore.Open(".")
+	if err != nil {
+		return err
+	}
+	defer store.Close()
+	return serveHelper(ctx, s, l, store.Handler())
+}
+
+// RunEgress runs the egress service until ctx ends.
+func RunEgress(ctx context.Context, s *settings.Settings) error {
+	broker, err := keepReachable(s.Socket(brokerRole))
+	if err != nil {
+		return err
+	}
+	l, err := localrpc.Listen(s.Socket(EgressRole))
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(os.Chdir("/"), accountOf(EgressRole).dropRoot()); err != nil {
+		return err
+	}
+	return serveHelper(ctx, s, l, egress.NewService(unixDialer(broker)).Handler())
 }

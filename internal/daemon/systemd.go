@@ -18,6 +18,7 @@ import (
 	sd "github.com/coreos/go-systemd/v22/daemon"
 
 	"agentenv/httpapi"
+	"agentenv/internal/egress"
 	"agentenv/internal/localrpc"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
@@ -49,8 +50,9 @@ func DropIns(s *settings.Settings) (map[string]string, error) {
 	if s.Has("data_dir") {
 		dir := strings.ReplaceAll(filepath.Clean(s.DataDir), "%", "%%")
 		mounts := fmt.Sprintf("[Unit]\nRequiresMountsFor=\"%[1]s\"\n[Service]\nEnvironment=\"DATA_DIR=%[1]s\"\n", dir)
-		units["agentenv-store.service"] = mounts // any path option would give it mounts of its own
-		for _, unit := range []string{"agentenv", "agentenv-images", "agentenv-setup", "agentenv-setup-docker", "agentenv-boot"} {
+		units["agentenv-store.service"] = mounts  // any path option would give it mounts of its own
+		units["agentenv-egress.service"] = mounts // it has no files
+		for _, unit := range []string{"agentenv", "agentenv-images", "agentenv-volumes", "agentenv-setup", "agentenv-setup-docker", "agentenv-boot"} {
 			units[unit+".service"] = mounts + fmt.Sprintf("ReadWritePaths=\"-%s\"\n", dir)
 		}
 	}
@@ -111,7 +113,7 @@ func NeededAtBoot(config *settings.Settings) (bool, error) {
 
 // PauseAtShutdown pauses the running sandboxes. The API service has stopped by then, so nothing can start another.
 func PauseAtShutdown(ctx context.Context, config *settings.Settings) error {
-	s := &server{settings: config}
+	s := &server{settings: config, adapters: Adapters{Broker: &egress.Broker{Dial: unixDialer(config.Socket(EgressRole))}}}
 	if err := s.open(ctx, s.openData, s.openSlots, s.openNode); err != nil {
 		return err
 	}

@@ -34,6 +34,7 @@ type Slot interface {
 	LoadPatched(context.Context, vmunit.Size, vmunit.Patch) (time.Duration, error)
 	SetEgress(network.Egress) error
 	Dial(ctx context.Context, port int) (net.Conn, error)
+	ListenAtGateway(port int) (net.Listener, error)
 	Resize(vmunit.Size)
 	Cost() vmunit.Cost
 	SetCPUWeight(ctx context.Context, weight int) error

@@ -138,7 +138,10 @@ func (l *Launcher) fromBlank(ctx context.Context, o LaunchOptions, content drive
 		vm.Kill()
 		return nil, fmt.Errorf("mount the image: %w", err)
 	}
-	if err := awaitInit(ctx, vm, o.Shape.Root.Init, o.building); err != nil {
+	if err = vm.link(ctx, o.Links); err == nil {
+		err = awaitInit(ctx, vm, o.Shape.Root.Init, o.building)
+	}
+	if err != nil {
 		vm.Kill()
 		return nil, err
 	}

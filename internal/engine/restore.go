@@ -27,6 +27,7 @@ type RestoreOptions struct {
 	Env map[string]string
 	// Egress is in force before the guest runs.
 	Egress network.Egress
+	Links  Links
 	// WasUnresponsive says that the guest did not answer when it was captured.
 	WasUnresponsive bool
 
@@ -104,7 +105,7 @@ func (e *Engine) load(ctx context.Context, o RestoreOptions, a snapshots.Attachm
 		vm.Resources.fromBlank = o.drives != nil
 		warmed := sync.OnceValue(func() error { return e.Store.Warm(ctx, vm.Name(), attached) })
 		go func() { _ = warmed() }()
-		err := restrictEgress(vm, o.Egress)
+		err := vm.connect(o)
 		if err == nil {
 			err = orFault(vm.loadSnapshot(ctx, sizeOf(a.Platform), attached.Patch, warmed), atLoaded)
 		}
@@ -140,12 +141,12 @@ func (vm *VM) loadSnapshot(ctx context.Context, size vmunit.Size, parts []bytera
 	return err
 }
 
-// restrictEgress is SetEgress for a new slot, whose first rules allow everything.
-func restrictEgress(vm *VM, policy network.Egress) error {
-	if !policy.Restricts() {
-		return nil
+// connect readies the network of a new slot, before the guest's processes run.
+func (vm *VM) connect(o RestoreOptions) error {
+	if err := vm.ServeVolumes(o.Links); err != nil || o.Egress.IsDefault() {
+		return err
 	}
-	return vm.SetEgress(policy)
+	return vm.SetEgress(o.Egress)
 }
 
 func (vm *VM) wake(ctx context.Context, o RestoreOptions) error {
@@ -157,12 +158,16 @@ func (vm *VM) wake(ctx context.Context, o RestoreOptions) error {
 		}
 		limit = vm.slowTimeout()
 	}
-	wake := guest.Wake{Env: o.Env, StayFrozen: o.stayFrozen}
+	wake := guest.Wake{Env: o.Env, Volumes: o.Links.Volumes, StayFrozen: o.stayFrozen}
 	if o.shape.Resizable() {
 		limit = vm.slowTimeout()
 		wake.Spare = &guest.Spare{CPUs: o.shape.Machine().VCPUs - o.shape.VCPUs, MemoryMiB: o.shape.Machine().MemoryMiB - o.shape.MemoryMiB}
 	}
-	return vm.callWithin(ctx, limit, func(ctx context.Context) error { return orFault(vm.agent.Wake(ctx, wake), atWoken) })
+	err := vm.callWithin(ctx, limit, func(ctx context.Context) error { return orFault(vm.agent.Wake(ctx, wake), atWoken) })
+	if err != nil || o.drives != nil { // a blank has no root yet
+		return err
+	}
+	return vm.link(ctx, o.Links)
 }
 
 func (vm *VM) probeKernel(ctx context.Context) error {

@@ -91,7 +91,7 @@ func (s *Standby) take(ctx context.Context, o RestoreOptions) *VM {
 		vm.slot.Resize(o.shape.size())
 	}
 	err := vm.slot.Assign(ctx, o.Description, func() error {
-		if err := cmp.Or(s.engine.Store.Label(ctx, snapshots.Attachment{Slot: vm.Name(), Sandbox: o.Sandbox, Team: o.Team}), restrictEgress(vm, o.Egress)); err != nil {
+		if err := cmp.Or(s.engine.Store.Label(ctx, snapshots.Attachment{Slot: vm.Name(), Sandbox: o.Sandbox, Team: o.Team}), vm.connect(o)); err != nil {
 			return err
 		}
 		return vm.wake(ctx, o)

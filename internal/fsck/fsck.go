@@ -11,6 +11,7 @@ import (
 
 	"agentenv/imagecache"
 	"agentenv/internal/guest/kernel"
+	"agentenv/internal/secrets"
 	"agentenv/snapshots"
 )
 
@@ -39,6 +40,8 @@ type Folder struct {
 	images *imagecache.Checker
 	// SlotLayers is what the store says of running VMs, if it runs.
 	SlotLayers map[string][]string
+	// MasterKeys open the secrets. By default they are the folder's own.
+	MasterKeys secrets.MasterKeys
 
 	imageDamage map[string]error
 }
@@ -47,7 +50,7 @@ type Folder struct {
 func Open(dir string) *Folder {
 	return &Folder{
 		dir: dir, store: snapshots.NewChecker(filepath.Join(dir, "snapshots")), images: imagecache.NewChecker(filepath.Join(dir, "images")),
-		imageDamage: map[string]error{},
+		imageDamage: map[string]error{}, MasterKeys: secrets.MasterKeys{OwnFile: filepath.Join(dir, secrets.OwnKeyFile)},
 	}
 }
 
@@ -89,6 +92,8 @@ func (f *Folder) Check(ctx context.Context, records *Records) (Report, error) {
 			}
 		}
 	}
+	f.checkSecrets(records, report, found)
+	f.checkVolumes(ctx, records, report, found)
 	report.Checked["spans"], report.Spans = f.images.Spans(ctx)
 	for _, path := range report.Spans {
 		found[path] = &Finding{path + " is damaged", []string{"the image cache"}, true}

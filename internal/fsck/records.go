@@ -14,7 +14,9 @@ import (
 	"agentenv/internal/engine"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
+	"agentenv/internal/secrets"
 	"agentenv/internal/templates"
+	"agentenv/internal/volumes"
 )
 
 // user is something on record, with what it needs.
@@ -32,6 +34,10 @@ type Records struct {
 	Damaged []DamagedRecord
 	users   []user
 	count   int
+
+	secrets  map[string]secrets.Secret
+	keyrings map[string]secrets.Keyring
+	volumes  map[string]volumes.Volume
 }
 
 // DamagedRecord is a record that fails its checksum.
@@ -70,7 +76,7 @@ func ReadRecords(db *records.DB) (*Records, error) {
 	if err := db.Check(); err != nil {
 		return nil, err
 	}
-	r := new(Records)
+	r := &Records{secrets: map[string]secrets.Secret{}, keyrings: map[string]secrets.Keyring{}, volumes: map[string]volumes.Volume{}}
 	return r, errors.Join(
 		read(r, sandbox.Table(db), "sandbox", false, func(id string, s sandbox.Sandbox) []user {
 			users := []user{{name: fmt.Sprintf("sandbox %s (%s)", id, s.State), snapshot: s.Snapshot, slot: s.Slot}}
@@ -99,6 +105,9 @@ func ReadRecords(db *records.DB) (*Records, error) {
 		read(r, engine.KernelTable(db), "guest kernel", false, func(_ string, k engine.Kernel) []user {
 			return []user{{name: "the guest kernel", images: []string{k.Modules}, kernel: k.ID}}
 		}),
+		read(r, secrets.Table(db), "secret", false, func(key string, s secrets.Secret) []user { r.secrets[key] = s; return nil }),
+		read(r, secrets.KeyringTable(db), "keyring of all secrets", false, func(key string, k secrets.Keyring) []user { r.keyrings[key] = k; return nil }),
+		read(r, volumes.Table(db), "volume", false, func(id string, v volumes.Volume) []user { r.volumes[id] = v; return nil }),
 		read(r, auth.KeyTable(db), "API key", false, nil),
 		read(r, auth.TeamTable(db), "team", false, nil),
 		read(r, archive.Table(db), "uploaded snapshot", false, nil),

@@ -22,6 +22,8 @@ type Config struct {
 	Admission *admission.Controller
 	Holds     *collector.Holds
 	Peers     Peers
+	Exits     Exits
+	Volumes   Volumes
 	// BootID tells this boot of the host from every other.
 	BootID string
 }

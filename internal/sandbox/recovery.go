@@ -55,7 +55,8 @@ func (m *Manager) recover(record Sandbox) {
 	// The earlier process may have died in a capture or a change of rules. Operations wait for this repair; traffic does not.
 	r.work.Go(func() {
 		defer e.unlock()
-		if err := errors.Join(vm.SetEgress(record.Egress), vm.Continue(context.Background())); err != nil {
+		// A node of a cluster does not know yet which volumes there are.
+		if err := errors.Join(vm.SetEgress(m.EgressOf(record)), vm.ServeVolumes(m.linksOf(record, true)), vm.Continue(context.Background())); err != nil {
 			slog.Warn("cannot adopt a VM", "sandbox_id", record.ID, "error", err)
 			return
 		}

@@ -142,6 +142,9 @@ type Spec struct {
 	Retention time.Duration  `json:"retention,omitempty"`
 	Ingress   Ingress        `json:"ingress,omitzero"`
 	Egress    network.Egress `json:"egress,omitzero"`
+	Mounts    []Mount        `json:"mounts,omitempty"`
+	// Audiences has those of the identity tokens that its rules can name.
+	Audiences map[string]string `json:"audiences,omitempty"`
 	// Request identifies the create, for a client that repeats it. Forks do not inherit it.
 	Request string `json:"request,omitempty"`
 }

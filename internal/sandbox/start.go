@@ -84,7 +84,8 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 		return err
 	}
 	launched, err := m.Launcher.Launch(ctx, engine.LaunchOptions{Shape: shape, FromDisk: o.FromDisk, RestoreOptions: engine.RestoreOptions{
-		Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Team: s.Team, Snapshot: from.Snapshot, Env: s.guestEnv(), Egress: s.Egress, WasUnresponsive: from.Unresponsive,
+		Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Team: s.Team, Snapshot: from.Snapshot, Env: s.guestEnv(), WasUnresponsive: from.Unresponsive,
+		Egress: m.EgressOf(s), Links: m.linksOf(s, false),
 	}})
 	if err != nil {
 		grant.Close()

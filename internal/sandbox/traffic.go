@@ -72,15 +72,22 @@ func (r *Registry) Guard(ctx context.Context, id string) (_ context.Context, don
 
 // SetEgress replaces where a sandbox may send, at once if it is running.
 func (m *Manager) SetEgress(ctx context.Context, id string, policy network.Egress) error {
-	return m.Registry.withTransition(ctx, id, configure, func(_ context.Context, e *entry) error {
+	return m.Registry.withTransition(ctx, id, configure, func(ctx context.Context, e *entry) error {
+		changed := e.record
+		changed.Egress = policy
+		if e.vm != nil && len(policy.Rules) > 0 {
+			if err := e.vm.Call(ctx, m.Exits.Trust); err != nil {
+				return err
+			}
+		}
 		if e.vm != nil {
-			if err := e.vm.SetEgress(policy); err != nil {
+			if err := e.vm.SetEgress(m.EgressOf(changed)); err != nil {
 				return err
 			}
 		}
 		err := m.Registry.commit(e, configure, e.vm, func(s *Sandbox) { s.Egress = policy })
 		if err != nil && e.vm != nil {
-			return errors.Join(err, e.vm.SetEgress(e.record.Egress))
+			return errors.Join(err, e.vm.SetEgress(m.EgressOf(e.record)))
 		}
 		return err
 	})

@@ -80,7 +80,12 @@ func (w Want) variant(init string) (engine.Surroundings, string) {
 	if len(w.Env) == 0 {
 		w.Env = nil
 	}
-	return w.Surroundings, templates.Hash(init, w.Surroundings) + choices
+	same := w.Surroundings
+	if p := same.Egress.Proxy; p != nil { // a password is sealed differently each time
+		same.Egress.Proxy = new(*p)
+		same.Egress.Proxy.SealedPassword = ""
+	}
+	return w.Surroundings, templates.Hash(init, same) + choices
 }
 
 // metBy reports whether a build can be used as it is. The entrypoint in a template has not seen the create's variables,

@@ -92,6 +92,14 @@ func (r *Router) ByName(ctx context.Context, name string, req Request) error {
 	})
 }
 
+// ToPeer runs a request on the node that find returns, such as a volume's home.
+func (r *Router) ToPeer(ctx context.Context, find func() (cluster.Peer, error), req Request) error {
+	return r.dispatch(ctx, req, func(bool) (placement.Target, error) {
+		peer, err := find()
+		return placement.Target{Peer: peer}, err
+	})
+}
+
 // ToOwner runs a request about a sandbox on its owner, or on the node that becomes its owner for it.
 func (r *Router) ToOwner(ctx context.Context, id string, intent placement.Intent, req Request) error {
 	here := req.Here

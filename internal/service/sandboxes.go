@@ -24,7 +24,9 @@ func (s *Sandboxes) Create(ctx context.Context, who auth.Caller, reference strin
 	if err := complete(&asked); err != nil { // a bad option is refused before what may be a long pull
 		return sandbox.Sandbox{}, err
 	}
-	want.Env, want.Egress = asked.Env, asked.Egress
+	// An init that starts for this create serves later ones too, so it has no identity, and no header rules.
+	asked.Team, asked.Egress.Rules = who.Team, nil
+	want.Env, want.Egress = asked.Env, s.Manager.EgressOf(sandbox.Sandbox{Spec: asked})
 	t, held, err := s.Resolver.Resolve(ctx, who, reference, want)
 	if err != nil {
 		return sandbox.Sandbox{}, err

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -35,8 +36,17 @@ type Teams struct {
 	Kill func(ctx context.Context, id string) error
 	// ForgetReplays drops the stored answers to the creates of deleted teams.
 	ForgetReplays func(map[string]auth.Deletion) error
+	// Belongings are the other kinds of thing that a team can own.
+	Belongings []Belongings
 
 	sweeping sync.Mutex
+}
+
+// Belongings are the secrets or the volumes of all teams.
+type Belongings interface {
+	HasAny(team string) bool
+	// DeleteAll stops early once wanted is false.
+	DeleteAll(team string, wanted func() bool) error
 }
 
 // Create refuses a name whose last team still owns anything, which the new one would inherit.
@@ -47,7 +57,7 @@ func (t *Teams) Create(name string, quota auth.Quota) (auth.Team, error) {
 	return t.Teams.Create(name, quota)
 }
 
-// Delete returns once a team's keys, sandboxes and templates are gone. After a failure the nodes go on deleting by themselves.
+// Delete returns once a team's keys, sandboxes, templates, secrets and volumes are gone. After a failure the nodes go on deleting by themselves.
 func (t *Teams) Delete(ctx context.Context, name string) error {
 	if err := t.Teams.Delete(name); err != nil {
 		return err
@@ -66,7 +76,7 @@ func (t *Teams) ownsAny(team string) bool {
 	for range t.Directory.Select(sandbox.Query{Team: team}) {
 		return true
 	}
-	return len(t.templatesOf(team))+len(t.Keys(team)) > 0
+	return len(t.templatesOf(team))+len(t.Keys(team)) > 0 || slices.ContainsFunc(t.Belongings, func(b Belongings) bool { return b.HasAny(team) })
 }
 
 func (t *Teams) templatesOf(team string) (own []templates.Template) {
@@ -96,8 +106,12 @@ func (t *Teams) sweep(ctx context.Context) error {
 	}
 	err := errors.Join(t.Builder.ForgetTeams(deletions), t.ForgetReplays(deletions))
 	for name, d := range deletions {
-		if !d.Replaced {
-			err = errors.Join(err, t.killAll(ctx, name), t.deleteTemplates(name), t.RevokeDeleted(name))
+		if d.Replaced {
+			continue
+		}
+		err = errors.Join(err, t.killAll(ctx, name), t.deleteTemplates(name), t.RevokeDeleted(name))
+		for _, b := range t.Belongings {
+			err = errors.Join(err, b.DeleteAll(name, func() bool { return t.stillDeleted(name) }))
 		}
 	}
 	return err

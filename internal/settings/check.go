@@ -64,6 +64,8 @@ func (s *Settings) complete() error {
 		require(s.TLS.CertFile == "" || s.TLS.KeyFile != "" && s.TLS.Domain != "", "tls.cert_file needs tls.key_file and tls.domain"),
 		require(s.TLS.KeyFile == "" || s.TLS.CertFile != "", "tls.key_file needs tls.cert_file"),
 		hosts("registries.internal", validHost, slices.DeleteFunc(slices.Clone(s.Registries.Internal), isRange)...),
+		absolute("secrets.key_file", s.Secrets.KeyFile, false), absolute("secrets.upstream_ca_file", s.Secrets.UpstreamCAFile, false),
+		issuer("secrets.issuer", s.Secrets.Issuer), between("volumes.size_mib", s.Volumes.SizeMiB, 1, 16<<20),
 		require(s.Cache.MaxSize >= 16<<20, "cache.max_size must be at least 16MiB"),
 		between("builds.parallel", s.Builds.Parallel, 1, 256),
 		between("builds.timeout_seconds", s.Builds.TimeoutSeconds, 1, 7*24*3600),
@@ -190,4 +192,11 @@ func mirror(name, value string) error {
 	u, err := url.Parse(value)
 	return cmp.Or(ports(name, value), require(err == nil && slices.Contains([]string{"http", "https", "file"}, u.Scheme) && !strings.ContainsAny(value, " \t#[]\""),
 		"%s must be an http, https or file URL, not %q", name, value))
+}
+
+// issuer checks the URL that names the server in identity tokens.
+func issuer(name, value string) error {
+	u, err := url.Parse(value)
+	valid := err == nil && isServer(u.Scheme+"://"+u.Host, "http", "https") && u.User == nil && !strings.ContainsAny(value, "?# ")
+	return require(value == "" || valid, "%s must be a URL such as https://api.sandboxes.example, not %q", name, value)
 }

@@ -33,10 +33,10 @@ func (s *Settings) Data(elem ...string) string {
 // Run is a path in the folder of sockets, mounts and slots.
 func (s *Settings) Run(name string) string { return filepath.Join(s.RunDir, name) }
 
-// Socket is where the process with a role listens: "admin", "store" or "images".
+// Socket is where the process with a role listens.
 func (s *Settings) Socket(role string) string {
-	if role == "images" { // in a folder of its own, which the store keeps open, since its user cannot enter RunDir
-		return filepath.Join(s.RunDir, "shared", "images.sock")
+	if role == "images" || role == "broker" { // in a folder that their callers keep open, since those users cannot enter RunDir
+		return filepath.Join(s.RunDir, "shared", role+".sock")
 	}
 	return s.Run(role + ".sock")
 }

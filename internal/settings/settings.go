@@ -72,6 +72,14 @@ type Settings struct {
 		MaxConnections int            `toml:"max_connections"`
 		PassFirewall   bool           `toml:"pass_firewall"`
 	} `toml:"network"`
+	Secrets struct {
+		KeyFile        string `toml:"key_file"`
+		UpstreamCAFile string `toml:"upstream_ca_file"`
+		Issuer         string `toml:"issuer"`
+	} `toml:"secrets"`
+	Volumes struct {
+		SizeMiB int `toml:"size_mib"`
+	} `toml:"volumes"`
 	Cache struct {
 		MaxSize Size `toml:"max_size"`
 		MinFree Size `toml:"min_free"`
@@ -145,6 +153,7 @@ func defaults() Settings {
 	s.Limits.MaxTimeoutSeconds = 30 * 24 * 3600
 	s.Limits.MinFreeMemoryMiB = 256
 	s.Limits.MinFreeDiskMiB = 1024
+	s.Volumes.SizeMiB = 10 << 10
 	s.Cache.MaxSize = 50 << 30
 	s.Cache.MinFree = 2 << 30
 	s.Registries.OutageSeconds = 120

@@ -109,7 +109,11 @@ func (c *Client) DoContext(ctx context.Context, method, path string, body any) R
 	req.Header.Set("X-API-Key", c.key)
 	maps.Copy(req.Header, c.header)
 	req.Host = cmp.Or(req.Header.Get("Host"), req.Host)
-	resp, err := c.http().Do(req)
+	return send(t, c.http(), req)
+}
+
+func send(t testing.TB, client *http.Client, req *http.Request) Reply {
+	resp, err := client.Do(req)
 	if err != nil {
 		return Reply{Body: err.Error(), t: t}
 	}

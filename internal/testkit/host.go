@@ -56,6 +56,7 @@ type process struct {
 	fake                 *fakevm.Process
 	etcd                 *fakeetcd.Link
 	admin, public, peers *memnet.Server
+	helpers              *helpers
 	crash                func()
 	stopped              bool
 }
@@ -96,6 +97,7 @@ func (h *Host) Start() {
 			return nil
 		},
 	}
+	p.helpers = h.startHelpers(&adapters)
 	if config.S3.URL != "" {
 		adapters.Bucket, err = h.S3.Open()
 		h.Must(err)
@@ -150,6 +152,7 @@ func (h *Host) cutOff(p *process) {
 	p.admin.Close()
 	p.public.Close()
 	p.peers.Close()
+	p.helpers.cutOff()
 	p.fake.Crash(func() {
 		if p.etcd != nil {
 			_ = p.etcd.Close()
@@ -177,6 +180,7 @@ func (h *Host) Stop() {
 	p.stopped = true
 	p.node.Close()
 	p.crash()
+	p.helpers.volumes.Close()
 	h.Must(p.node.DB.Close())
 }
 

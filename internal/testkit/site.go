@@ -15,6 +15,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"agentenv/internal/certs"
 	"agentenv/internal/testkit/fakeclock"
 	"agentenv/internal/testkit/fakeetcd"
 	"agentenv/internal/testkit/fakes3"
@@ -30,6 +31,7 @@ type Site struct {
 
 	mu    sync.Mutex
 	hosts map[string]*Host // by address
+	ca    *certs.GuestCA
 }
 
 // Run calls test with a new site on a fake clock, on which a time.Sleep takes no time.

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 
 	"agentenv/internal/inside"
+	"agentenv/internal/pipe"
 )
 
 // maxQuery is far above any real one. Without EDNS it is also the most that an answer over UDP can have.
@@ -72,7 +73,7 @@ func (r *relay) answer(ctx context.Context, network string, server int, raw []by
 		return nil
 	}
 	defer conn.Close()
-	defer abortWith(ctx, conn)()
+	defer pipe.AbortWith(ctx, conn)()
 	_ = conn.SetDeadline(time.Now().Add(relayTimeout / 3))
 	if network == "udp" {
 		answer = make([]byte, maxQuery)

@@ -1,10 +1,14 @@
 package network
 
 import (
+	"context"
+	"net"
 	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
+
+	"agentenv/internal/inside"
 )
 
 // MaxEgressRanges bounds each list of an Egress.
@@ -24,6 +28,54 @@ type Egress struct {
 	DNS *[]netip.Addr `json:"dns,omitempty"`
 	// Offline is a Deny of everything.
 	Offline bool `json:"offline,omitempty"`
+	// Rules has the headers to set on HTTPS requests, for each name or *.suffix. A rule grants no access.
+	Rules map[string]map[string]string `json:"rules,omitempty"`
+	// Proxy, if set, carries all TCP that is allowed.
+	Proxy *Proxy `json:"proxy,omitempty"`
+	// Exit is needed for Rules and Proxy, whose connections are refused without it.
+	Exit Exit `json:"-"`
+}
+
+// Exit does for one sandbox what takes its secrets.
+type Exit interface {
+	// Intercept ends a guest's TLS, and sends its requests on with a rule's headers. It returns when the connection has ended.
+	Intercept(context.Context, Interception)
+	// Unseal returns a proxy's password.
+	Unseal(sealed string) (string, error)
+}
+
+// Interception is a guest's connection to a name that has a rule.
+type Interception struct {
+	Name  string
+	Guest net.Conn
+	// Hello is what has been read from Guest already.
+	Hello []byte
+	// Dial connects to where the guest would have got without the rule.
+	Dial func(context.Context) (net.Conn, error)
+	// Headers returns those of the rule as it is now, with their placeholders.
+	Headers func() map[string]string
+}
+
+// IsDefault reports whether the policy is the one that a new slot has.
+func (e Egress) IsDefault() bool { return !e.Restricts() && !e.relays() }
+
+func (e Egress) relays() bool { return len(e.Domains) > 0 || len(e.Rules) > 0 || e.Proxy != nil }
+
+// allowsAddress takes an invalid address for one that is not known, and so could be any.
+func (e Egress) allowsAddress(a netip.Addr) bool {
+	return !e.Restricts() || a.IsValid() && (inside.Within(e.Allow, a) || !inside.Within(e.denied(), a))
+}
+
+// ruleFor returns the rule of the name itself, or else that of the longest suffix.
+func (e Egress) ruleFor(name string) (headers map[string]string, found bool) {
+	name = ParseName(name)
+	if headers, found = e.Rules[name]; found {
+		return headers, true
+	}
+	for cut := true; cut && !found; headers, found = e.Rules["*."+name] {
+		_, name, cut = strings.Cut(name, ".")
+	}
+	return headers, found
 }
 
 // Restricts reports whether the policy closes anything.
@@ -55,13 +107,18 @@ func ParseDomain(text string) (string, bool) {
 	return text, text == "*" || isName(strings.TrimPrefix(text, "*."))
 }
 
-func (e Egress) allowsName(name string) bool {
+// ParseName returns a host's name in lower case and without a final dot, or nothing if it is not a name.
+func ParseName(name string) string {
 	// Refuse what is not ASCII before lowering the case, which would turn a Kelvin sign into a k.
-	if strings.ContainsFunc(name, func(r rune) bool { return r > 'z' }) {
-		return false
+	if strings.ContainsFunc(name, func(r rune) bool { return r > 'z' }) || !isName(canonical(name)) {
+		return ""
 	}
-	name = canonical(name)
-	return isName(name) && slices.ContainsFunc(e.Domains, func(domain string) bool {
+	return canonical(name)
+}
+
+func (e Egress) allowsName(name string) bool {
+	name = ParseName(name)
+	return name != "" && slices.ContainsFunc(e.Domains, func(domain string) bool {
 		suffix, wild := strings.CutPrefix(domain, "*")
 		return name == domain || wild && strings.HasSuffix(name, suffix)
 	})

@@ -3,6 +3,8 @@ package network
 import (
 	"errors"
 	"fmt"
+	"net"
+	"net/netip"
 	"os"
 	"runtime"
 	"sync"
@@ -110,4 +112,13 @@ func (ns *Namespace) run(fn func() error) error {
 	}
 	defer leave()
 	return fn()
+}
+
+// Listen accepts the guest's connections to a port of its gateway.
+func (ns *Namespace) Listen(port int) (l net.Listener, err error) {
+	err = ns.run(func() (err error) {
+		l, err = net.ListenTCP("tcp4", net.TCPAddrFromAddrPort(netip.AddrPortFrom(Gateway, uint16(port))))
+		return err
+	})
+	return l, err
 }

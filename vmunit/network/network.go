@@ -1,6 +1,6 @@
 // Package network gives each VM a tap in a namespace of its own, with NAT and DNS to the outside
-// and no way to the host, private ranges or other VMs. All but rules by domain is done in the kernel,
-// so it works while no process of ours runs.
+// and no way to the host, private ranges or other VMs. All but rules by domain, header rules and proxies
+// is done in the kernel, so it works while no process of ours runs.
 package network
 
 import (
@@ -30,6 +30,9 @@ const (
 	// hostPrefix starts the name of each slot's interface on the host.
 	hostPrefix = "aenv"
 )
+
+// A guest reaches each of its volumes at a port of the gateway.
+const FirstVolumePort, MaxVolumes = 20490, 16
 
 var (
 	// Guest is the guest's address on the tap.

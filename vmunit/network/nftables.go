@@ -43,7 +43,19 @@ func only(a netip.Addr) netip.Prefix    { return netip.PrefixFrom(a, 32) }
 
 func port(protocol byte, number uint16) clause {
 	return append(meta(expr.MetaKeyL4PROTO, protocol),
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}, compare(expr.CmpOpEq, binaryutil.BigEndian.PutUint16(number)...))
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: destinationPort, Len: 2}, compare(expr.CmpOpEq, binaryutil.BigEndian.PutUint16(number)...))
+}
+
+// The offsets of the ports in TCP's header.
+const sourcePort, destinationPort = 0, 2
+
+var isTCP = meta(expr.MetaKeyL4PROTO, unix.IPPROTO_TCP)
+
+func volumePorts(offset uint32) clause {
+	return slices.Concat(isTCP, clause{
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: 2},
+		compare(expr.CmpOpGte, binaryutil.BigEndian.PutUint16(FirstVolumePort)...), compare(expr.CmpOpLt, binaryutil.BigEndian.PutUint16(FirstVolumePort+MaxVolumes)...),
+	})
 }
 
 // dnsTo returns the matches of a query to server, over UDP and over TCP.

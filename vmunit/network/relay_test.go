@@ -65,3 +65,14 @@ func FuzzOpening(f *testing.F) {
 		}
 	})
 }
+
+func TestTheClosestRuleWins(t *testing.T) {
+	policy := Egress{Rules: map[string]map[string]string{"a.b.test": {"by": "name"}, "*.b.test": {"by": "long"}, "*.test": {"by": "short"}, "none.b.test": {}}}
+	for name, want := range map[string]string{
+		"A.b.test.": "name", "x.a.b.test": "long", "b.test": "short", "none.b.test": "", "test": "", "": "", "*.b.test": "", "a.b.test.evil": "",
+	} {
+		if headers, found := policy.ruleFor(name); headers["by"] != want || found != (want != "" || name == "none.b.test") {
+			t.Errorf("%q has the rule %v", name, headers)
+		}
+	}
+}

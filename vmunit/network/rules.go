@@ -1,12 +1,15 @@
 package network
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"agentenv/internal/inside"
 )
 
 func (h *Host) allowDNS(rule func(...clause), inward string) {
@@ -38,6 +41,9 @@ func (h *Host) forwardOutward(r ruleset, inward string, sender netip.Prefix, pol
 	rule(to(inward), drop)
 	if !policy.DeniesAll() {
 		h.allowDNS(rule, inward)
+	}
+	if policy.Proxy != nil { // what was open before there was a proxy
+		rule(from(inward), isTCP, reject)
 	}
 	for _, closed := range h.closed {
 		rule(from(inward), destination(closed), reject)
@@ -75,15 +81,8 @@ func (h *Host) setSlotRules(policy Egress) error {
 func (h *Host) slotRules(r ruleset, policy Egress) {
 	h.limitGuest(r)
 	translate := r.chain("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
-	if len(policy.Domains) > 0 {
-		h.divertToRelay(translate, policy)
-	} else if len(h.Resolvers) > 0 {
-		for i, alias := range Resolvers {
-			for _, query := range dnsTo(alias) {
-				translate(from(TapName), query, translateTo(h.Resolvers[i%len(h.Resolvers)]))
-			}
-		}
-	}
+	h.divertDNS(translate, policy)
+	divertTCP(translate, policy)
 	input := r.filter("input", nftables.ChainHookInput)
 	input(from(uplinkName), established, accept)
 	input(from(uplinkName), drop)
@@ -101,39 +100,69 @@ func (h *Host) limitGuest(r ruleset) {
 		out(from(TapName), newConnection, clause{&expr.Connlimit{Count: uint32(h.MaxConnections), Flags: expr.NFT_CONNLIMIT_F_INV}}, drop)
 	}
 	if h.MaxMbit > 0 {
+		// Volumes are no traffic to the outside, and would stall on lost packets.
+		out(from(TapName), own, destination(only(Gateway)), volumePorts(destinationPort), accept)
 		tooFast := rateAbove(expr.LimitTypePktBytes, h.MaxMbit*125000, 128<<10)
 		out(from(TapName), tooFast, drop)
-		r.filter("police-in", nftables.ChainHookPostrouting)(to(TapName), replying, tooFast, drop)
+		in := r.filter("police-in", nftables.ChainHookPostrouting)
+		in(to(TapName), source(only(Gateway)), volumePorts(sourcePort), accept)
+		in(to(TapName), replying, tooFast, drop)
 	}
 	out(from(TapName), own, accept)
 	out(from(TapName), drop)
 }
 
-// divertToRelay sends HTTP, TLS and DNS to the relay, except to addresses that the policy allows. While the API service is down they are refused.
-func (h *Host) divertToRelay(rule func(...clause), policy Egress) {
-	servers := h.nameServers(policy)
+// divertDNS sends queries to the relay under rules by domain, and otherwise to the host's name servers.
+func (h *Host) divertDNS(rule func(...clause), policy Egress) {
+	servers, to := h.Resolvers, func(server int) clause { return translateTo(h.Resolvers[server]) }
+	if len(policy.Domains) > 0 {
+		servers, to = h.nameServers(policy), func(server int) clause { return toRelay(relayDNS + uint16(server)) }
+	}
+	if len(servers) == 0 {
+		return
+	}
 	ask := func(address netip.Addr, server int) {
 		for _, query := range dnsTo(address) {
-			if len(servers) > 0 {
-				rule(from(TapName), query, toRelay(relayDNS+uint16(server%len(servers))))
-			}
+			rule(from(TapName), query, to(server%len(servers)))
 		}
 	}
 	for i, alias := range Resolvers {
 		ask(alias, i)
 	}
-	for _, allowed := range policy.Allow {
-		rule(from(TapName), destination(allowed), accept)
+	if len(policy.Domains) == 0 {
+		return
 	}
-	if policy.DNS == nil {
-		ask(defaultE2BResolver, 0)
-	} else {
-		for i, server := range servers {
-			ask(server, i)
+	for i, address := range *cmp.Or(policy.DNS, &[]netip.Addr{defaultE2BResolver}) {
+		if !inside.Within(policy.Allow, address) {
+			ask(address, i)
 		}
 	}
-	rule(from(TapName), port(unix.IPPROTO_TCP, 80), toRelay(relayHTTP))
-	rule(from(TapName), port(unix.IPPROTO_TCP, 443), toRelay(relayTLS))
+}
+
+// divertTCP sends the relay the connections that it has to see. While the API service is down they are refused.
+func divertTCP(rule func(...clause), policy Egress) {
+	if !policy.relays() {
+		return
+	}
+	divertHTTP := func() { rule(from(TapName), port(unix.IPPROTO_TCP, httpPort), toRelay(relayHTTP)) }
+	divertTLS := func() { rule(from(TapName), port(unix.IPPROTO_TCP, httpsPort), toRelay(relayTLS)) }
+	rule(from(TapName), destination(only(Gateway)), accept)
+	if policy.Proxy != nil {
+		divertHTTP()
+		divertTLS()
+		rule(from(TapName), isTCP, toRelay(relayTCP))
+		return
+	}
+	if len(policy.Rules) > 0 {
+		divertTLS()
+	}
+	if len(policy.Domains) > 0 {
+		for _, allowed := range policy.Allow {
+			rule(from(TapName), destination(allowed), accept)
+		}
+		divertHTTP()
+		divertTLS()
+	}
 }
 
 // defaultE2BResolver is the one that E2B leaves open. Queries to it are answered by the host's instead.

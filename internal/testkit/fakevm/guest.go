@@ -39,6 +39,8 @@ type guestState struct {
 	Halted       bool
 	// InitFailure is the output of an entrypoint that has failed.
 	InitFailure string
+	CA          string
+	Volumes     []guest.VolumeMount
 }
 
 func (s guestState) clone() guestState {
@@ -55,6 +57,8 @@ type vm struct {
 	// changed is broadcast when a waiting request may go on, or should give up.
 	changed *sync.Cond
 	servers map[int]*memnet.Server
+	// gateway has the host's ports that the guest can reach.
+	gateway map[int]*memnet.Listener
 	egress  network.Egress
 	paused  bool
 	lingers bool
@@ -80,6 +84,7 @@ func newVM(h *Host, name string) *vm {
 	vm := &vm{
 		host: h, name: name, changed: sync.NewCond(&h.mu), state: guestState{Env: map[string]string{}},
 		memory: map[string]string{}, disk: map[string]string{}, dirty: map[string]bool{}, dialing: make(chan chan net.Conn),
+		gateway: map[int]*memnet.Listener{},
 	}
 	vm.life, vm.end = context.WithCancelCause(context.Background())
 	return vm
@@ -168,12 +173,15 @@ func (vm *vm) control(web *memnet.Server) http.Handler {
 	handle(vm, mux, guest.CallWake, func(w guest.Wake) any {
 		maps.Copy(vm.state.Env, w.Env)
 		vm.state.Frozen = w.StayFrozen
+		vm.state.Volumes = slices.DeleteFunc(slices.Clone(vm.state.Volumes), func(m guest.VolumeMount) bool { return !slices.Contains(w.Volumes, m) })
 		return nil
 	})
 	handle(vm, mux, guest.CallMount, func(m guest.Mount) any { vm.state.Root = m.Root; vm.startInit(m); return nil })
 	handle(vm, mux, guest.CallReady, func(struct{}) any { return guest.Readiness{Failure: vm.state.InitFailure} })
 	handle(vm, mux, guest.CallFreeze, func(guest.Freeze) any { vm.state.Frozen = true; return nil })
 	handle(vm, mux, guest.CallThaw, func(guest.Freeze) any { vm.state.Frozen = false; return nil })
+	handle(vm, mux, guest.CallTrust, func(t guest.Trust) any { vm.state.CA = t.CA; return guest.Trusted{} })
+	handle(vm, mux, guest.CallVolumes, func(mounts []guest.VolumeMount) any { vm.state.Volumes = mounts; return nil })
 	handle(vm, mux, guest.CallClock, func(int64) any { return nil })
 	handle(vm, mux, guest.CallFlush, func(struct{}) any { vm.sync(); return nil })
 	handle(vm, mux, guest.CallPrepare, func(p guest.Prepare) any {

@@ -12,7 +12,9 @@ import (
 
 	"agentenv/imagecache"
 	"agentenv/internal/admission"
+	"agentenv/internal/guest"
 	"agentenv/internal/localrpc"
+	"agentenv/internal/testkit/memnet"
 	"agentenv/vmunit"
 	"agentenv/vmunit/network"
 )
@@ -134,6 +136,10 @@ type VMInfo struct {
 	// Stuck is set while the VMM is paused or the guest's processes are frozen.
 	Stuck  bool
 	Egress network.Egress
+	// CA is the one that its guest has been given, and Volumes are those that it has mounted.
+	CA      string
+	Volumes []guest.VolumeMount
+	Gateway map[int]*memnet.Listener
 }
 
 // VMs lists those that are alive, by name.
@@ -142,7 +148,7 @@ func (h *Host) VMs() map[string]VMInfo {
 	defer h.mu.Unlock()
 	all := map[string]VMInfo{}
 	for name, vm := range h.vms {
-		all[name] = VMInfo{Name: name, Stuck: vm.paused || vm.state.Frozen, Egress: vm.egress}
+		all[name] = VMInfo{Name: name, Stuck: vm.paused || vm.state.Frozen, Egress: vm.egress, CA: vm.state.CA, Volumes: vm.state.Volumes, Gateway: maps.Clone(vm.gateway)}
 	}
 	return all
 }

@@ -132,6 +132,11 @@ func (s *slot) SetEgress(e network.Egress) error {
 	return s.do("SetEgress", func(vm *vm) error { vm.egress = e; return nil })
 }
 
+func (s *slot) ListenAtGateway(port int) (net.Listener, error) {
+	l := memnet.Listen()
+	return l, s.do("ListenAtGateway", func(vm *vm) error { vm.gateway[port] = l; return nil })
+}
+
 func (s *slot) Boot(context.Context, vmunit.Size, vmunit.Kernel) error {
 	return s.do("Boot", func(vm *vm) error { vm.run(); return nil })
 }

@@ -13,32 +13,43 @@ import (
 
 // Server is an HTTP server without a socket.
 type Server struct {
-	listener *listener
-	http     *http.Server
-	mu       sync.Mutex
-	conns    []net.Conn
+	*Listener
+	http *http.Server
 }
 
 // Serve answers until Close.
 func Serve(h http.Handler) *Server {
-	s := &Server{listener: &listener{dialed: make(chan net.Conn)}, http: &http.Server{Handler: h, ErrorLog: log.New(panicsOnly{}, "", 0)}}
-	s.listener.open, s.listener.close = context.WithCancel(context.Background())
-	go func() { _ = s.http.Serve(s.listener) }()
+	s := &Server{Listener: Listen(), http: &http.Server{Handler: h, ErrorLog: log.New(panicsOnly{}, "", 0)}}
+	go func() { _ = s.http.Serve(s.Listener) }()
 	return s
 }
 
-// listener accepts the ends of pipes. In gRPC's bufconn, a deadline that has been lifted can still end a read,
+// Listener accepts the ends of pipes. In gRPC's bufconn, a deadline that has been lifted can still end a read,
 // and net/http sets and lifts one after each request.
-type listener struct {
+type Listener struct {
 	dialed chan net.Conn
 	open   context.Context
 	close  context.CancelFunc
+
+	mu    sync.Mutex
+	conns []net.Conn
 }
 
-func (l *listener) Addr() net.Addr { return &net.UnixAddr{} }
-func (l *listener) Close() error   { l.close(); return nil }
+// Listen returns a listener that is open.
+func Listen() *Listener {
+	l := &Listener{dialed: make(chan net.Conn)}
+	l.open, l.close = context.WithCancel(context.Background())
+	return l
+}
 
-func (l *listener) Accept() (net.Conn, error) {
+// Addr implements net.Listener.
+func (l *Listener) Addr() net.Addr { return &net.UnixAddr{} }
+
+// Close implements net.Listener.
+func (l *Listener) Close() error { l.close(); return nil }
+
+// Accept implements net.Listener.
+func (l *Listener) Accept() (net.Conn, error) {
 	select {
 	case conn := <-l.dialed:
 		return conn, nil
@@ -62,17 +73,22 @@ func (s *Server) Dial(ctx context.Context) (net.Conn, error) {
 	if s == nil {
 		return nil, syscall.ECONNREFUSED
 	}
+	return s.Listener.Dial(ctx)
+}
+
+// Dial connects to the listener. A closed one refuses.
+func (l *Listener) Dial(ctx context.Context) (net.Conn, error) {
 	conn, theirs := net.Pipe()
 	select {
-	case s.listener.dialed <- theirs:
-	case <-s.listener.open.Done():
+	case l.dialed <- theirs:
+	case <-l.open.Done():
 		return nil, syscall.ECONNREFUSED
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.conns = append(s.conns, conn)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.conns = append(l.conns, conn)
 	return conn, nil
 }
 
@@ -98,7 +114,7 @@ func (s *Server) Disconnect() {
 // Close also breaks the connections.
 func (s *Server) Close() {
 	if s != nil {
-		_ = s.listener.Close()
+		_ = s.Listener.Close()
 		_ = s.http.Close()
 		s.Disconnect()
 	}

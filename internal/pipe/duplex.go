@@ -1,4 +1,4 @@
-package httpapi
+package pipe
 
 import (
 	"io"
@@ -6,16 +6,16 @@ import (
 	"sync/atomic"
 )
 
-// duplex is a request's body that may still be read while the answer is written, as a command's input and output overlap.
-type duplex struct {
+// Duplex is a request's body that may still be read while the answer is written, as a command's input and output overlap.
+type Duplex struct {
 	io.ReadCloser
 	w     http.ResponseWriter
 	ended atomic.Bool
 }
 
-// newDuplex replaces the body of r.
-func newDuplex(w http.ResponseWriter, r *http.Request) *duplex {
-	d := &duplex{ReadCloser: r.Body, w: w}
+// NewDuplex replaces the body of r.
+func NewDuplex(w http.ResponseWriter, r *http.Request) *Duplex {
+	d := &Duplex{ReadCloser: r.Body, w: w}
 	if r.ContentLength == 0 || r.ProtoMajor > 1 {
 		d.ended.Store(true)
 		return d
@@ -25,7 +25,7 @@ func newDuplex(w http.ResponseWriter, r *http.Request) *duplex {
 	return d
 }
 
-func (d *duplex) Read(p []byte) (int, error) {
+func (d *Duplex) Read(p []byte) (int, error) {
 	n, err := d.ReadCloser.Read(p)
 	if err == io.EOF {
 		d.ended.Store(true)
@@ -33,9 +33,9 @@ func (d *duplex) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// beforeAnswer must come before the answer. If a body ends after its handler has returned, net/http reads the connection
+// BeforeAnswer must come before the answer. If a body ends after its handler has returned, net/http reads the connection
 // twice at once and panics, so a connection on which that could happen is not used again.
-func (d *duplex) beforeAnswer(status int) {
+func (d *Duplex) BeforeAnswer(status int) {
 	if !d.ended.Load() && status != http.StatusSwitchingProtocols {
 		d.w.Header().Set("Connection", "close")
 	}
