@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"agentenv/internal/localrpc"
+	"agentenv/internal/volumestore/nfsd"
 )
 
 const (
@@ -76,10 +77,7 @@ func (c *Client) DialNFS(ctx context.Context, id string) (net.Conn, error) {
 
 // Introduce tells the service which sandbox a connection from DialNFS belongs to, through any relays.
 // The forks of a sandbox number their requests alike, so only this lets the service see that a request on a new connection is a repeat.
-func Introduce(conn net.Conn, sandboxID string) error {
-	_, err := conn.Write(append(binary.BigEndian.AppendUint32([]byte("AENV"), uint32(len(sandboxID))), sandboxID...))
-	return err
-}
+func Introduce(conn net.Conn, sandboxID string) error { return nfsd.Introduce(conn, sandboxID) }
 
 // Entry describes a path in a volume, in the shape of E2B's content API.
 type Entry struct {

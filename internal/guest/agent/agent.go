@@ -33,6 +33,7 @@ type agent struct {
 	cache      idleCache
 	freeBlocks freeBlocks
 	trust      trustStore
+	volumes    *volumes
 	// procMount is where the agent's own /proc is.
 	procMount atomic.Pointer[string]
 	// These change the kernel's clock and its random generator. Tests replace them.
@@ -45,7 +46,7 @@ type agent struct {
 }
 
 func newAgent(k kernel, reseed func([]byte) error) *agent {
-	a := &agent{kernel: k, freezer: newFreezer(k.cgroup), setClock: setClock, reseed: reseed, env: map[string]string{}}
+	a := &agent{kernel: k, freezer: newFreezer(k.cgroup), volumes: newVolumes(k), setClock: setClock, reseed: reseed, env: map[string]string{}}
 	a.processes = newProcessTable(k.cgroup, a.freezer, &a.activity)
 	a.cache.cgroup = k.topCgroup
 	a.init = initRunner{agent: a, known: make(chan struct{})}

@@ -55,8 +55,14 @@ func (a *agent) controlHandler() http.Handler {
 	control(mux, guest.CallMount, func(_ context.Context, m guest.Mount) error { return a.mountRoot(m) })
 	mux.HandleFunc("POST "+guest.CallReady, a.init.awaitReady)
 	query(mux, guest.CallFreeze, func(ctx context.Context, f guest.Freeze) (*guest.Frozen, error) {
-		if err := a.freezer.freeze(ctx, f.Token); err != nil || !f.Report {
+		if err := a.freezer.freeze(ctx, f.Token); err != nil {
 			return nil, err
+		}
+		if err := a.volumes.flush(ctx); err != nil {
+			a.activity.log("a capture went ahead before all writes had reached their volumes: %v", err)
+		}
+		if !f.Report {
+			return nil, nil
 		}
 		return &guest.Frozen{Memmap: a.memmap, DiskFreed: a.freeBlocks.worthScanning()}, nil
 	})
@@ -65,7 +71,8 @@ func (a *agent) controlHandler() http.Handler {
 		free, err := a.freeBlocks.scan(within)
 		return &free, err
 	})
-	control(mux, guest.CallFlush, func(context.Context, struct{}) error { unix.Sync(); return nil })
+	control(mux, guest.CallFlush, func(ctx context.Context, _ struct{}) error { return a.volumes.syncAll(ctx) })
+	mux.HandleFunc("POST "+guest.CallVolumes, a.volumes.serveMount)
 	control(mux, guest.CallThaw, func(_ context.Context, f guest.Freeze) error {
 		return errors.Join(a.setClock(f.UnixNano), a.freezer.thaw(f.Token))
 	})
@@ -100,6 +107,10 @@ func (a *agent) wake(ctx context.Context, w guest.Wake) error {
 	}
 	maps.Copy(a.env, w.Env)
 	a.mu.Unlock()
+	// The host decides what a guest can reach, so a sandbox is safe to run whatever fails here.
+	if err := a.volumes.wake(ctx, w.Volumes); err != nil {
+		a.activity.log("the mounts of volumes were not all renewed: %v", err)
+	}
 	if w.StayFrozen {
 		return nil
 	}
