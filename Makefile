@@ -14,7 +14,7 @@ PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-docker test-builds test-harbor bench bench-images fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
+.PHONY: build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-docker test-mcp test-builds test-harbor bench bench-images fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
 .NOTPARALLEL:
 
 build:
@@ -72,7 +72,7 @@ test-go: deps
 	scripts/with-server go test -race -short -count=1 ./...
 
 test-e2e: deps
-	scripts/test-e2e -m 'not (slow or images or interpreter or docker or builds or harbor)'
+	scripts/test-e2e -m 'not (slow or images or interpreter or docker or mcp or builds or harbor)'
 	scripts/with-server npm --prefix e2e/js test
 
 build-faults:
@@ -115,6 +115,10 @@ test-interpreter:
 test-docker:
 	scripts/install-deps server python registry stack
 	scripts/with-server --docker $(VENV)/pytest -rP -m docker
+
+test-mcp:
+	scripts/install-deps server python registry mcp
+	scripts/with-server --mcp $(VENV)/pytest -m mcp
 
 test-builds:
 	scripts/install-deps server python registry

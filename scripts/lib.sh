@@ -46,6 +46,11 @@ download_guest_files() {
     rm -f "$AGENTENV_CACHE"/{files,full}/*.tar
     cp "$definition" "$AGENTENV_CACHE/systems"
   fi
+  definition=$repo/internal/setup/gateway.go
+  if [[ -f $definition ]] && ! cmp -s "$definition" "$AGENTENV_CACHE/gateway-system"; then
+    rm -f "$AGENTENV_CACHE"/{files,full}/mcp-gateway.tar
+    cp "$definition" "$AGENTENV_CACHE/gateway-system"
+  fi
   agentenv setup "$@" "--slim=$slim" --download "$guest_files" 2>&1 | sed -u '/\.\.\.$/d; /done in 0.0 s$/d' >&2
 }
 

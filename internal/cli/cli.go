@@ -72,7 +72,7 @@ func rootCommand(a *app) *cobra.Command {
 // Main runs the command that args name, and returns the status to exit with.
 func Main(args []string) int {
 	slog.SetDefault(slog.New(journal.NewHandler(slog.LevelInfo)))
-	root := rootCommand(new(app))
+	root := programCommand(filepath.Base(args[0]))
 	root.SetArgs(args[1:])
 	if filepath.Base(args[0]) == generatorLink {
 		root.SetArgs(append([]string{generatorName}, args[1:]...))
@@ -84,7 +84,7 @@ func Main(args []string) int {
 		return int(code)
 	}
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "agentenv:", err)
+		fmt.Fprintln(os.Stderr, root.Name()+":", err)
 		return 1
 	}
 	return 0

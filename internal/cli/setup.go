@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -20,6 +21,7 @@ import (
 	"agentenv/internal/durable"
 	"agentenv/internal/guest"
 	"agentenv/internal/guest/kernel"
+	"agentenv/internal/mcpgateway"
 	"agentenv/internal/setup"
 	"agentenv/internal/templates"
 )
@@ -35,6 +37,7 @@ func setupCommand(a *app) *cobra.Command {
 	ifNeeded := cmd.Flags().Bool("if-needed", false, "after a setup that succeeded, only install a Firecracker release that is missing")
 	interpreter := cmd.Flags().Bool("code-interpreter", false, "also make the template "+templates.Interpreter+"; after a setup that succeeded, only that")
 	docker := cmd.Flags().Bool("docker", false, "also make the template "+templates.Docker+"; after a setup that succeeded, only that")
+	gateway := cmd.Flags().Bool("mcp", false, "also make the template "+mcpgateway.Name+"; after a setup that succeeded, only that")
 	slim := cmd.Flags().Bool("slim", false, "leave the compilers and Node out of "+templates.Base+", which makes it less than half as large")
 	cmd.MarkFlagsMutuallyExclusive("from", "download")
 	cmd.MarkFlagsMutuallyExclusive("from", "slim")
@@ -48,10 +51,10 @@ func setupCommand(a *app) *cobra.Command {
 			return errors.New("--slim chooses what is downloaded, and the setting setup.files names files that are there already")
 		}
 		todo := parts{firecracker: c.Firecracker != "" && a.settings.Firecracker.Binary == "", guest: true, slim: *slim}
-		if (*ifNeeded || (*interpreter || *docker) && *download == "") && exists(a.settings.Data(setUpMark)) {
+		if (*ifNeeded || (*interpreter || *docker || *gateway) && *download == "") && exists(a.settings.Data(setUpMark)) {
 			todo = parts{firecracker: todo.firecracker && !exists(c.Firecracker)}
 		}
-		todo.interpreter, todo.docker = *interpreter, *docker
+		todo.interpreter, todo.docker, todo.gateway = *interpreter, *docker, *gateway
 		switch {
 		case *download != "":
 			return a.download(cmd.Context(), *download, todo)
@@ -68,8 +71,8 @@ func setupCommand(a *app) *cobra.Command {
 	return cmd
 }
 
-// parts is what setup is to install: the pinned Firecracker, the kernel with the template base, which may be slim, and two more templates.
-type parts struct{ firecracker, guest, slim, interpreter, docker bool }
+// parts is what setup is to install: the pinned Firecracker, the kernel with the template base, which may be slim, and three more templates.
+type parts struct{ firecracker, guest, slim, interpreter, docker, gateway bool }
 
 // setUpMark is an empty file in the data folder of a host whose setup has passed its test.
 const setUpMark = "setup.done"
@@ -98,6 +101,11 @@ func (a *app) download(ctx context.Context, dir string, todo parts) error {
 	}
 	if todo.docker {
 		if err := step("Fetching Docker and systemd from Debian", func() error { return debian.FetchDocker(ctx, dir) }); err != nil {
+			return err
+		}
+	}
+	if todo.gateway {
+		if err := step("Fetching Docker, systemd and Node from Debian", func() error { return debian.FetchGateway(ctx, dir) }); err != nil {
 			return err
 		}
 	}
@@ -158,7 +166,7 @@ func (a *app) setUp(ctx context.Context, files string, c daemon.Choices, todo pa
 func (a *app) install(ctx context.Context, files string, todo parts) error {
 	for name, needed := range map[string]bool{
 		setup.KernelFile: todo.guest, setup.ShellFile: todo.guest, setup.BaseFile: todo.guest,
-		setup.FirecrackerFile: todo.firecracker, setup.InterpreterFile: todo.interpreter, setup.DockerFile: todo.docker,
+		setup.FirecrackerFile: todo.firecracker, setup.InterpreterFile: todo.interpreter, setup.DockerFile: todo.docker, setup.GatewayFile: todo.gateway,
 	} {
 		if _, err := os.Stat(filepath.Join(files, name)); err != nil && needed {
 			return fmt.Errorf("%w; agentenv setup --download makes such a folder", err)
@@ -189,6 +197,11 @@ func (a *app) install(ctx context.Context, files string, todo parts) error {
 			return err
 		}
 	}
+	if todo.gateway {
+		if err := step("Making the template "+mcpgateway.Name, func() error { return a.admin().makeGateway(ctx, files) }); err != nil {
+			return err
+		}
+	}
 	status, err := get[httpapi.Status](ctx, a.admin(), httpapi.AdminStatus)
 	if err != nil {
 		return err
@@ -206,11 +219,21 @@ func (a *app) installGuest(ctx context.Context, files string) error {
 	})
 }
 
-func (c *client) makeDocker(ctx context.Context, files string) error {
+// withDocker are the options of a shared template in which Docker runs.
+func withDocker(name string) pullOptions {
 	// The daemon and a small Compose stack fit in half of this, and builds need the rest.
 	const memoryMiB = 2048
-	o := pullOptions{name: auth.SharedTeam + "/" + templates.Docker, init: guest.InitSystemd, Size: templates.Size{MemoryMiB: memoryMiB}}
-	return c.importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.DockerFile), "LANG=C.UTF-8"), o)
+	return pullOptions{name: auth.SharedTeam + "/" + name, init: guest.InitSystemd, Size: templates.Size{MemoryMiB: memoryMiB}}
+}
+
+func (c *client) makeDocker(ctx context.Context, files string) error {
+	return c.importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.DockerFile), "LANG=C.UTF-8"), withDocker(templates.Docker))
+}
+
+// makeGateway adds this very program to the system, where it is the gateway.
+func (c *client) makeGateway(ctx context.Context, files string) error {
+	gateway := imagecache.LocalLayer{Open: func() (io.ReadCloser, error) { return mcpgateway.Layer("/proc/self/exe") }}
+	return c.importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.GatewayFile), "LANG=C.UTF-8").With(gateway), withDocker(mcpgateway.Name))
 }
 
 func (a *app) installKernel(ctx context.Context, files string) error {

@@ -16,6 +16,7 @@ const (
 	BaseFile        = "base.tar"
 	InterpreterFile = "code-interpreter.tar"
 	DockerFile      = "docker.tar"
+	GatewayFile     = "mcp-gateway.tar"
 	FirecrackerFile = "firecracker.tgz"
 )
 
