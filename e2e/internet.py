@@ -12,11 +12,10 @@ RESOLVER, SECOND_RESOLVER = "203.0.113.53", "203.0.113.54"
 CLOSED = ["10.77.0.80", "172.16.77.80", "192.168.77.80", "100.64.77.80", "169.254.1.80"]
 
 
-def certificate(path: Path, name: str) -> Path:
-    """Write one for a name that signs itself, with its key."""
-    command = (
-        f"openssl req -x509 -newkey ec -pkeyopt group:P-256 -nodes -subj /O=test -addext subjectAltName=DNS:{name}"
-    )
+def certificate(path: Path, *names: str) -> Path:
+    """Write one that signs itself, with its key."""
+    listed = ",".join(f"DNS:{name}" for name in names)
+    command = f"openssl req -x509 -newkey ec -pkeyopt group:P-256 -nodes -subj /O=test -addext subjectAltName={listed}"
     subprocess.run([*command.split(), "-keyout", path, "-out", path], check=True, capture_output=True)
     return path
 
@@ -42,7 +41,7 @@ def stand_in_internet(folder: Path) -> Iterator[tuple[str, ...]]:
     """Yields a command that runs another out there."""
     routes = subprocess.check_output(["ip", "route", "show", "default"])
     assert not routes, "this namespace has a way out, so the stand-in's addresses could be real ones"
-    pem = certificate(folder / "stand-in.pem", "stand-in.test")
+    pem = certificate(folder / "stand-in.pem", "stand-in.test", "*.stand-in.test")
     with serving(pem, "unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-") as outside, serving(pem):
         there = ("nsenter", f"--net=/proc/{outside}/ns/net")
         ip(f"link add wan type veth peer name lan netns {outside}")

@@ -3,7 +3,9 @@
 usage: stand_in.py PEM
 """
 
+import base64
 import contextlib
+import hashlib
 import socket
 import ssl
 import sys
@@ -16,6 +18,7 @@ RESOLVERS = {"203.0.113.53": "203.0.113.80", "203.0.113.54": "203.0.113.81"}
 # By a name's first label.
 SPECIAL = {b"private": "10.77.0.80", b"host": "203.0.113.1", b"loopback": "127.0.0.1"}
 IP_FREEBIND = 15
+WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 seen: list[bytes] = []
 
@@ -24,7 +27,34 @@ class WhoCalled(BaseHTTPRequestHandler):
     def log_message(self, *_: object) -> None:
         pass
 
+    def serve_api(self) -> None:
+        """Demand a key, and note it without giving it back. /api/go/URL redirects, and /api/socket is a WebSocket."""
+        self.protocol_version, self.close_connection = "HTTP/1.1", self.path != "/api/keep"
+        self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        key = self.headers.get("Authorization", "")
+        seen.append(f"{self.headers['Host']} {self.path} {key}".encode())
+        if key and self.path == "/api/socket":
+            proof = hashlib.sha1((self.headers["Sec-WebSocket-Key"] + WEBSOCKET_GUID).encode()).digest()
+            self.send_response(101)
+            self.send_header("Connection", "Upgrade")
+            self.send_header("Upgrade", "websocket")
+            self.send_header("Sec-WebSocket-Accept", base64.b64encode(proof).decode())
+            self.end_headers()
+            self.wfile.write(b"\x81\x07welcome")
+            self.rfile.read(1)
+            return
+        target = self.path.partition("/api/go/")[2]
+        self.send_response(302 if target else 200 if key else 401)
+        self.send_header("Location", target)
+        self.send_header("Content-Length", "8")
+        self.send_header("Connection", "close" if self.close_connection else "keep-alive")
+        self.end_headers()
+        self.wfile.write(b"welcome\n" if key else b"refused\n")
+
     def do_GET(self) -> None:
+        if self.path.startswith("/api"):
+            self.serve_api()
+            return
         self.send_response(200)
         self.end_headers()
         with contextlib.suppress(OSError):
