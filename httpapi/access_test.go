@@ -157,8 +157,9 @@ func TestAnotherTeamsThingsLookAsIfTheyDidNotExist(t *testing.T) {
 				status, text := s.call(rt, key, name)
 				usualStatus, usual := s.call(rt, key, unknown)
 				text, usual = strings.ReplaceAll(text, name, "NAME"), strings.ReplaceAll(usual, unknown, "NAME")
-				// A reservation makes the caller a template of its own, with new IDs.
-				if status != usualStatus || status != http.StatusAccepted && text != usual || strings.Contains(text, "hidden") {
+				// These make the caller a template or a volume of its own, with new IDs.
+				made := status == http.StatusAccepted || status == http.StatusCreated && rt.Path == "/volumes"
+				if status != usualStatus || !made && text != usual || strings.Contains(text, "hidden") {
 					t.Errorf("%s %s on %s gave %d %s, and otherwise %d %s", rt.Method, rt.Path, name, status, text, usualStatus, usual)
 				}
 			}

@@ -162,6 +162,7 @@ func TestTheMasterKeyCanBeMovedAndReplaced(t *testing.T) {
 		restart := func(lines ...string) {
 			h.Configure(keyFile(s, lines...))
 			h.Restart()
+			s.Pass(time.Second)
 		}
 		restart("\ufeff"+oldKey, "")
 		s.Must(os.Remove(h.Settings.Data(secrets.OwnKeyFile)))

@@ -81,6 +81,7 @@ func TestVolumesStayWithinTheirTeamsQuota(t *testing.T) {
 		red.Do("POST", "/volumes", `{"name":"b","sizeMB":10}`).Expect(http.StatusForbidden, "quota")
 		large := string(make([]byte, 2<<20))
 		file(h, v, "PUT", large).Expect(http.StatusInsufficientStorage)
+		s.Pass(time.Second) // net/http lingers on a connection whose body it has not read
 		red.Do("PATCH", "/volumes/"+v.VolumeID, `{"sizeMB":11}`).Expect(http.StatusForbidden, "quota")
 		red.Do("PATCH", "/volumes/"+v.VolumeID, `{"sizeMB":10}`).Expect(http.StatusOK)
 		file(h, v, "PUT", large).Expect(http.StatusCreated)
