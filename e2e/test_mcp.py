@@ -23,7 +23,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from registries import Registry
 
-pytestmark = [pytest.mark.mcp, pytest.mark.timeout(15 * PATIENCE)]
+pytestmark = pytest.mark.mcp
 
 REGISTRY = f"{PUBLIC}:5000"
 IMAGE = f"{REGISTRY}/count:V1"
@@ -113,6 +113,7 @@ def snapshot_of(sandbox):
     return snapshot
 
 
+@pytest.mark.timeout(15 * PATIENCE)
 def test_servers_from_npm_and_pypi_run_as_commands(server):
     packages = io.BytesIO()
     with tarfile.open(fileobj=packages, mode="w") as tar:
@@ -134,6 +135,7 @@ def test_servers_from_npm_and_pypi_run_as_commands(server):
     assert "T21:00" in json.loads(converted)["target"]["datetime"]
 
 
+@pytest.mark.timeout(15 * PATIENCE)
 def test_a_container_and_a_repository_go_on_in_a_fork_and_after_a_pause(server, internet):
     def counts(sandbox):
         return [call(sandbox, f"{name}_count") for name in ("boxed", "github-acme-count")]
@@ -176,6 +178,7 @@ def test_a_container_and_a_repository_go_on_in_a_fork_and_after_a_pause(server, 
     assert counts(child) == ["1 secret-1 mounted", "1 secret-2 installed"]
 
 
+@pytest.mark.timeout(15 * PATIENCE)
 def test_a_build_pulls_a_server_of_the_catalog_which_then_needs_no_network(server, internet):
     recipe = Template().from_template("mcp-gateway").set_envs(ENVS)
     recipe = recipe.run_cmd(f"{TRUST_REGISTRY}; echo built >/srv/word", user="root").add_mcp_server("wordCount")

@@ -29,7 +29,7 @@ const (
 	statusPath    = "/status"
 	// launchPatience leaves a slow guest some of the 60 s that the SDKs give a launch.
 	launchPatience = 45 * time.Second
-	pollInterval   = 100 * time.Millisecond
+	pollInterval   = 200 * time.Millisecond
 )
 
 var tokenText = regexp.MustCompile(`^[[:graph:]]{1,1000}$`)
@@ -128,9 +128,13 @@ func (g *Gateway) Launch(ctx context.Context, config string) error {
 }
 
 func (g *Gateway) awaitServers(ctx context.Context, deadline time.Time) error {
+	// The last answer stands if the next is late, as it can be while an installation has the CPU.
+	var starting []string
 	for {
 		statuses, err := g.statuses(ctx)
-		var starting []string
+		if err == nil {
+			starting = nil
+		}
 		for _, s := range statuses {
 			if err := s.startError(); err != nil {
 				return err
@@ -142,7 +146,7 @@ func (g *Gateway) awaitServers(ctx context.Context, deadline time.Time) error {
 		switch late := time.Now().After(deadline); {
 		case err == nil && len(starting) == 0:
 			return nil
-		case err == nil && late:
+		case late && len(starting) > 0:
 			fmt.Fprintf(g.log, "Still starting: %s. Requests wait for that.\n", strings.Join(starting, ", "))
 			return nil
 		case late:
