@@ -79,6 +79,13 @@ func (c *Client) DialNFS(ctx context.Context, id string) (net.Conn, error) {
 // The forks of a sandbox number their requests alike, so only this lets the service see that a request on a new connection is a repeat.
 func Introduce(conn net.Conn, sandboxID string) error { return nfsd.Introduce(conn, sandboxID) }
 
+// DialGone is DialNFS for a volume that has been deleted. A guest gets ESTALE from it, where it would otherwise wait for ever.
+func DialGone() net.Conn {
+	ours, theirs := net.Pipe()
+	go nfsd.ServeGone(theirs)
+	return ours
+}
+
 // Entry describes a path in a volume, in the shape of E2B's content API.
 type Entry struct {
 	Name string `json:"name"`

@@ -31,7 +31,9 @@ const (
 
 // volumeOptions make every open, stat and listing ask the host (actimeo), while content stays cached for as long as it is unchanged.
 // A lost connection is tried again at least every ten seconds (timeo and retrans), and no call fails meanwhile (hard).
-const volumeOptions = "vers=3,proto=tcp,mountproto=tcp,sec=sys,hard,timeo=50,retrans=1,actimeo=0,rsize=262144,wsize=262144,noacl,nosharecache,noresvport"
+// A write is not widened to its page, which may lack what another sandbox has added (noalignwrite).
+const volumeOptions = "vers=3,proto=tcp,mountproto=tcp,sec=sys,hard,timeo=50,retrans=1,actimeo=0,noalignwrite," +
+	"rsize=262144,wsize=262144,noacl,nosharecache,noresvport"
 
 // volumes are the sandbox's mounts. While there are none, no method does any work.
 type volumes struct {
@@ -222,7 +224,7 @@ func (v *volumes) wake(ctx context.Context, wanted []guest.VolumeMount) error {
 	var places []place
 	for _, old := range slices.Backward(unwanted(mounted, wanted)) {
 		own := v.placesOf(old.VolumeMount)
-		// Files that are still open there now fail with EIO. Otherwise they would wait for a port that nobody serves.
+		// Files that are still open there now fail. Otherwise they would wait for a port that nobody serves.
 		for _, p := range append(own, place{device: old.device}) {
 			_ = writeControl("/sys/fs/nfs/"+p.device+"/shutdown", "1")
 		}

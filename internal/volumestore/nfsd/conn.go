@@ -65,8 +65,8 @@ func (c *conn) wait() {
 	c.running.Wait()
 }
 
-// readRecord returns the next call, with the four bytes of its length.
-func (c *conn) readRecord() ([]byte, error) {
+// next reads a call. Its record includes the four bytes of its length.
+func (c *conn) next() (*call, error) {
 	start, err := c.in.Peek(4)
 	if err != nil {
 		return nil, err
@@ -76,18 +76,16 @@ func (c *conn) readRecord() ([]byte, error) {
 		return nil, errMalformed
 	}
 	record := make([]byte, 4+length)
-	_, err = io.ReadFull(c.in, record)
-	return record, err
+	if _, err := io.ReadFull(c.in, record); err != nil {
+		return nil, err
+	}
+	return c.parse(record)
 }
 
 // Read gives the library its next call, and meanwhile starts those that are not for it.
 func (c *conn) Read(p []byte) (int, error) {
 	for len(c.toLibrary) == 0 {
-		record, err := c.readRecord()
-		if err != nil {
-			return 0, err
-		}
-		call, err := c.parse(record)
+		call, err := c.next()
 		if err != nil {
 			return 0, err
 		}
