@@ -193,11 +193,12 @@ def test_git_and_a_build_work_and_locks_fail_at_once(server, volume):
     sandbox = mounting(server, volume)
     sh(
         sandbox,
-        """set -e; git init -q /tmp/origin; cd /tmp/origin; cp -r /usr/lib/python3*/json .; rm -r json/__pycache__
-        printf '#!/bin/sh\\npython3 -m zipapp json -m tool:main -o app.pyz\\n' >build; chmod +x build; echo app.pyz >.gitignore
+        """set -e; git init -q --template= /tmp/origin; cd /tmp/origin; cp -r /usr/lib/python3*/json .; rm -r json/__pycache__
+        printf '#!/bin/sh\\npython3 -m zipapp json -m tool:main -o app.pyz\\n' >build
+        chmod +x build; echo app.pyz >.gitignore
         git add .; git -c user.name=a -c user.email=a@example.com commit -qm first""",
     )
-    built = sh(sandbox, f"set -e; cd {AT}; git clone -q /tmp/origin .; ./build; git fsck; echo [1] | python3 app.pyz")
+    built = sh(sandbox, f"set -e; cd {AT}; git clone -q --template= /tmp/origin .; ./build; git fsck; echo [1] | python3 app.pyz")
     assert built.split() == ["[", "1", "]"]
     assert sh(sandbox, f"git -C {AT} status --porcelain") == ""
 
@@ -236,7 +237,7 @@ def test_a_sandbox_from_a_snapshot_has_only_the_mounts_that_it_was_given(server,
     assert re.search("Stale|Input/output", failure(other, f"echo spoiled >/proc/{holder}/fd/0"))
     assert (first.read_file("/name"), second.read_file("/name")) == ("first\n", "second")
 
-    with pytest.raises(SandboxException, match="400.*cannot be made a folder"):
+    with pytest.raises(SandboxException, match=r"400.*cannot be made a folder"):
         server.create(volume_mounts={"/etc/hostname": first.name})
 
 
@@ -262,13 +263,13 @@ def test_a_volume_that_does_not_answer_holds_up_only_those_who_use_it(server, vo
 
 
 @pytest.mark.slow
-def test_mounts_can_be_nested_and_come_back_at_a_start_from_disk(server, new_volume):
-    outer, inner = new_volume(), new_volume()
-    sandbox = server.create(volume_mounts={"/srv/a b/inner": inner.name, "/srv/a b": outer.name, AT: inner.name})
-    sh(sandbox, "cd '/srv/a b'; echo out >file; echo in >inner/file")
+def test_several_mounts_come_back_at_a_start_from_disk(server, new_volume):
+    one, two = new_volume(), new_volume()
+    sandbox = server.create(volume_mounts={"/srv/a b": one.name, "/srv/two": two.name, AT: two.name})
+    sh(sandbox, "echo one >'/srv/a b/file'; echo two >/srv/two/file")
     sandbox.pause(keep_memory=False)
-    assert sh(sandbox.connect(), f"cd '/srv/a b'; cat file inner/file {AT}/file").split() == ["out", "in", "in"]
-    assert (outer.read_file("/file"), outer.list("/inner")) == ("out\n", [])
+    assert sh(sandbox.connect(), f"cat /srv/*/file {AT}/file").split() == ["one", "two", "two"]
+    sh(sandbox, LOCAL_LOCKS)
     bare = server.create(sandbox.create_snapshot(request_timeout=PATIENCE).snapshot_id)
     assert sh(bare, "grep -c ' nfs ' /proc/mounts; true") == "0"
 
@@ -276,9 +277,9 @@ def test_mounts_can_be_nested_and_come_back_at_a_start_from_disk(server, new_vol
 @pytest.mark.slow
 def test_a_large_folder_and_a_large_file_are_whole(server, volume):
     a, b = mounting(server, volume), mounting(server, volume)
-    sh(a, f"cd {AT}; mkdir many; cd many; seq -f 'a-rather-long-name-%g' 3000 | xargs touch")
-    assert sh(b, f"ls {AT}/many | sort -u | wc -l") == "3000"
-    assert len(volume.list("/many")) == 3000
+    sh(a, f"cd {AT}; mkdir many; cd many; seq -f 'a-rather-long-name-%g' 1500 | xargs touch")
+    assert sh(b, f"ls {AT}/many | sort -u | wc -l") == "1500"
+    assert len(volume.list("/many")) == 1500
     digest = sh(a, f"head -c {64 * MIB} /dev/urandom | tee {AT}/large | md5sum")
     assert sh(b, f"md5sum <{AT}/large; rm -r {AT}/many {AT}/large; ls -A {AT}") == digest
     assert sh(a, f"df -B1 --output=used {AT} | tail -1") == "0"

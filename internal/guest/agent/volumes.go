@@ -104,8 +104,6 @@ func (v *volumes) serveMount(w http.ResponseWriter, r *http.Request) {
 }
 
 func (v *volumes) mountAll(wanted []guest.VolumeMount) error {
-	// An outer path sorts before those inside it.
-	slices.SortFunc(wanted, func(a, b guest.VolumeMount) int { return strings.Compare(a.Path, b.Path) })
 	for _, m := range wanted {
 		all := v.list()
 		if at := slices.IndexFunc(all, func(have *volume) bool { return have.VolumeMount == m }); at >= 0 {
@@ -196,24 +194,6 @@ func findPlaces(mountinfo, source string, port int) (places []place) {
 	return places
 }
 
-// unwanted returns the mounts that must go: those not in wanted, and those that a new or removed mount would take with it.
-func unwanted(mounted []*volume, wanted []guest.VolumeMount) []*volume {
-	var changing []string
-	for _, have := range mounted {
-		if !slices.Contains(wanted, have.VolumeMount) {
-			changing = append(changing, have.Path)
-		}
-	}
-	for _, m := range wanted {
-		if !slices.ContainsFunc(mounted, func(have *volume) bool { return have.VolumeMount == m }) {
-			changing = append(changing, m.Path)
-		}
-	}
-	return slices.DeleteFunc(mounted, func(have *volume) bool {
-		return !slices.ContainsFunc(changing, func(path string) bool { return strings.HasPrefix(have.Path+"/", path+"/") })
-	})
-}
-
 // wake removes the mounts that came with a snapshot and are not this sandbox's, and has the others reconnect.
 func (v *volumes) wake(ctx context.Context, wanted []guest.VolumeMount) error {
 	mounted := v.list()
@@ -222,7 +202,7 @@ func (v *volumes) wake(ctx context.Context, wanted []guest.VolumeMount) error {
 	}
 	err := v.reconnect(mounted)
 	var places []place
-	for _, old := range slices.Backward(unwanted(mounted, wanted)) {
+	for _, old := range slices.DeleteFunc(mounted, func(have *volume) bool { return slices.Contains(wanted, have.VolumeMount) }) {
 		own := v.placesOf(old.VolumeMount)
 		// Files that are still open there now fail. Otherwise they would wait for a port that nobody serves.
 		for _, p := range append(own, place{device: old.device}) {
