@@ -241,6 +241,13 @@ def test_a_sandbox_from_a_snapshot_has_only_the_mounts_that_it_was_given(server,
         server.create(volume_mounts={"/etc/hostname": first.name})
 
 
+@pytest.mark.docker
+def test_a_service_of_systemd_sees_a_mount_in_a_fork_too(server, volume):
+    (child,) = fork(mounting(server, volume, template="docker"), 1)
+    sh(child, f"systemd-run --wait -p PrivateTmp=yes sh -c 'cat /proc/1/comm >{AT}/init'", "root")
+    assert volume.read_file("/init") == "systemd\n"
+
+
 @pytest.mark.slow
 def test_a_volume_that_does_not_answer_holds_up_only_those_who_use_it(server, volume):
     sandbox = mounting(server, volume)

@@ -48,7 +48,7 @@ func TestDeletingAVolumeCutsItsUsersAndFreesItsSpace(t *testing.T) {
 		synctest.Wait()
 
 		must(t, errors.Join(c.Delete(ctx, id), c.Delete(ctx, id)))
-		if _, err := conn.Read(make([]byte, 1)); err != io.EOF {
+		if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 			t.Errorf("the connection: %v", err)
 		}
 		synctest.Wait()

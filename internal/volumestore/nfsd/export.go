@@ -93,11 +93,11 @@ func (e *Export) enter(c *conn) bool {
 	if e.open >= maxConns {
 		return false
 	}
-	own := append(e.clients[c.client], c)
+	e.clients[c.client] = append(e.clients[c.client], c)
+	own := e.clients[c.client]
 	for _, old := range own[:max(0, len(own)-maxClientConns)] {
 		old.end()
 	}
-	e.clients[c.client] = own
 	e.open++
 	return true
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -273,11 +274,11 @@ func TestConnectionsAreBounded(t *testing.T) {
 	for range maxClientConns {
 		s.dial("a").call(ok, nfs.NFSProcedureGetAttr, s.handle(tree.Root))
 	}
-	if _, err := oldest.conn.Read(make([]byte, 1)); err != io.EOF {
+	if _, err := oldest.conn.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 		t.Errorf("a client's oldest connection: %v", err)
 	}
 	other.call(ok, nfs.NFSProcedureGetAttr, s.handle(tree.Root))
-	if _, err := other.exchange(encode(uint32(maxRecord+1) | lastFragment)); err != io.EOF {
+	if _, err := other.exchange(encode(uint32(maxRecord+1) | lastFragment)); !errors.Is(err, io.EOF) {
 		t.Errorf("a call that is too long: %v", err)
 	}
 }

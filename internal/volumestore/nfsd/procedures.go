@@ -222,6 +222,9 @@ func link(c *call) error {
 	return c.write(c.after(r.Inode), c.change(r.Changes[dir]))
 }
 
+// maxPage bounds the memory of one listing, whose entries come with their links' targets.
+const maxPage = 256
+
 func readDir(c *call) error {
 	var args struct {
 		Handle           []byte
@@ -239,7 +242,7 @@ func readDir(c *call) error {
 		return err
 	}
 	room := int(min(args.Room, maxTransfer))
-	limit := room/least + 1
+	limit := min(room/least+1, maxPage)
 	dir, entries, err := c.volume.List(c.number(args.Handle), args.Cookie, limit)
 	if err == nil {
 		// A cookie never goes out of date, so there is nothing to verify.

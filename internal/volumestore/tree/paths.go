@@ -131,22 +131,24 @@ func (p Paths) RemoveAll(path string) error {
 	return nil
 }
 
+// removeSome keeps no trail of where it has been, since a tree can be millions of folders deep.
 func (t *txn) removeSome(top spot) (done bool, err error) {
-	trail := []spot{top}
-	for removed := 0; len(trail) > 0 && removed < removalBatch; {
-		at := trail[len(trail)-1]
-		members, err := t.list(at.Number, 0, 1)
-		if err != nil {
-			return false, err
+	for dir, removed := top.Inode, 0; err == nil && removed < removalBatch; {
+		var first []Entry
+		switch first, err = t.list(dir.Number, 0, 1); {
+		case err != nil:
+		case len(first) > 0:
+			if _, err = t.remove(Caller{}, dir.Number, first[0].Name, first[0].Is(syscall.S_IFDIR)); errors.Is(err, syscall.ENOTEMPTY) {
+				dir, err = first[0].Inode, nil
+			} else {
+				removed++
+			}
+		case dir.Number != top.Number:
+			dir, err = t.get(dir.Parent)
+		default:
+			_, err = t.remove(Caller{}, top.dir, top.name, top.Is(syscall.S_IFDIR))
+			return true, err
 		}
-		if len(members) > 0 {
-			trail = append(trail, spot{at.Number, members[0].Name, members[0].Inode})
-			continue
-		}
-		if _, err := t.remove(Caller{}, at.dir, at.name, at.Is(syscall.S_IFDIR)); err != nil {
-			return false, err
-		}
-		trail, removed = trail[:len(trail)-1], removed+1
 	}
-	return len(trail) == 0, nil
+	return false, err
 }

@@ -93,7 +93,7 @@ func (s Settings) apply(who Caller, i Inode) (Inode, error) {
 	if s.GID != nil {
 		i.GID = *s.GID
 	}
-	if i.UID != old.UID && who.UID != 0 || i.GID != old.GID && !(who.owns(old) && who.inGroup(i.GID)) {
+	if i.UID != old.UID && who.UID != 0 || i.GID != old.GID && (!who.owns(old) || !who.inGroup(i.GID)) {
 		return i, syscall.EPERM
 	}
 	if i.Is(syscall.S_IFREG) && (i.UID != old.UID || i.GID != old.GID || s.Size != nil && who.UID != 0) {

@@ -30,7 +30,7 @@ func tidyFile(v *Volume, name string) error {
 	number, _ := strconv.ParseUint(digits, 10, 64) // no inode has the number 0
 	i, err := v.Stat(number)
 	if err != nil && !errors.Is(err, syscall.ESTALE) {
-		return nil //nolint:nilerr // the content of a damaged record may be all that can be saved, and the other files are still of use
+		return nil // the content of a damaged record may be all that can be saved, and the other files are still of use
 	}
 	if name != i.file() || i.Size == 0 {
 		return hostError(v.files.Remove(name))
