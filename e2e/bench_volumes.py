@@ -1,4 +1,4 @@
-"""Times work on a volume beside the same on the guest's own disk. make bench-volumes runs this."""
+"""Times work on a volume beside the same on the guest's own disk. Run it through scripts/with-server."""
 
 import json
 import os

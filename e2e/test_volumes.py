@@ -201,6 +201,7 @@ def test_git_and_a_build_work_and_locks_fail_at_once(server, volume):
     built = sh(sandbox, f"set -e; cd {AT}; git clone -q --template= /tmp/origin .; ./build; git fsck; echo [1] | python3 app.pyz")
     assert built.split() == ["[", "1", "]"]
     assert sh(sandbox, f"git -C {AT} status --porcelain") == ""
+    assert sh(sandbox, f"cp /bin/echo {AT}; {AT}/echo runs") == "runs"
 
     assert sh(sandbox, python(sandbox, LOCKS)).split() == ["ENOLCK", "ENOLCK", "EIO", "refused", "done"]
     assert sh(sandbox, f"{LOCAL_LOCKS}; flock {AT}/lock echo locked") == "locked"
