@@ -193,12 +193,14 @@ def test_git_and_a_build_work_and_locks_fail_at_once(server, volume):
     sandbox = mounting(server, volume)
     sh(
         sandbox,
-        """set -e; git init -q --template= /tmp/origin; cd /tmp/origin; cp -r /usr/lib/python3*/json .; rm -r json/__pycache__
+        """set -e; git init -q --template= /tmp/origin; cd /tmp/origin
+        cp -r /usr/lib/python3*/json .; rm -r json/__pycache__
         printf '#!/bin/sh\\npython3 -m zipapp json -m tool:main -o app.pyz\\n' >build
         chmod +x build; echo app.pyz >.gitignore
         git add .; git -c user.name=a -c user.email=a@example.com commit -qm first""",
     )
-    built = sh(sandbox, f"set -e; cd {AT}; git clone -q --template= /tmp/origin .; ./build; git fsck; echo [1] | python3 app.pyz")
+    sh(sandbox, f"git clone -q --template= /tmp/origin {AT}")
+    built = sh(sandbox, f"set -e; cd {AT}; ./build; git fsck; echo [1] | python3 app.pyz")
     assert built.split() == ["[", "1", "]"]
     assert sh(sandbox, f"git -C {AT} status --porcelain") == ""
     assert sh(sandbox, f"cp /bin/echo {AT}; {AT}/echo runs") == "runs"

@@ -46,7 +46,7 @@ type conn struct {
 }
 
 func newConn(ctx context.Context, e *Export, raw net.Conn) *conn {
-	c := &conn{Conn: raw, Export: e, in: bufio.NewReader(raw), turns: make(chan struct{}, maxCalls)}
+	c := &conn{Conn: raw, Export: e, in: bufio.NewReader(raw), turns: make(chan struct{}, maxCalls), lent: lentCalls{files: map[uint32]*file{}}}
 	c.ctx, c.end = context.WithCancel(ctx)
 	c.running.Go(func() {
 		<-c.ctx.Done()
@@ -83,7 +83,8 @@ func (c *conn) next() (*call, error) {
 }
 
 // Read gives the library its next call, and meanwhile starts those that are not for it.
-func (c *conn) Read(p []byte) (int, error) {
+func (c *conn) Read(p []byte) (n int, err error) {
+	defer c.survive(&err)
 	for len(c.toLibrary) == 0 {
 		call, err := c.next()
 		if err != nil {
@@ -91,8 +92,10 @@ func (c *conn) Read(p []byte) (int, error) {
 		}
 		answer := procedures[call.procedure]
 		if answer == nil {
-			c.toLibrary = c.lent.lend(call)
-			break
+			if c.toLibrary, err = c.lent.lend(call); err == nil {
+				break
+			}
+			answer = refusal(err)
 		}
 		select {
 		case c.turns <- struct{}{}:
@@ -101,20 +104,25 @@ func (c *conn) Read(p []byte) (int, error) {
 			return 0, net.ErrClosed
 		}
 	}
-	n := copy(p, c.toLibrary)
+	n = copy(p, c.toLibrary)
 	c.toLibrary = c.toLibrary[n:]
 	return n, nil
 }
 
+func refusal(err error) func(*call) error { return func(*call) error { return err } }
+
+// survive ends the connection after a panic. The client will repeat its call, which must not end the service for everyone each time.
+func (c *conn) survive(err *error) {
+	if cause := recover(); cause != nil {
+		*err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
+		c.complain(*err)
+		c.end()
+	}
+}
+
 func (c *conn) run(call *call, answer func(*call) error) {
-	defer func() {
-		<-c.turns
-		// The client will repeat the call, so a bug that it reaches must not end the service for everyone each time.
-		if cause := recover(); cause != nil {
-			c.complain(fmt.Errorf("panic: %v\n%s", cause, debug.Stack()))
-			c.end()
-		}
-	}()
+	defer func() { <-c.turns }()
+	defer c.survive(new(error))
 	call.begin()
 	if err := answer(call); err != nil {
 		call.fail(err)
@@ -123,7 +131,8 @@ func (c *conn) run(call *call, answer func(*call) error) {
 }
 
 // Write takes the library's replies, and sends each when it is whole.
-func (c *conn) Write(p []byte) (int, error) {
+func (c *conn) Write(p []byte) (_ int, err error) {
+	defer c.survive(&err)
 	c.fromLibrary = append(c.fromLibrary, p...)
 	for len(c.fromLibrary) >= 4 {
 		end := 4 + int(binary.BigEndian.Uint32(c.fromLibrary)^lastFragment)

@@ -60,42 +60,37 @@ var attrsAt = map[nfs.NFSProcedure]int{
 	nfs.NFSProcedureFSStat: 8, nfs.NFSProcedureFSInfo: 8, nfs.NFSProcedurePathConf: 8,
 }
 
-// lend returns the record for the library to read.
-func (l *lentCalls) lend(c *call) []byte {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.files == nil {
-		l.files = map[uint32]*file{}
-	}
-	l.last++
+// lend returns the record for the library to read. It refuses a bad handle, which could otherwise pass for another call's ticket.
+func (l *lentCalls) lend(c *call) ([]byte, error) {
 	f := &file{call: c}
-	l.files[l.last] = f
-	binary.BigEndian.PutUint32(c.record[4:], l.last)
-	var handle []byte
+	tickets := [][]byte{c.record[4:]}
 	if args := c.rest(); attrsAt[c.procedure] != 0 {
-		if f.err = c.read(&handle); f.err == nil {
-			f.inode.Number = c.number(handle)
+		var handle []byte
+		if err := c.read(&handle); err != nil {
+			return nil, err
 		}
-		if len(handle) >= 4 {
-			binary.BigEndian.PutUint32(args[4:], l.last)
+		if f.inode.Number = c.number(handle); f.inode.Number == 0 {
+			return nil, syscall.ESTALE
 		}
-		if f.inode.Number == 0 {
-			f.err = syscall.ESTALE
-		}
+		tickets = append(tickets, args[4:])
 	}
 	// The library would read 16 MiB.
 	if args := c.rest(); c.procedure == nfs.NFSProcedureRead && len(args) >= 12 {
 		binary.BigEndian.PutUint32(args[8:], min(binary.BigEndian.Uint32(args[8:]), maxTransfer))
 	}
-	return c.record
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.last++
+	l.files[l.last] = f
+	for _, place := range tickets {
+		binary.BigEndian.PutUint32(place, l.last)
+	}
+	return c.record, nil
 }
 
 func (l *lentCalls) find(ticket []byte) *file {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(ticket) < 4 {
-		return nil
-	}
 	return l.files[binary.BigEndian.Uint32(ticket)]
 }
 
@@ -135,12 +130,7 @@ func (h handler) ToHandle(billy.Filesystem, []string) []byte { return h.handle(t
 
 func (h handler) FromHandle(ticket []byte) (billy.Filesystem, []string, error) {
 	f := h.lent.find(ticket)
-	if f == nil {
-		return nil, nil, syscall.ESTALE
-	}
-	if f.err == nil {
-		f.inode, f.err = h.volume.Stat(f.inode.Number)
-	}
+	f.inode, f.err = h.volume.Stat(f.inode.Number)
 	return f, nil, f.err
 }
 
