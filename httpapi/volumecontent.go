@@ -178,7 +178,7 @@ func (b *lentBody) Read(p []byte) (n int, _ error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.err == nil {
-		if n, b.err = b.from.Read(p); b.err == io.EOF {
+		if n, b.err = b.from.Read(p); errors.Is(b.err, io.EOF) {
 			_ = b.conn.SetReadDeadline(time.Time{}) // left in place, it would cancel a slow sync
 		}
 	}
