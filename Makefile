@@ -14,7 +14,7 @@ PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-docker test-mcp test-builds test-harbor bench bench-images fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
+.PHONY: build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-docker test-mcp test-builds test-harbor test-frameworks test-desktop bench bench-images bench-rules bench-volumes bench-history fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
 .NOTPARALLEL:
 
 build:
@@ -72,7 +72,7 @@ test-go: deps
 	scripts/with-server go test -race -short -count=1 ./...
 
 test-e2e: deps
-	scripts/test-e2e -m 'not (slow or images or interpreter or docker or mcp or builds or harbor)'
+	scripts/test-e2e -m 'not (slow or images or interpreter or docker or mcp or builds or harbor or frameworks or desktop)'
 	scripts/with-server npm --prefix e2e/js test
 
 build-faults:
@@ -128,6 +128,14 @@ test-harbor:
 	scripts/install-deps server python registry harbor
 	scripts/with-server --docker $(VENV)/pytest -rP -m harbor
 
+test-frameworks:
+	scripts/install-deps server python registry frameworks
+	scripts/with-server --code-interpreter --docker $(VENV)/pytest -rP -m frameworks
+
+test-desktop:
+	scripts/install-deps server python
+	scripts/with-server --desktop $(VENV)/pytest -m desktop
+
 bench:
 	scripts/with-server --docker agentenv bench --all
 	go test -run '^$$' -bench . ./httpapi ./internal/...
@@ -135,6 +143,10 @@ bench:
 bench-images:
 	scripts/install-deps server python registry images
 	scripts/with-server $(VENV)/python e2e/bench_images.py
+
+bench-rules bench-volumes bench-history:
+	scripts/install-deps server python firewall
+	scripts/with-server $(VENV)/python e2e/$(subst -,_,$@).py
 
 fuzz:
 	scripts/install-deps go

@@ -4,7 +4,6 @@ import (
 	"net/http"
 
 	"agentenv/internal/auth"
-	"agentenv/internal/sandbox"
 	"agentenv/internal/service"
 )
 
@@ -29,11 +28,11 @@ func needsDefaultTeam(next handler) handler {
 	return needs(func(who auth.Caller) bool { return who.Team == auth.DefaultTeam }, "a key of the team "+auth.DefaultTeam, next)
 }
 
-// needsOwnSandbox answers for another team's sandbox as if it did not exist.
-func needsOwnSandbox(directory service.Directory, next handler) handler {
+// needsOwnSandbox answers for another team's sandbox as if it did not exist, which is left to missing.
+func needsOwnSandbox(directory service.Directory, next, missing handler) handler {
 	return func(w http.ResponseWriter, r *http.Request, id string) error {
 		if s, _ := directory.Get(id); s.Team == "" || !caller(r).Owns(s.Team) {
-			return sandbox.NotFound(id)
+			return missing(w, r, id)
 		}
 		return next(w, r, id)
 	}

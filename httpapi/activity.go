@@ -24,6 +24,19 @@ func number(r *http.Request, name string, fallback int64) (int64, error) {
 	return n, nil
 }
 
+// flag reads a query parameter that is true or false.
+func flag(r *http.Request, name string, fallback bool) (bool, error) {
+	text := r.URL.Query().Get(name)
+	if text == "" {
+		return fallback, nil
+	}
+	value, err := strconv.ParseBool(text)
+	if err != nil {
+		return false, badRequest("%s must be true or false, not %.40q", name, text)
+	}
+	return value, nil
+}
+
 type metric struct {
 	Timestamp time.Time `json:"timestamp"`
 	guest.Sample
@@ -69,15 +82,19 @@ type logLine struct {
 }
 
 func (h sandboxRoutes) logs(w http.ResponseWriter, r *http.Request, id string) error {
+	lines, err := h.Manager.Registry.Log(r.Context(), id)
+	if err != nil {
+		return err
+	}
+	return writeLog(w, r, lines)
+}
+
+func writeLog(w http.ResponseWriter, r *http.Request, lines []guest.LogLine) error {
 	start, err := number(r, "start", 0)
 	if err != nil {
 		return err
 	}
 	limit, err := number(r, "limit", 1000)
-	if err != nil {
-		return err
-	}
-	lines, err := h.Manager.Registry.Log(r.Context(), id)
 	if err != nil {
 		return err
 	}

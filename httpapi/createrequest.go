@@ -22,7 +22,6 @@ const (
 	v1Timeout = 15 * time.Second
 	v2Timeout = 300 * time.Second
 
-	maxMetadataBytes = 64 << 10
 	// Linux starts no program with a longer variable, or with much more in all.
 	maxVariableBytes = 128<<10 - 2
 	maxEnvBytes      = 512 << 10
@@ -115,8 +114,8 @@ func (req *createRequest) check() error {
 	if err := req.Network.refuseAllBut("allowPublicTraffic", "exposeLocalhostPorts", "maskRequestHost", "httpsPorts", "allowOut", "denyOut", "dnsServers", "rules", "egressProxy"); err != nil {
 		return err
 	}
-	if size := textSize(req.Metadata); size > maxMetadataBytes {
-		return badRequest("metadata has %d bytes, and the limit is %d", size, maxMetadataBytes)
+	if size := textSize(req.Metadata); size > sandbox.MaxMetadataBytes {
+		return badRequest("metadata has %d bytes, and the limit is %d", size, sandbox.MaxMetadataBytes)
 	}
 	if _, err := req.want(); err != nil {
 		return err

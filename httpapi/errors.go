@@ -82,6 +82,8 @@ func toError(err error) *Error {
 		{localrpc.ErrUnreachable, http.StatusBadGateway},
 		{secrets.ErrNoKey, http.StatusConflict},
 		{service.ErrVolumeLost, http.StatusGone},
+		{service.ErrNoStart, http.StatusConflict},
+		{guest.ErrTooManyFiles, http.StatusBadRequest},
 		{guest.ErrOldAgent, http.StatusConflict},
 		{templates.ErrInvalid, http.StatusBadRequest},
 		{guest.ErrInit, http.StatusBadRequest},

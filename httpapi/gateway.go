@@ -163,7 +163,7 @@ func (g *gateway) atNewHome(next handler) handler {
 	return g.routed(next, func(r *http.Request, _ string, body []byte, req service.Request) error {
 		var named newVolume
 		_ = json.Unmarshal(body, &named) // the handler says what is wrong with it
-		return g.cluster.Router.ByName(r.Context(), caller(r).Team+"/"+named.Name, req)
+		return g.cluster.Router.ToOpenNode(r.Context(), caller(r).Team+"/"+named.Name, req)
 	})
 }
 

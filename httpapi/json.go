@@ -65,7 +65,7 @@ func decodeStrictly[T any](raw json.RawMessage, what string) (value T, err error
 }
 
 // embedded takes out of a field's path the names that exist only in Go.
-var embedded = strings.NewReplacer("sizes.", "", "retention.", "", "networkFields.", "")
+var embedded = strings.NewReplacer("sizes.", "", "retention.", "", "networkFields.", "", "copyOptions.", "")
 
 const wholeNumber = "a whole number"
 

@@ -13,8 +13,10 @@ import (
 	"agentenv/internal/cluster/membership"
 	"agentenv/internal/cluster/ownership"
 	"agentenv/internal/cluster/placement"
+	"agentenv/internal/history"
 	"agentenv/internal/pipe"
 	"agentenv/internal/sandbox"
+	"agentenv/internal/service"
 )
 
 // Peers returns the handler for the other nodes, whose certificates stand in for a key: their own calls, and the requests that they pass on.
@@ -36,6 +38,12 @@ func (a *API) Peers() http.Handler {
 		server, err := a.VolumeFiles.DialNFS(ctx, id)
 		return func(peer net.Conn) { pipe.Join(context.Background(), peer, server) }, err
 	}))
+	serveCall(a, calls, cluster.CallEnding, func(_ context.Context, id string) (*history.Ending, error) { return a.Histories.Store.Ending(id), nil })
+	serveCall(a, calls, cluster.CallHistory, func(_ context.Context, q service.HistoryQuery) (map[int64][]byte, error) {
+		return a.Histories.Store.Read(q.Part, q.Whole)
+	})
+	serveCall(a, calls, cluster.CallImage, func(ctx context.Context, id string) (string, error) { return a.Inspector.ImageOf(ctx, id) })
+	calls.Handle("POST "+cluster.CallFiles, pipe.Serve(a.lendFiles))
 	calls.HandleFunc("POST "+cluster.CallAnswer, func(w http.ResponseWriter, r *http.Request) { // it must not wait for etcd
 		q, _ := readJSON[membership.Question](w, r)
 		_ = writeJSON(w, http.StatusOK, a.Cluster.Fencing.Answer(q))
@@ -71,6 +79,25 @@ func (a *API) Peers() http.Handler {
 			forwarded.ServeHTTP(w, r)
 		}
 	})
+}
+
+// lendFiles lets another node read the files of one of this node's sandboxes, for as long as its connection lasts.
+func (a *API) lendFiles(ctx context.Context, id string) (func(net.Conn), error) {
+	files, err := a.Inspector.OfSandbox(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	agent, err := files.DialControl(ctx)
+	if err != nil {
+		files.Close()
+		return nil, err
+	}
+	return func(peer net.Conn) {
+		defer files.Close()
+		ctx, cancel := context.WithTimeout(context.Background(), diffLimit)
+		defer cancel()
+		pipe.Join(ctx, peer, agent)
+	}, nil
 }
 
 func serveCall[In, Out any](a *API, mux *http.ServeMux, path string, fn func(context.Context, In) (Out, error)) {

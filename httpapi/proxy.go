@@ -230,14 +230,17 @@ func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbo
 	ctx, done := p.manager.Registry.Guard(r.Context(), s.ID)
 	defer done()
 	r = r.WithContext(ctx) // the server looks at the body of its own copy
+	recording := record(p.manager.History, s, r, port)
+	defer recording.close()
 	body := pipe.NewDuplex(w, r)
 	(&httputil.ReverseProxy{
 		Transport:     p.transport,
 		FlushInterval: -1,
 		ErrorLog:      slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
-		Rewrite:       func(pr *httputil.ProxyRequest) { rewrite(pr, s, port) },
+		Rewrite:       func(pr *httputil.ProxyRequest) { rewrite(pr, s, port); recording.tag(pr.Out) },
 		ModifyResponse: func(resp *http.Response) error {
 			body.BeforeAnswer(resp.StatusCode)
+			recording.watch(resp)
 			return nil
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {

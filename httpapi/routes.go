@@ -42,6 +42,11 @@ func (a *API) routes() []route {
 		{http.MethodGet, "/sandboxes/{id}/metrics", sandboxes.metrics},
 		{http.MethodGet, "/sandboxes/{id}/cost", sandboxes.cost},
 		{http.MethodGet, "/sandboxes/{id}/logs", sandboxes.logs},
+		{http.MethodGet, "/sandboxes/{id}/commands", a.reading(sandboxes.commands)},
+		{http.MethodGet, "/sandboxes/{id}/diff", needsRole(auth.Member, a.reading(sandboxes.diff))},
+		{http.MethodGet, "/sandboxes/{id}/archive", needsRole(auth.Member, a.reading(sandboxes.archive))},
+		{http.MethodGet, "/sandboxes/{id}/ending", notEnded},
+		{http.MethodPatch, "/sandboxes/{id}/metadata", sandboxes.label},
 		{http.MethodPost, "/sandboxes/{id}/snapshots", sandboxes.snapshot},
 		{http.MethodGet, "/snapshots", templates.listSnapshots},
 		{http.MethodGet, "/templates", templates.listAll},
@@ -49,6 +54,7 @@ func (a *API) routes() []route {
 		{http.MethodGet, "/v2/templates/{ref}", templates.withTemplate(templates.get)},
 		{http.MethodGet, "/templates/aliases/{ref}", templates.withTemplate(getAlias)},
 		{http.MethodGet, "/templates/{ref}/tags", templates.withTemplate(listTags)},
+		{http.MethodGet, "/templates/{ref}/archive", needsRole(auth.Member, a.reading(templates.archive))},
 		{http.MethodGet, "/templates/{ref}/builds", g.atBuilder(templates.withTemplate(templates.listBuilds))},
 		{http.MethodPost, "/v3/templates", g.atNewBuilder(builds.reserve)},
 		{http.MethodGet, "/templates/{ref}/files/{hash}", needsRole(auth.Member, g.atBuilder(a.uploads.link))},
@@ -85,7 +91,11 @@ func (a *API) routes() []route {
 	// These guards follow from a route's form, so that a new route cannot be left without them.
 	for i, rt := range routes {
 		if _, action, ok := strings.Cut(rt.path, "/sandboxes/{id}"); ok {
-			routes[i].handle = needsOwnSandbox(a.Directory, g.atOwner(intentOf(action), rt.handle))
+			ended := sandboxes.afterEnd(action)
+			if action == "/commands" {
+				ended = a.reading(ended)
+			}
+			routes[i].handle = needsOwnSandbox(a.Directory, g.atOwner(intentOf(action), rt.handle), ended)
 		}
 		if rt.method != http.MethodGet {
 			routes[i].handle = needsRole(auth.Member, routes[i].handle)
@@ -97,7 +107,7 @@ func (a *API) routes() []route {
 // intentOf takes the part of a route's path that follows the sandbox's ID.
 func intentOf(action string) placement.Intent {
 	switch action {
-	case "", "/cost":
+	case "", "/cost", "/commands", "/ending":
 		return placement.Look
 	case "/connect":
 		return placement.Resume

@@ -139,11 +139,22 @@ func (h sandboxRoutes) setRetention(w http.ResponseWriter, r *http.Request, id s
 	return noContent(w, h.Manager.SetRetention(r.Context(), id, duration))
 }
 
+// copyOptions are our extensions to a fork and a snapshot.
+type copyOptions struct {
+	Metadata sandbox.Labels `json:"metadata"`
+	// AllowPaused has to be asked for, since E2B refuses a paused sandbox.
+	AllowPaused bool `json:"allowPaused"`
+}
+
 func (h sandboxRoutes) fork(w http.ResponseWriter, r *http.Request, id string) error {
 	req, err := readJSON[struct {
 		Timeout *int64 `json:"timeout"`
 		Count   *int   `json:"count"`
+		copyOptions
 	}](w, r)
+	if err == nil {
+		err = checkLabels(req.Metadata)
+	}
 	if err != nil {
 		return err
 	}
@@ -158,7 +169,7 @@ func (h sandboxRoutes) fork(w http.ResponseWriter, r *http.Request, id string) e
 	if count < 1 || count > MaxFork {
 		return badRequest("count must be from 1 to %d, not %d", MaxFork, count)
 	}
-	children, err := h.Manager.Fork(r.Context(), id, count, timeout)
+	children, err := h.Manager.Fork(r.Context(), id, sandbox.ForkOptions{Count: count, Timeout: timeout, AllowPaused: req.AllowPaused, Labels: req.Metadata})
 	if err != nil {
 		return err
 	}

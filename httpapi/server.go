@@ -42,6 +42,8 @@ type Config struct {
 	TeamService *service.Teams
 	Costs       *service.Costs
 	Replays     *Replays
+	Histories   *service.Histories
+	Inspector   *service.Inspector
 	Exits       *service.Exits
 	Volumes     *service.Volumes
 	VolumeFiles *volumestore.Client

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"agentenv/internal/sandbox"
 	"agentenv/internal/templates"
 )
 
@@ -13,8 +14,9 @@ type Snapshot struct {
 	SnapshotID string   `json:"snapshotID"`
 	Names      []string `json:"names"`
 	// These are our extensions.
-	SandboxID string    `json:"sandboxID,omitempty"`
-	CreatedAt time.Time `json:"createdAt"`
+	SandboxID string            `json:"sandboxID,omitempty"`
+	Metadata  map[string]string `json:"metadata,omitempty"`
+	CreatedAt time.Time         `json:"createdAt"`
 }
 
 type taggedBuild struct {
@@ -25,7 +27,7 @@ type taggedBuild struct {
 func newestBuild(t templates.Template) taggedBuild { return taggedBuild{t, t.Builds[len(t.Builds)-1]} }
 
 func (b taggedBuild) snapshot() Snapshot {
-	s := Snapshot{SnapshotID: b.template.Reference(b.build.Label()), Names: []string{}, SandboxID: b.build.SandboxID, CreatedAt: b.build.CreatedAt}
+	s := Snapshot{SnapshotID: b.template.Reference(b.build.Label()), Names: []string{}, SandboxID: b.build.SandboxID, Metadata: b.build.Metadata, CreatedAt: b.build.CreatedAt}
 	if b.template.Name != "" {
 		s.Names = renderAll(b.build.Tags, b.template.Reference)
 	}
@@ -36,11 +38,12 @@ func (h sandboxRoutes) snapshot(w http.ResponseWriter, r *http.Request, id strin
 	req, err := readJSON[struct {
 		Name   string `json:"name"`
 		Memory *bool  `json:"memory"`
+		copyOptions
 	}](w, r)
 	if err != nil {
 		return err
 	}
-	t, err := h.Sandboxes.Snapshot(r.Context(), id, req.Name, isFalse(req.Memory))
+	t, err := h.Sandboxes.Snapshot(r.Context(), id, req.Name, sandbox.CaptureOptions{DiskOnly: isFalse(req.Memory), AllowPaused: req.AllowPaused}, req.Metadata)
 	if err != nil {
 		return notFoundIfPaused(err)
 	}
@@ -51,10 +54,14 @@ func (h sandboxRoutes) snapshot(w http.ResponseWriter, r *http.Request, id strin
 func (h templateRoutes) listSnapshots(w http.ResponseWriter, r *http.Request, _ string) error {
 	query := r.URL.Query()
 	source, name := query.Get("sandboxID"), templates.SplitName(caller(r), query.Get("name"))
+	labels, err := parseMetadata(query.Get("metadata"))
+	if err != nil {
+		return err
+	}
 	var found []taggedBuild
 	for _, t := range h.Catalog.List(caller(r)) {
 		for _, b := range t.Builds {
-			if b.SandboxID != "" && (source == "" || source == b.SandboxID) &&
+			if b.SandboxID != "" && (source == "" || source == b.SandboxID) && sandbox.HasAll(b.Metadata, labels) &&
 				(name.Name == "" || name.Name == t.Name && name.Team == t.Team || name.Name == t.ID) && (name.Tag == "" || slices.Contains(b.Tags, name.Tag)) {
 				found = append(found, taggedBuild{t, b})
 			}

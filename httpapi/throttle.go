@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"agentenv/internal/auth"
+	"agentenv/internal/keyed"
 
 	"golang.org/x/time/rate"
 )
@@ -89,6 +90,7 @@ type throttle struct {
 
 	failures, rates limiters
 	underWay        counts
+	readings        keyed.Locks
 }
 
 func (t *throttle) failuresOf(r *http.Request) *rate.Limiter {

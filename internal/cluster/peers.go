@@ -30,6 +30,11 @@ const (
 	// CallVolume takes a volume's ID, and then carries a guest's NFS.
 	CallVolume      = "/cluster/v1/volume"
 	CallVolumeUsage = "/cluster/v1/volume-usage"
+	CallEnding      = "/cluster/v1/ending"
+	CallHistory     = "/cluster/v1/history"
+	// These two take a sandbox's ID. CallFiles then carries calls to an agent that can read its files.
+	CallImage = "/cluster/v1/image"
+	CallFiles = "/cluster/v1/files"
 )
 
 // NodeHeader has the ID of the node that a call is for, since another can have taken its address.

@@ -69,6 +69,21 @@ func (v *View) LoadElsewhere(team string) admission.Load {
 	return v.State.TeamLoad(team, v.State.Self)
 }
 
+// Others returns the other nodes that are alive, and whether that is all of them.
+func (v *View) Others() (peers []Peer, all bool) {
+	v.RLock()
+	defer v.RUnlock()
+	all = true
+	for _, n := range v.State.Nodes {
+		if n.ID != v.State.Self && n.Alive() {
+			peers = append(peers, v.State.Peer(n))
+		} else if n.ID != v.State.Self && n.Listed() {
+			all = false
+		}
+	}
+	return peers, all
+}
+
 // Leads reports whether the cluster's housekeeping falls to this node. For a moment two may think so, which does no harm.
 func (v *View) Leads() bool {
 	v.RLock()

@@ -20,6 +20,7 @@ func (n *Node) Start(starting context.Context) {
 	wg.Go(func() { n.Pools.Run(ctx) })
 	wg.Go(func() { n.TeamService.Run(ctx) })
 	wg.Go(func() { n.VolumeService.Run(ctx) })
+	wg.Go(func() { n.Histories.Run(ctx) })
 	wg.Go(func() { n.Manager.Launcher.Engine.WatchHalts(ctx) })
 	wg.Go(func() { n.Admission.KeepReserve(ctx, n.neededReserve, n.setReserve) })
 	var evictor admission.Evictor
@@ -59,6 +60,9 @@ func (n *Node) neededReserve() int64 {
 }
 
 func (n *Node) setReserve(ctx context.Context, bytes int64) error {
+	if disk, err := n.Host.Disk(); err == nil {
+		n.Manager.History.SetDiskFull(disk.FreeBytes <= bytes)
+	}
 	// Volumes stop earlier, so that they cannot keep every sandbox from starting.
 	forStarts := int64(n.Settings.Limits.MinFreeDiskMiB) << 20
 	return errors.Join(n.Store.SetReserve(ctx, bytes), n.Images.SetReserve(ctx, bytes), n.Volumes.SetReserve(ctx, bytes+forStarts))
@@ -78,7 +82,7 @@ func (n *Node) eachIrreplaceable(visit func(snapshot string)) {
 
 // Collect deletes at once all that is unused, on the disk and in the bucket.
 func (n *Node) Collect(ctx context.Context) error {
-	if err := errors.Join(n.VolumeService.Sweep(ctx), n.Collector.Collect(ctx)); err != nil || n.Archive == nil {
+	if err := errors.Join(n.VolumeService.Sweep(ctx), n.Histories.Sweep(), n.Collector.Collect(ctx)); err != nil || n.Archive == nil {
 		return err
 	}
 	if err := n.Archive.Tidy(ctx); err != nil {

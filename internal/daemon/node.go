@@ -21,6 +21,7 @@ import (
 	"agentenv/internal/collector"
 	"agentenv/internal/egress"
 	"agentenv/internal/engine"
+	"agentenv/internal/history"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
 	"agentenv/internal/service"
@@ -102,6 +103,8 @@ type Node struct {
 	Pools         *service.Pools
 	Directory     service.Directory
 	Costs         *service.Costs
+	Histories     *service.Histories
+	Inspector     *service.Inspector
 	// TeamService deletes what the deleted ones of Teams own.
 	TeamService *service.Teams
 	Replays     *httpapi.Replays
@@ -241,8 +244,11 @@ func (n *Node) openSandboxes(context.Context) (err error) {
 		MaxRunning: l.MaxRunning, MaxVCPUs: l.MaxVCPUs, MinFreeMemoryMiB: l.MinFreeMemoryMiB, MinFreeDiskMiB: l.MinFreeDiskMiB,
 		MemoryOvercommit: l.MemoryOvercommit, Queue: seconds(l.QueueSeconds),
 	}})
+	h := n.Settings.History
+	histories := history.New(history.Config{Dir: n.Settings.Data("history"), Keep: seconds(h.KeepSeconds), MaxBytes: int64(h.MaxSize)})
 	n.Manager, err = sandbox.Open(n.DB, sandbox.Config{
-		Index: n.Index, Launcher: n.Launcher, Admission: n.Admission, Holds: n.Holds, Peers: peers, Exits: n.Exits, Volumes: n.VolumeService, BootID: n.BootID,
+		Index: n.Index, Launcher: n.Launcher, Admission: n.Admission, Holds: n.Holds, Peers: peers, Exits: n.Exits, Volumes: n.VolumeService,
+		History: histories, BootID: n.BootID,
 	})
 	return err
 }
@@ -277,7 +283,11 @@ func (n *Node) makeServices() {
 		Teams: n.Teams, Catalog: n.Catalog, Builder: n.Builder, Directory: n.Directory, Kill: n.Manager.Kill, ForgetReplays: n.Replays.ForgetTeams,
 		Belongings: []service.Belongings{n.Exits.Secrets, n.VolumeService},
 	}
+	n.Histories = &service.Histories{Store: n.Manager.History, Registry: n.Manager.Registry, Directory: n.Directory, Teams: n.Teams}
+	n.Inspector = &service.Inspector{Manager: n.Manager, Resolver: n.Resolver, Directory: n.Directory}
 	if c := n.cluster; c != nil {
+		n.Histories.View, n.Histories.Peers, n.Histories.Ready = c.view, c.peers, c.session.Ready
+		n.Inspector.Placer, n.Inspector.Peers = c.placer, c.peers
 		c.router = &service.Router{View: c.view, Session: c.session, Placer: c.placer, Owner: c.owner, Directory: n.Directory, Resolver: n.Resolver}
 		n.TeamService.Kill = c.router.Kill
 	}
@@ -292,7 +302,7 @@ func (n *Node) API(host httpapi.Host, audit *slog.Logger) *httpapi.API {
 		Mirrors:   &service.Mirrors{Registry: n.Manager.Registry, Mirrors: n.Builder.Mirrors},
 		Templates: &service.Templates{Resolver: n.Resolver, Builder: n.Builder, Directory: n.Directory, Registry: n.Manager.Registry, ImageCache: n.Images},
 		Kernels:   n.Kernels, Teams: n.Teams, TeamService: n.TeamService, Costs: n.Costs, Replays: n.Replays, Cluster: n.clusterAPI(), Collect: n.Collect, Host: host, Records: n.DB, Audit: audit,
-		Exits: n.Exits, Volumes: n.VolumeService, VolumeFiles: n.Volumes,
+		Exits: n.Exits, Volumes: n.VolumeService, VolumeFiles: n.Volumes, Histories: n.Histories, Inspector: n.Inspector,
 		MaxTimeout: seconds(l.MaxTimeoutSeconds), RequestsPerSecond: l.RequestsPerSecond, Queue: seconds(l.QueueSeconds),
 	})
 }

@@ -112,7 +112,7 @@ func (vm *VM) startCPUs(ctx context.Context) error {
 	// A VMM takes one call at a time, so this also waits for a save that is still being written.
 	if err := timing.Of(ctx, timing.VMM, func() error { return vm.slot.Resume(ctx) }); err != nil {
 		err = vm.slot.Explain(err)
-		vm.slot.KillBecause(fmt.Sprintf("it could not be resumed after a capture: %v", err))
+		vm.slot.KillBecause(fmt.Sprintf("its CPUs could not be started again: %v", err))
 		return err
 	}
 	vm.reach.resumedAt.Store(time.Now().UnixNano())

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"time"
 
+	"agentenv/internal/collector"
 	"agentenv/internal/guest"
 	"agentenv/vmunit/network"
 )
@@ -60,17 +61,21 @@ func (l *Launcher) Launch(ctx context.Context, o LaunchOptions) (*VM, error) {
 	return l.fromBlank(ctx, o, content)
 }
 
-// fromFlushedDisk keeps the writes that are still in the memory which is to be dropped.
+// FlushedDisk returns a durable snapshot of another's disk alone, with the writes that are still in its memory.
 // It restores that memory with the user's processes frozen, and has the guest flush its cache.
-func (l *Launcher) fromFlushedDisk(ctx context.Context, o LaunchOptions, content drives) (*VM, error) {
+func (l *Launcher) FlushedDisk(ctx context.Context, of RestoreOptions) (*collector.Hold, error) {
 	old, err := l.Engine.Restore(ctx, RestoreOptions{
-		Description: "agentenv disk flush", Team: o.Team, Snapshot: o.Snapshot, Egress: network.Egress{Offline: true}, WasUnresponsive: o.WasUnresponsive, stayFrozen: true,
+		Description: "agentenv disk flush", Team: of.Team, Snapshot: of.Snapshot, Egress: network.Egress{Offline: true}, WasUnresponsive: of.WasUnresponsive, stayFrozen: true,
 	})
 	if err != nil {
 		return nil, err
 	}
 	defer old.Kill()
-	flushed, err := old.Save(ctx, true)
+	return old.Save(ctx, true)
+}
+
+func (l *Launcher) fromFlushedDisk(ctx context.Context, o LaunchOptions, content drives) (*VM, error) {
+	flushed, err := l.FlushedDisk(ctx, o.RestoreOptions)
 	if err != nil {
 		return nil, err
 	}

@@ -44,6 +44,9 @@ func (vm *VM) Released() <-chan struct{} { return vm.slot.Released() }
 // Dial connects to a port of the guest.
 func (vm *VM) Dial(ctx context.Context, port int) (net.Conn, error) { return vm.slot.Dial(ctx, port) }
 
+// Agent returns the client of its guest's agent, for calls that the caller bounds itself.
+func (vm *VM) Agent() *guest.Client { return vm.agent }
+
 // Listen is guest.Client.Listen.
 func (vm *VM) Listen(ctx context.Context, port int) (l net.Listener, err error) {
 	err = vm.Call(ctx, func(ctx context.Context, agent *guest.Client) (err error) {

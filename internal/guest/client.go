@@ -61,23 +61,39 @@ func (c *Client) query(ctx context.Context, path string, in, out any) error {
 }
 
 func (c *Client) send(ctx context.Context, path string, body io.Reader, out any) error {
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://guest"+path, body)
+	resp, err := c.open(ctx, path, body)
 	if err != nil {
 		return err
 	}
+	defer resp.Body.Close()
+	if out == nil || resp.StatusCode == http.StatusNoContent {
+		return nil
+	}
+	return json.NewDecoder(io.LimitReader(resp.Body, maxActivity)).Decode(out)
+}
+
+// open returns an answer that is a success, whose body the caller must close.
+func (c *Client) open(ctx context.Context, path string, body io.Reader) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://guest"+path, body)
+	if err != nil {
+		return nil, err
+	}
 	resp, err := c.control.Do(req)
 	if err != nil {
-		return fmt.Errorf("the guest does not answer: %w", err)
+		return nil, fmt.Errorf("the guest does not answer: %w", err)
+	}
+	if resp.StatusCode == http.StatusOK || resp.StatusCode == http.StatusNoContent {
+		return resp, nil
 	}
 	defer resp.Body.Close()
-	if out != nil && resp.StatusCode == http.StatusOK {
-		return json.NewDecoder(io.LimitReader(resp.Body, maxActivity)).Decode(out)
-	}
-	if resp.StatusCode != http.StatusNoContent {
-		text, _ := io.ReadAll(io.LimitReader(resp.Body, maxReply))
-		return refusal{resp.StatusCode, fmt.Sprintf("the guest refused %s: %q", req.URL.Path, bytes.TrimSpace(text))}
-	}
-	return nil
+	text, _ := io.ReadAll(io.LimitReader(resp.Body, maxReply))
+	return nil, refusal{resp.StatusCode, fmt.Sprintf("the guest refused %s: %q", req.URL.Path, bytes.TrimSpace(text))}
+}
+
+// Close drops the connections that are not in use.
+func (c *Client) Close() {
+	c.control.CloseIdleConnections()
+	c.envd.CloseIdleConnections()
 }
 
 type refusal struct {

@@ -65,7 +65,12 @@ func (m *Manager) expire(id string) {
 }
 
 func (m *Manager) endAtDeadline(ctx context.Context, e *entry) error {
-	if e.record.State != Running || !e.record.AutoPause {
+	switch s := e.record; {
+	case s.State == Lost:
+		return m.Registry.remove(e, "lost, because "+s.Reason+", and then removed")
+	case s.State == Paused:
+		return m.Registry.remove(e, "removed at the end of its paused retention")
+	case !s.AutoPause:
 		return m.Registry.remove(e, "removed at its deadline")
 	}
 	err := m.pause(ctx, e, PauseOptions{DiskOnly: e.record.AutoPauseDiskOnly})

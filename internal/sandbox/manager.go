@@ -7,6 +7,7 @@ import (
 	"agentenv/internal/admission"
 	"agentenv/internal/collector"
 	"agentenv/internal/engine"
+	"agentenv/internal/history"
 	"agentenv/internal/pace"
 	"agentenv/internal/records"
 )
@@ -22,6 +23,7 @@ type Config struct {
 	Admission *admission.Controller
 	Holds     *collector.Holds
 	Peers     Peers
+	History   *history.Store
 	Exits     Exits
 	Volumes   Volumes
 	// BootID tells this boot of the host from every other.
@@ -39,7 +41,7 @@ type Manager struct {
 func Open(db *records.DB, config Config) (*Manager, error) {
 	m := &Manager{Config: config}
 	m.Registry = &Registry{
-		table: Table(db), index: config.Index, holds: config.Holds, peers: config.Peers, quota: config.Admission.Quota, bootID: config.BootID,
+		table: Table(db), index: config.Index, holds: config.Holds, peers: config.Peers, history: config.History, quota: config.Admission.Quota, bootID: config.BootID,
 		onDue: m.expire, saves: pace.NewSignal(), stopping: make(chan struct{}), entries: map[string]*entry{},
 	}
 	m.Warmer = newWarmer(m.Registry, config.Launcher.Engine, config.Admission)
@@ -71,5 +73,6 @@ func (m *Manager) Kill(ctx context.Context, id string) (err error) {
 }
 
 func (r *Registry) remove(e *entry, reason string) error {
+	r.settle(context.Background(), e.record, e.vm, settleLimit)
 	return r.commit(e, kill, nil, func(s *Sandbox) { s.Reason = reason })
 }

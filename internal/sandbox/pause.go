@@ -39,11 +39,18 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err erro
 	e.pausing.Store(true)
 	defer e.pausing.Store(false)
 	vm := e.vm
+	if !o.pressure {
+		m.Registry.settle(ctx, e.record, vm, settleLimit)
+	}
+	first := e.record.Snapshot == ""
 	if err := m.storePause(ctx, e, o); err != nil {
 		if vm.Continue(ctx) != nil {
 			return err
 		}
 		return fmt.Errorf("%w; the sandbox is still running", err)
+	}
+	if s := e.record; first && s.ParentID != "" { // a fork does not sync its snapshot, of which only the manifest is left to write by now
+		m.Registry.work.Go(func() { _ = m.Launcher.Engine.Sync(ctx, s.Start) })
 	}
 	if !o.DiskOnly && !o.interrupt && !o.noWarming {
 		m.Warmer.warmAfter(vm.Released(), e.record)
@@ -59,7 +66,7 @@ func (m *Manager) storePause(ctx context.Context, e *entry, o PauseOptions) erro
 	if o.asked {
 		capture.Admit = m.Admission.CaptureGate(e.record.Team)
 	}
-	if m.Holds.Count(e.record.Snapshot) == 1 { // only the record has it
+	if capture.Admit != nil && m.Holds.Count(e.record.Snapshot) == 1 { // only the record has it
 		capture.Replaces = e.record.Snapshot
 	}
 	unresponsive, err := vm.Capture(ctx, capture)

@@ -29,15 +29,20 @@ type Query struct {
 	After       *Place
 }
 
-// Matches reports whether a record meets the conditions, wherever it stands.
-func (q *Query) Matches(s *Sandbox) bool {
-	for name, want := range q.Metadata {
-		if content, ok := s.Metadata[name]; !ok || content != want {
+// HasAll reports whether metadata has every one of some pairs.
+func HasAll(metadata, pairs map[string]string) bool {
+	for name, want := range pairs {
+		if content, ok := metadata[name]; !ok || content != want {
 			return false
 		}
 	}
+	return true
+}
+
+// Matches reports whether a record meets the conditions, wherever it stands.
+func (q *Query) Matches(s *Sandbox) bool {
 	fits := func(want, have string) bool { return want == "" || want == have }
-	return q.wants(s.State) && fits(q.Team, s.Team) && fits(q.TemplateID, s.TemplateID) &&
+	return HasAll(s.Metadata, q.Metadata) && q.wants(s.State) && fits(q.Team, s.Team) && fits(q.TemplateID, s.TemplateID) &&
 		(q.RequestKey == "" || q.RequestKey == s.requestKey()) && !s.StartedAt.Before(q.StartedAfter)
 }
 

@@ -12,6 +12,7 @@ import (
 	"agentenv/internal/collector"
 	"agentenv/internal/engine"
 	"agentenv/internal/guest"
+	"agentenv/internal/history"
 	"agentenv/internal/pace"
 	"agentenv/internal/records"
 )
@@ -55,12 +56,13 @@ func (vm *runningVM) end() {
 
 // Registry has the sandboxes of this host. It lets one operation at a time run on each, and writes their records.
 type Registry struct {
-	table  records.Table[Sandbox]
-	index  *Index
-	holds  *collector.Holds
-	peers  Peers
-	quota  func(team string) auth.Quota
-	bootID string
+	table   records.Table[Sandbox]
+	index   *Index
+	holds   *collector.Holds
+	peers   Peers
+	history *history.Store
+	quota   func(team string) auth.Quota
+	bootID  string
 	// onDue is called when a sandbox's deadline or retention may have run out.
 	onDue func(id string)
 	saves pace.Signal
@@ -177,6 +179,9 @@ func (r *Registry) commit(e *entry, ev event, vm *runningVM, edit func(*Sandbox)
 	if err != nil && ev != lose {
 		return err
 	}
+	if after.Gone() { // first, so that whoever misses the sandbox finds the reason
+		r.history.End(after.Ending(after.Reason))
+	}
 	r.apply(e, after, vm)
 	if after.Snapshot != before.Snapshot {
 		r.saves.Notify()
@@ -219,11 +224,12 @@ func (r *Registry) write(s Sandbox) error {
 // apply makes the index, the holds, the VM and the timer agree with a record.
 func (r *Registry) apply(e *entry, record Sandbox, vm *runningVM) {
 	if record.Gone() {
-		record.Snapshot = ""
+		record.Snapshot, record.Start = "", ""
+		r.history.Release(record.ID)
 	}
 	oldVM, oldSnapshots := e.vm, e.snapshots
 	defer oldSnapshots.Close()
-	e.snapshots = r.holds.Hold(record.Snapshots()...)
+	e.snapshots = r.holds.Hold(append(record.Snapshots(), record.Start)...)
 
 	r.mu.Lock()
 	e.record, e.vm = record, vm

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"time"
 
+	"agentenv/internal/history"
 	"agentenv/internal/timing"
 )
 
@@ -36,17 +37,18 @@ func (s Sandbox) RollbackTarget() Origin {
 	return s.lastSaved()
 }
 
-// Snapshot captures a running sandbox durably, then calls keep, which must hold the snapshot if it is to last.
-func (m *Manager) Snapshot(ctx context.Context, id string, diskOnly bool, keep func(source Sandbox, snapshot string) error) (err error) {
+// Snapshot captures a sandbox durably, then calls keep, which must hold the snapshot if it is to last.
+func (m *Manager) Snapshot(ctx context.Context, id string, o CaptureOptions, keep func(source Sandbox, snapshot string) error) (err error) {
 	defer observe("snapshot", id, time.Now(), &err)
 	if err := m.Registry.begin(); err != nil {
 		return err
 	}
 	defer m.Registry.work.Done()
-	source, snapshot, err := m.captureRunning(ctx, id, diskOnly)
+	c, err := m.capture(ctx, id, o)
 	if err != nil {
 		return err
 	}
+	source, snapshot := c.source, c.snapshot
 	defer snapshot.Close()
 	ctx = context.WithoutCancel(ctx)
 	if err := m.Launcher.Engine.Sync(ctx, snapshot.ID()); err != nil {
@@ -97,8 +99,11 @@ func (m *Manager) RollBack(ctx context.Context, id string, to Origin, o StartOpt
 			o.Timeout = time.Until(e.record.EndAt)
 		}
 		o.Timeout = cmp.Or(o.Timeout, defaultTimeout)
+		m.Registry.settle(ctx, e.record, e.vm, settleLimit)
 		err := m.start(ctx, e, rollBack, to, o)
-		s = e.record
+		if s = e.record; err == nil {
+			m.History.Log(id, s.Epoch).Begin(history.Action{Kind: history.RollBack, Args: []string{to.At.Format(time.RFC3339)}}).Finish("", nil)
+		}
 		return s.withRemedy(err, to, o)
 	})
 	return s, err

@@ -9,6 +9,7 @@ import (
 
 	"agentenv/internal/engine"
 	"agentenv/internal/guest"
+	"agentenv/internal/history"
 	"agentenv/vmunit/network"
 )
 
@@ -34,6 +35,7 @@ const (
 	connect   event = "connect to"
 	retime    event = "set the timeout of"
 	configure event = "configure"
+	label     event = "label"
 	capture   event = "capture"
 	pause     event = "pause"
 	kill      event = "kill"
@@ -49,9 +51,9 @@ const (
 // in which they get its lock, and each sees the state that the one before left.
 var transitions = map[State]map[event]State{
 	absent:  {create: Running},
-	Running: {connect: Running, retime: Running, configure: Running, capture: Running, pause: Paused, kill: absent, lose: Lost, rollBack: Running, noteSave: Running},
-	Paused:  {connect: Running, configure: Paused, kill: absent, rollBack: Running},
-	Lost:    {kill: absent, rollBack: Running, restart: Running, noteSave: Lost},
+	Running: {connect: Running, retime: Running, configure: Running, label: Running, capture: Running, pause: Paused, kill: absent, lose: Lost, rollBack: Running, noteSave: Running},
+	Paused:  {connect: Running, configure: Paused, label: Paused, kill: absent, rollBack: Running},
+	Lost:    {label: Lost, kill: absent, rollBack: Running, restart: Running, noteSave: Lost},
 }
 
 // Sandbox is a sandbox's record. Values are copies whose maps are shared and must not be changed.
@@ -65,6 +67,10 @@ type Sandbox struct {
 	TrafficToken string `json:"trafficToken,omitempty"`
 	// ParentID is the sandbox that this one was forked from.
 	ParentID string `json:"parentID,omitempty"`
+	// Lineage is the history that it has inherited, oldest first.
+	Lineage []history.Part `json:"lineage,omitempty"`
+	// Start is the snapshot that it was created or forked from, kept for diffs. It is not uploaded, and may be missing.
+	Start string `json:"start,omitempty"`
 	// StartedAt is the time of the create or the last resume.
 	StartedAt time.Time `json:"startedAt"`
 	// EndAt is the deadline while running, and otherwise the time at which it stopped.

@@ -12,6 +12,7 @@ import (
 	"agentenv/internal/admission"
 	"agentenv/internal/engine"
 	"agentenv/internal/guest"
+	"agentenv/internal/history"
 	"agentenv/internal/ids"
 	"agentenv/internal/timing"
 	"agentenv/vmunit"
@@ -26,6 +27,8 @@ type StartOptions struct {
 	Resize func(shape engine.Shape, fromDisk bool) (engine.Shape, error)
 	// noWait refuses at once if the host is full.
 	noWait bool
+	// branch has the commands that go on in the child of a fork.
+	branch history.Branch
 }
 
 // Create starts a new sandbox from a snapshot, which the caller must hold.
@@ -46,13 +49,15 @@ func (m *Manager) create(ctx context.Context, snapshot string, record Sandbox, o
 	if err := m.Index.checkFootprint(&record.Spec); err != nil {
 		return Sandbox{}, err
 	}
-	record.ID, record.AccessToken = ids.New(), ids.Hex(32)
+	record.ID, record.AccessToken, record.Start = ids.New(), ids.Hex(32), snapshot
 	if record.Ingress.Private {
 		record.TrafficToken = ids.Hex(32)
 	}
 	e := newLockedEntry(record)
 	defer e.unlock()
+	m.History.Start(record.ID, o.branch)
 	if err := m.start(ctx, e, create, Origin{Snapshot: snapshot}, o); err != nil {
+		m.History.Release(record.ID)
 		return Sandbox{}, err
 	}
 	if ctx.Err() != nil {

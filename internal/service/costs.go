@@ -31,14 +31,14 @@ type Costs struct {
 	Store    build.Measurer
 }
 
-// OfVM leaves out the disk space, which takes a call to the store. It is zero unless the sandbox is running.
+// OfVM leaves out the unit's memory and the disk space, which take longer to read. It is zero unless the sandbox is running.
 func (c *Costs) OfVM(id string) Cost {
 	guest := c.Registry.Guest(id)
 	if guest == nil {
 		return Cost{}
 	}
 	vm := guest.Cost()
-	return Cost{MemoryBytes: vm.PrivateBytes, SwappedBytes: vm.SwappedBytes, UnitBytes: vm.UnitBytes(), CPUSeconds: vm.CPU.Seconds(), Asleep: c.Monitor.Asleep(guest)}
+	return Cost{MemoryBytes: vm.PrivateBytes, SwappedBytes: vm.SwappedBytes, CPUSeconds: vm.CPU.Seconds(), Asleep: c.Monitor.Asleep(guest)}
 }
 
 // Of returns the cost of a running or paused sandbox.
@@ -51,12 +51,15 @@ func (c *Costs) Of(ctx context.Context, id string) (Cost, error) {
 	if s.Slot != "" {
 		own = append(own, s.Slot)
 	}
-	for _, snapshot := range s.Snapshots() {
+	for _, snapshot := range append(s.Snapshots(), s.Start) {
 		if c.Holds.Count(snapshot) == 1 { // one that a template names too would stay
 			own = append(own, snapshot)
 		}
 	}
 	cost := c.OfVM(id)
+	if guest := c.Registry.Guest(id); guest != nil {
+		cost.UnitBytes = guest.Cost().UnitBytes()
+	}
 	shares, err := c.Store.Shares(ctx, own)
 	for _, share := range shares {
 		cost.StoredBytes += share.Alone + share.Unsealed

@@ -166,7 +166,7 @@ func (m *Meter) measure(ctx context.Context, g *gauge, team string) (bytes, unse
 		}
 	}
 	for s := range m.Index.Select(sandbox.Query{Team: team}) {
-		own = append(own, s.Snapshot, s.Fallback.Snapshot, s.Slot)
+		own = append(own, s.Snapshot, s.Fallback.Snapshot, s.Start, s.Slot)
 	}
 	own = append(own, m.Cache.Steps.SnapshotsOf(team)...)
 	own = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(own))), func(id string) bool { return id == "" })

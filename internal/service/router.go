@@ -84,12 +84,21 @@ func (r *Router) Create(ctx context.Context, who auth.Caller, reference string, 
 
 // ByName runs a request on the node that a name falls to, so that all requests with that name meet there.
 func (r *Router) ByName(ctx context.Context, name string, req Request) error {
+	return r.byName(ctx, name, (*cluster.Node).Alive, req)
+}
+
+func (r *Router) byName(ctx context.Context, name string, eligible func(*cluster.Node) bool, req Request) error {
 	return r.dispatch(ctx, req, func(chosen bool) (placement.Target, error) {
 		if chosen {
 			return placement.Here, nil
 		}
-		return r.Placer.ByName(name)
+		return r.Placer.ByName(name, eligible)
 	})
+}
+
+// ToOpenNode is ByName among the nodes that take new work.
+func (r *Router) ToOpenNode(ctx context.Context, name string, req Request) error {
+	return r.byName(ctx, name, (*cluster.Node).Open, req)
 }
 
 // ToPeer runs a request on the node that find returns, such as a volume's home.
@@ -119,7 +128,12 @@ func (r *Router) CheckRollback(id string) error {
 // Kill is the Here of a kill, which needs no takeover if the sandbox's node is lost.
 func (r *Router) Kill(ctx context.Context, id string) error {
 	if !r.has(id) {
-		return r.Owner.Discard(id)
+		s, _ := r.Directory.Get(id)
+		err := r.Owner.Discard(id)
+		if err == nil {
+			r.Owner.Manager.History.End(s.Ending("killed"))
+		}
+		return err
 	}
 	return r.Owner.Manager.Kill(ctx, id)
 }

@@ -56,8 +56,8 @@ func (s *Sandboxes) teamOf(id string) auth.Caller {
 	return auth.Caller{Team: record.Team}
 }
 
-// Snapshot makes a template of a running sandbox, which goes on. The new build is the template's last.
-func (s *Sandboxes) Snapshot(ctx context.Context, id, reference string, diskOnly bool) (t templates.Template, err error) {
+// Snapshot makes a template of a sandbox, which goes on. The new build is the template's last.
+func (s *Sandboxes) Snapshot(ctx context.Context, id, reference string, o sandbox.CaptureOptions, labels sandbox.Labels) (t templates.Template, err error) {
 	team := s.teamOf(id)
 	if team.Team == "" {
 		return t, sandbox.NotFound(id)
@@ -68,8 +68,12 @@ func (s *Sandboxes) Snapshot(ctx context.Context, id, reference string, diskOnly
 			return t, err
 		}
 	}
-	err = s.Manager.Snapshot(ctx, id, diskOnly, func(source sandbox.Sandbox, snapshot string) (err error) {
-		b := templates.Build{Snapshot: snapshot, Shape: source.Shape, SandboxID: source.ID, Env: source.Env}
+	metadata, err := labels.Apply(nil)
+	if err != nil {
+		return t, err
+	}
+	err = s.Manager.Snapshot(ctx, id, o, func(source sandbox.Sandbox, snapshot string) (err error) {
+		b := templates.Build{Snapshot: snapshot, Shape: source.Shape, SandboxID: source.ID, Env: source.Env, Metadata: metadata}
 		t, err = s.Resolver.Maker.Add(context.WithoutCancel(ctx), name, b)
 		return err
 	})

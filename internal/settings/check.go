@@ -66,6 +66,7 @@ func (s *Settings) complete() error {
 		hosts("registries.internal", validHost, slices.DeleteFunc(slices.Clone(s.Registries.Internal), isRange)...),
 		absolute("secrets.key_file", s.Secrets.KeyFile, false), absolute("secrets.upstream_ca_file", s.Secrets.UpstreamCAFile, false),
 		issuer("secrets.issuer", s.Secrets.Issuer), between("volumes.size_mib", s.Volumes.SizeMiB, 1, 16<<20),
+		between("history.keep_seconds", s.History.KeepSeconds, 0, 10*365*24*3600), require(s.History.MaxSize >= 1<<20, "history.max_size must be at least 1MiB"),
 		require(s.Cache.MaxSize >= 16<<20, "cache.max_size must be at least 16MiB"),
 		between("builds.parallel", s.Builds.Parallel, 1, 256),
 		between("builds.timeout_seconds", s.Builds.TimeoutSeconds, 1, 7*24*3600),

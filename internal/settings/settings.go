@@ -77,6 +77,10 @@ type Settings struct {
 		UpstreamCAFile string `toml:"upstream_ca_file"`
 		Issuer         string `toml:"issuer"`
 	} `toml:"secrets"`
+	History struct {
+		KeepSeconds int  `toml:"keep_seconds"`
+		MaxSize     Size `toml:"max_size"`
+	} `toml:"history"`
 	Volumes struct {
 		SizeMiB int `toml:"size_mib"`
 	} `toml:"volumes"`
@@ -153,6 +157,8 @@ func defaults() Settings {
 	s.Limits.MaxTimeoutSeconds = 30 * 24 * 3600
 	s.Limits.MinFreeMemoryMiB = 256
 	s.Limits.MinFreeDiskMiB = 1024
+	s.History.KeepSeconds = 7 * 24 * 3600
+	s.History.MaxSize = 10 << 30
 	s.Volumes.SizeMiB = 10 << 10
 	s.Cache.MaxSize = 50 << 30
 	s.Cache.MinFree = 2 << 30

@@ -54,6 +54,8 @@ type Build struct {
 	// SandboxID and Env are set for a snapshot of a sandbox.
 	SandboxID string            `json:"sandboxID,omitempty"`
 	Env       map[string]string `json:"env,omitempty"`
+	// Metadata is a snapshot's own. Sandboxes that are made of it do not get it.
+	Metadata  map[string]string `json:"metadata,omitempty"`
 	CreatedAt time.Time         `json:"createdAt"`
 }
 

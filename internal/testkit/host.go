@@ -223,7 +223,9 @@ func (h *Host) CheckAtRest() {
 	for _, team := range n.Teams.List() {
 		needed = append(needed, n.Cache.Steps.SnapshotsOf(team.Name)...)
 	}
+	starts := map[string]bool{} // these may be missing
 	for _, s := range n.Index.List(sandbox.Query{}, nil) {
+		starts[s.Start] = true
 		h.Equal(asJSON(s), asJSON(stored[s.ID]))
 		delete(stored, s.ID)
 		needed = append(needed, s.Snapshots()...)
@@ -247,7 +249,7 @@ func (h *Host) CheckAtRest() {
 	}
 	inStore := h.Fake.Snapshots()
 	for id := range inStore {
-		if !slices.Contains(needed, id) {
+		if !slices.Contains(needed, id) && !starts[id] {
 			h.T.Errorf("snapshot %s is still held, though nothing names it", id)
 		}
 	}

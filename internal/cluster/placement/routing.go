@@ -51,11 +51,11 @@ func (p *Placer) Route(id string, intent Intent) (_ Target, orphan bool, _ error
 	return target, false, err
 }
 
-// ByName returns the live node that a name falls to, which is the same on all nodes.
-func (p *Placer) ByName(name string) (Target, error) {
+// ByName returns the eligible node that a name falls to, which is the same on all nodes.
+func (p *Placer) ByName(name string, eligible func(*cluster.Node) bool) (Target, error) {
 	p.View.RLock()
 	defer p.View.RUnlock()
-	if n := p.View.State.Pick(name, (*cluster.Node).Alive); n != nil {
+	if n := p.View.State.Pick(name, eligible); n != nil {
 		return Target{Peer: p.View.State.Peer(n)}, nil
 	}
 	return Target{}, errNoNode

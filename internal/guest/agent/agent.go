@@ -33,7 +33,9 @@ type agent struct {
 	cache      idleCache
 	freeBlocks freeBlocks
 	trust      trustStore
-	volumes    *volumes
+	// disk is nil until an image is mounted.
+	disk    atomic.Pointer[drive]
+	volumes *volumes
 	// procMount is where the agent's own /proc is.
 	procMount atomic.Pointer[string]
 	// These change the kernel's clock and its random generator. Tests replace them.

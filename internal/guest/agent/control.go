@@ -81,6 +81,7 @@ func (a *agent) controlHandler() http.Handler {
 	mux.HandleFunc("POST "+guest.CallCopy, plainErrors(a.copyIn))
 	mux.HandleFunc("POST "+guest.CallTunnel, a.tunnel)
 	a.serveTrust(mux)
+	a.serveHistory(mux)
 	ports := &hostPorts{relay: a.relay, waiting: map[int]chan net.Conn{}}
 	control(mux, guest.CallListen, ports.listen)
 	mux.HandleFunc("POST "+guest.CallAccept, ports.accept)

@@ -22,11 +22,12 @@ type process struct {
 	// pid is the agent's number for it. Under systemd, the sandbox and its clients know it by another, which info has.
 	pid int
 	// cgroup is a path inside sandbox, the cgroup of all processes.
-	sandbox *os.Root
-	cgroup  string
-	alone   bool // whatever it has started is killed when it exits
-	hidden  bool
-	outputs []*os.File
+	sandbox  *os.Root
+	cgroup   string
+	alone    bool // whatever it has started is killed when it exits
+	hidden   bool
+	recordID string
+	outputs  []*os.File
 	// At most one of these is set. A command without input has neither.
 	stdin, terminal *os.File
 	// terminalHold keeps the command's end of the terminal open until it exits. Otherwise one that closes its streams would be hung up on.
@@ -39,15 +40,23 @@ type process struct {
 	pumps    sync.WaitGroup
 	ended    chan struct{} // closed once end is set, after the last output
 	end      envd.End
+	endedAt  time.Time
+	// reported is set once a client has been sent the end.
+	reported atomic.Bool
 
 	inputMu sync.Mutex // keeps each write whole
 
 	mu        sync.Mutex
 	listeners map[*listener]struct{}
+	output    envd.Excerpt
+	// delivered is the offset up to which clients have been given the output.
+	delivered int64
 }
 
 // listener is one client's stream. Its channel has no buffer, so a slow client slows the process instead of filling memory.
 type listener struct {
+	// missed comes before output.
+	missed []envd.Output
 	output chan envd.Output
 	gone   chan struct{}
 }
@@ -57,6 +66,7 @@ func (p *process) listen() *listener {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.listeners[l] = struct{}{}
+	l.missed = p.takeMissedLocked()
 	return l
 }
 
@@ -95,7 +105,7 @@ func (p *process) finish(deadline time.Time) {
 	if p.stdin != nil {
 		_ = p.stdin.Close() // the client may have closed it
 	}
-	p.end = p.describeEnd()
+	p.end, p.endedAt = p.describeEnd(), time.Now()
 }
 
 func (p *process) describeEnd() envd.End {

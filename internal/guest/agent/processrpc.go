@@ -9,6 +9,7 @@ import (
 
 	"connectrpc.com/connect"
 
+	"agentenv/internal/guest"
 	"agentenv/internal/guest/envd"
 )
 
@@ -18,7 +19,7 @@ func (a *agent) serveProcesses(mux *http.ServeMux) {
 		if err != nil {
 			return err
 		}
-		p, l, err := a.processes.start(ctx, launch{StartRequest: req, account: acct, env: a.environment(acct, req.Process.Envs)})
+		p, l, err := a.processes.start(ctx, launch{StartRequest: req, account: acct, env: a.environment(acct, req.Process.Envs), recordID: h.Get(guest.CommandHeader)})
 		if err != nil {
 			return err
 		}
@@ -86,8 +87,16 @@ func streamEvents(ctx context.Context, p *process, l *listener, keepalive time.D
 	defer silence.Stop()
 	event := envd.Event{Start: &envd.Selector{PID: p.info.PID}}
 	for {
-		if err := send(&envd.EventResponse{Event: event}); err != nil || event.End != nil {
+		if err := send(&envd.EventResponse{Event: event}); err != nil {
 			return err
+		}
+		if event.End != nil {
+			p.reported.Store(true)
+			return nil
+		}
+		if len(l.missed) > 0 {
+			event, l.missed = envd.Event{Data: &l.missed[0]}, l.missed[1:]
+			continue
 		}
 		silence.Reset(keepalive)
 		select {

@@ -26,6 +26,7 @@ func (a *agent) mountRoot(m guest.Mount) error {
 	if err := errors.Join(a.freeBlocks.follow(disk.top), addDevices()); err != nil {
 		return err
 	}
+	a.disk.Store(&disk)
 	a.mu.Lock()
 	a.root = &m.Root
 	a.mu.Unlock()

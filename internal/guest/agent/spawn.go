@@ -20,6 +20,8 @@ type launch struct {
 	env     map[string]string
 	// hidden keeps one of the agent's own commands out of the list and the log.
 	hidden bool
+	// recordID is what the host's history calls it.
+	recordID string
 }
 
 // start runs a command and returns it with a listener that has missed none of its output.
@@ -39,7 +41,7 @@ func (t *processTable) start(ctx context.Context, l launch) (*process, *listener
 	}
 	defer t.freezer.gate.Release(1)
 	p := t.newProcess(envd.ProcessInfo{Config: l.Process, Tag: l.Tag})
-	p.alone, p.hidden = l.Alone, l.hidden
+	p.alone, p.hidden, p.recordID = l.Alone, l.hidden, l.recordID
 	first := p.listen()
 	// Closing the child's ends also ends the pumps if the start fails.
 	childEnds, err := p.openStreams(l.StartRequest, l.account)

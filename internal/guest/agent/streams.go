@@ -103,7 +103,7 @@ func (p *process) resize(want *envd.Terminal) error {
 	return errors.Join(closedErr, err)
 }
 
-// pump hands a stream's output to the listeners, and discards it while there are none. A read deadline asks
+// pump hands a stream's output to the listeners, and keeps some of it for those that come later. A read deadline asks
 // it to hand over what the stream holds by then and be done. It still reads on, so that a daemon gets no SIGPIPE.
 func (p *process) pump(stream *os.File, wrap func([]byte) envd.Output) {
 	p.outputs = append(p.outputs, stream)
@@ -154,11 +154,15 @@ func readBuffered(stream *os.File, buf []byte, deliver func([]byte)) {
 
 func (p *process) deliver(output envd.Output) {
 	p.mu.Lock()
-	listeners := slices.Collect(maps.Keys(p.listeners))
+	p.output.Add(output.At(p.output.Total))
+	listeners, end := slices.Collect(maps.Keys(p.listeners)), p.output.Total
 	p.mu.Unlock()
 	for _, l := range listeners {
 		select {
 		case l.output <- output:
+			p.mu.Lock()
+			p.delivered = max(p.delivered, end)
+			p.mu.Unlock()
 		case <-l.gone:
 		}
 	}

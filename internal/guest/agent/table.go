@@ -12,10 +12,11 @@ import (
 	"syscall"
 	"time"
 
+	"agentenv/internal/guest"
 	"agentenv/internal/guest/envd"
 )
 
-// resultLife is how long a client can still connect to an ended process for its result.
+// resultLife is how long a client can still connect to an ended process whose result another has had.
 const resultLife = 30 * time.Second
 
 // processTable knows the agent's commands, and as init reaps every orphan too.
@@ -33,6 +34,7 @@ type processTable struct {
 	mu          sync.Mutex
 	byPID       map[int]*process // by the number that clients know
 	children    map[int]*process // by the agent's number, until they are reaped
+	results     []*process       // of byPID, those that have ended and still have their output, oldest first
 	lastCgroup  int
 	idleCgroups []string // of ended commands, until they are empty
 }
@@ -45,6 +47,7 @@ func (t *processTable) newProcess(info envd.ProcessInfo) *process {
 	return &process{
 		info: info, sandbox: t.cgroup, oomKills: oomKills(t.cgroup),
 		reaped: make(chan struct{}), ended: make(chan struct{}), listeners: map[*listener]struct{}{},
+		output: envd.Excerpt{Head: guest.KeptOutput, Tail: maxMissed},
 	}
 }
 
@@ -151,14 +154,14 @@ func (t *processTable) retireCgroup(dir string) {
 	})
 }
 
-// supervise waits for a started process to end, and removes it from the table resultLife later.
+// supervise waits for a started process to end, and keeps its result for a while.
 func (t *processTable) supervise(p *process, deadline time.Time) {
 	command := p.info.Config
 	log := t.activity.log
 	if p.hidden {
 		log = func(string, ...any) {}
 	}
-	log("process %d started: %.200s", p.info.PID, strings.Join(append([]string{command.Cmd}, command.Args...), " "))
+	log("process %d started: %.200s", p.info.PID, strings.Join(command.Shown(), " "))
 	p.finish(deadline)
 	if p.status.Signaled() && !p.killed.Load() && t.namespace.Load().shuttingDown() {
 		return // the VM is about to end, and its clients then learn why
@@ -166,11 +169,8 @@ func (t *processTable) supervise(p *process, deadline time.Time) {
 	close(p.ended)
 	log("process %d ended: %s", p.info.PID, cmp.Or(p.end.Error, p.end.Status))
 	t.retireCgroup(p.cgroup)
-	time.AfterFunc(resultLife, func() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		if t.byPID[p.info.PID] == p {
-			delete(t.byPID, p.info.PID)
-		}
-	})
+	if !p.hidden {
+		t.keepResult(p)
+		time.AfterFunc(resultLife, func() { t.expire(p) })
+	}
 }

@@ -2,7 +2,9 @@ package envd
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
 	"maps"
@@ -28,20 +30,36 @@ func (c *Client) Download(ctx context.Context, path string) (io.ReadCloser, erro
 }
 
 func (c *Client) transfer(ctx context.Context, method, path string, body io.Reader) (io.ReadCloser, error) {
-	req, err := http.NewRequestWithContext(ctx, method, c.baseURL+"/files?"+url.Values{"path": {path}, "username": {"root"}}.Encode(), body)
-	if err != nil {
-		return nil, err
-	}
-	maps.Copy(req.Header, c.header)
-	req.Header.Set("Content-Type", "application/octet-stream")
-	resp, err := c.http.Do(req)
+	resp, err := c.send(ctx, method, "/files", path, "root", body)
 	if err != nil {
 		return nil, err
 	}
 	if resp.StatusCode != http.StatusOK {
 		defer resp.Body.Close()
-		text, _ := io.ReadAll(io.LimitReader(resp.Body, maxRefusal))
-		return nil, fmt.Errorf("the guest refused the transfer of %s: %q", path, bytes.TrimSpace(text))
+		return nil, fmt.Errorf("the guest refused the transfer of %s: %q", path, RefusalOf(resp))
 	}
 	return resp.Body, nil
+}
+
+// Archive asks for a file or folder in the form of package tarcopy. The answer may be a refusal.
+func (c *Client) Archive(ctx context.Context, path, user string) (*http.Response, error) {
+	return c.send(ctx, http.MethodGet, Archive, path, user, nil)
+}
+
+func (c *Client) send(ctx context.Context, method, route, path, user string, body io.Reader) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, c.baseURL+route+"?"+url.Values{"path": {path}, "username": {user}}.Encode(), body)
+	if err != nil {
+		return nil, err
+	}
+	maps.Copy(req.Header, c.header)
+	req.Header.Set("Content-Type", "application/octet-stream")
+	return c.http.Do(req)
+}
+
+// RefusalOf reads the message of an answer that is not a success.
+func RefusalOf(resp *http.Response) string {
+	text, _ := io.ReadAll(io.LimitReader(resp.Body, maxRefusal))
+	var refusal struct{ Message string }
+	_ = json.Unmarshal(text, &refusal)
+	return cmp.Or(refusal.Message, string(bytes.TrimSpace(text)))
 }

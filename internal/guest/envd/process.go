@@ -1,5 +1,7 @@
 package envd
 
+import "strings"
+
 // The procedures of the process service.
 const (
 	ProcessList        = "/process.Process/List"
@@ -18,6 +20,20 @@ type Command struct {
 	Args []string          `json:"args,omitempty"`
 	Envs map[string]string `json:"envs,omitempty"`
 	Cwd  string            `json:"cwd,omitempty"`
+}
+
+// Shown returns the program and its arguments for a log. The SDKs start the MCP gateway with its servers' credentials there, so those are left out.
+func (c Command) Shown() []string {
+	const gateway = "mcp-gateway --config '"
+	shown := append([]string{c.Cmd}, c.Args...)
+	for i, arg := range shown {
+		// It is one quoted word, in which a quote is written '"'"' or '\''. Anything after it would be another command, which must show.
+		config, isGateway := strings.CutPrefix(arg, gateway)
+		if unquoted := strings.NewReplacer(`'"'"'`, "", `'\''`, "").Replace(config); isGateway && strings.Index(unquoted, "'") == len(unquoted)-1 {
+			shown[i] = gateway + "[hidden]'"
+		}
+	}
+	return shown
 }
 
 // Terminal asks for a PTY of a size.

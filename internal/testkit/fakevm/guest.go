@@ -164,6 +164,7 @@ func (vm *vm) run() {
 	agent := http.NewServeMux()
 	agent.Handle(envd.ProcessStart, connect.NewServerStreamHandler(envd.ProcessStart, vm.startProcess, envd.HandlerOptions()))
 	agent.HandleFunc("/files", vm.transferFile)
+	agent.HandleFunc("GET "+envd.Archive, vm.sendArchive)
 	agent.Handle("/", http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusNoContent) }))
 	vm.servers = map[int]*memnet.Server{guest.ControlPort: memnet.Serve(vm.control(web)), guest.EnvdPort: memnet.Serve(agent), WebPort: web}
 }
@@ -201,6 +202,7 @@ func (vm *vm) control(web *memnet.Server) http.Handler {
 		return nil
 	})
 	mux.HandleFunc(guest.CallTunnel, func(w http.ResponseWriter, r *http.Request) { tunnel(w, r, web) })
+	vm.serveFiles(mux)
 	handle(vm, mux, guest.CallListen, func(int) any { return nil })
 	mux.HandleFunc(guest.CallAccept, vm.accept)
 	return mux
