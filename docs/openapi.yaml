@@ -50,6 +50,7 @@ paths:
           explode: false
           schema: { type: array, items: { enum: [running, paused, lost] } }
         - { name: template, in: query, schema: { type: string } }
+        - { name: idPrefix, in: query, schema: { type: string }, x-agentenv-extension: only the sandboxes whose IDs start so }
         - { name: startedAfter, in: query, schema: &time { type: string, format: date-time } }
         - &order { name: order, in: query, schema: { enum: [asc, desc], default: desc } }
         - &limit { name: limit, in: query, schema: { type: integer, minimum: 1, maximum: 100, default: 100 } }
@@ -140,6 +141,12 @@ paths:
               properties:
                 timeout: *timeout
                 count: { type: integer, minimum: 1, maximum: 256, default: 1, x-agentenv-extension: counts above 20 }
+                metadata: &labels
+                  type: object
+                  additionalProperties: { type: [string, "null"] }
+                  description: Keys to set, or with null to remove. Those that start with agentenv. are refused
+                  x-agentenv-extension: true
+                allowPaused: &allowPaused { type: boolean, x-agentenv-extension: "take a paused sandbox as it is stored, and leave it paused" }
       responses:
         "201":
           description: One outcome for each child
@@ -221,11 +228,77 @@ paths:
                   logEntries: { type: array, items: { $ref: "#/components/schemas/LogEntry" } }
                   logs: { type: array, items: { properties: { timestamp: *time, line: &text { type: string } } } }
         default: *error
+  /sandboxes/{id}/commands:
+    parameters: *id
+    get:
+      summary: What a sandbox was asked to do, also while it is paused and for a time after it has ended
+      x-agentenv-extension: the whole route
+      parameters:
+        - { name: last, in: query, description: Only so many from the end, schema: *number }
+        - { name: inherited, in: query, schema: { type: boolean, default: true } }
+      responses:
+        "200":
+          description: Oldest first
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/HistoryEntry" } } } }
+        default: *error
+  /sandboxes/{id}/ending:
+    parameters: *id
+    get:
+      summary: Why and when a sandbox has ended. 409 if it has not
+      x-agentenv-extension: the whole route
+      responses:
+        "200": { description: What is kept of it, content: { application/json: { schema: { $ref: "#/components/schemas/Ending" } } } }
+        default: *error
+  /sandboxes/{id}/metadata:
+    parameters: *id
+    patch:
+      summary: Change the metadata of a sandbox in any state
+      x-agentenv-extension: the whole route
+      requestBody: { content: { application/json: { schema: *labels } } }
+      responses:
+        "200": { description: All of its metadata, content: { application/json: { schema: { additionalProperties: *text } } } }
+        default: *error
+  /sandboxes/{id}/diff:
+    parameters: *id
+    get:
+      summary: The files that a sandbox has added, changed, deleted and renamed. A paused one stays paused
+      x-agentenv-extension: the whole route
+      parameters:
+        - { name: against, in: query, description: "A sandbox, snapshot or template of the same image. By default its own create or fork", schema: *text }
+        - { name: path, in: query, schema: { type: string, default: / } }
+        - { name: patch, in: query, schema: *flag }
+      responses:
+        "200":
+          description: In the order of their paths
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/FileChange" } } } }
+        default: *error
+  /sandboxes/{id}/archive:
+    parameters: *id
+    get: &archive
+      summary: A file or folder as a tar whose first entry is ".". What is paused stays paused
+      x-agentenv-extension: the whole route
+      parameters: [{ name: path, in: query, schema: *text }, { name: username, in: query, schema: *text }]
+      responses:
+        "200": { description: The connection is broken if it is not whole, content: { application/x-tar: {} } }
+        default: *error
+  /sandboxes/{id}/export:
+    parameters: *id
+    get: &export
+      summary: The files as the configuration and the layers of an OCI image
+      x-agentenv-extension: the whole route
+      responses:
+        "200":
+          description: >-
+            The part head is JSON with config, origin, and base, which has the diffID and size of each layer of the image.
+            Then come the uncompressed tars: top, and base once for each layer, the lowest first.
+            The last part is end, or else error with the reason why the part before it is not whole
+          content: { multipart/form-data: {} }
+        default: *error
   /sandboxes/{id}/snapshots:
     parameters: *id
     post:
       summary: Make a template of a running sandbox, which goes on
-      requestBody: { content: { application/json: { schema: { properties: { name: *text, memory: *memory } } } } }
+      requestBody: { content: { application/json: { schema: { properties: { name: *text, memory: *memory, metadata: *labels, allowPaused: *allowPaused } } } } }
       responses:
         "201":
           description: It is on disk
@@ -234,7 +307,7 @@ paths:
   /snapshots:
     get:
       summary: List snapshots
-      parameters: [{ name: sandboxID, in: query, schema: *text }, { name: name, in: query, schema: *text }, *order, *limit, *next]
+      parameters: [{ name: sandboxID, in: query, schema: *text }, { name: name, in: query, schema: *text }, *metadata, *order, *limit, *next]
       responses:
         "200":
           description: One page
@@ -268,6 +341,8 @@ paths:
           description: Its ID
           content: { application/json: { schema: { properties: { templateID: *text, public: *flag } } } }
         default: *error
+  /templates/{ref}/archive: { parameters: *ref, get: *archive }
+  /templates/{ref}/export: { parameters: *ref, get: *export }
   /templates/{ref}/tags:
     parameters: *ref
     get:
@@ -590,6 +665,54 @@ components:
         names: &texts { type: array, items: *text }
         sandboxID: { type: string, x-agentenv-extension: the sandbox that it was taken of }
         createdAt: { type: string, format: date-time, x-agentenv-extension: when it was taken }
+        metadata: { additionalProperties: *text, x-agentenv-extension: what its request has given it }
+    HistoryEntry:
+      properties:
+        kind: { enum: [command, code, write, mkdir, move, remove, rollback, cut], description: A cut stands where entries are missing }
+        sandboxID: { type: string, description: An ancestor's in an entry that a fork has inherited }
+        command: { type: string, description: "The script that an SDK has given to a shell, or else args with spaces between" }
+        args: *texts
+        code: { type: string, description: A cell for the code interpreter }
+        paths: *texts
+        user: *text
+        cwd: *text
+        terminal: *flag
+        pid: *number
+        startedAt: *time
+        endedAt: *time
+        running: *flag
+        exitCode: *number
+        error: *text
+        input: *text
+        output:
+          type: array
+          items:
+            description: Text of one stream, or else the number of bytes that are left out at this place
+            properties: { stream: { enum: [stdout, stderr, pty] }, text: *text, cutBytes: *number }
+        outputBytes: { type: integer, description: "The length of all output, kept or not" }
+        cut: { type: boolean, description: "The command, code, paths or input are incomplete" }
+    Ending:
+      properties:
+        { sandboxID: *text, templateID: *text, alias: *text, team: *text, parentID: *text, metadata: *pairs, startedAt: *time, endedAt: *time, reason: *text }
+    FileChange:
+      properties:
+        change: { enum: [added, deleted, changed, renamed] }
+        path: *text
+        what: { type: array, items: { enum: [type, content, target, mode, owner] } }
+        old: { $ref: "#/components/schemas/FileState" }
+        new: { $ref: "#/components/schemas/FileState" }
+        patch: { type: string, description: As git apply reads it }
+        noPatch: { type: string, description: "Why there is none, though the content differs" }
+    FileState:
+      properties:
+        path: *text
+        pathBytes: { type: string, contentEncoding: base64, description: Set if the path is not UTF-8 }
+        type: { enum: [file, directory, symlink, pipe, socket, device, unknown] }
+        mode: { type: string, description: In octal }
+        uid: *number
+        gid: *number
+        size: *number
+        target: *text
     Quota:
       description: 0 or absent is no limit
       properties:

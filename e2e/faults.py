@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, Volume
 from harness import Server, eventually, sh
 from images import Image, layer
 from leaks import expect_no_leak, settled_census
@@ -15,7 +15,7 @@ from model import EMPTY, ask, changed, keeper_template, sums
 
 SERVER = Server(dict(os.environ))
 LOG = Path(os.environ["AGENTENV_LOG"])
-# One program is all three services, so any of them can list all points.
+# One program is all the services, so any of them can list all points.
 POINTS = SERVER.call("admin", "/v1/fault", {})
 # The first words of those that cluster/faults_of_bucket.py covers, with the service that has them.
 WITH_A_BUCKET = {"archive": "admin", "stub": "store"}
@@ -163,6 +163,29 @@ def uploading(case, role, _):
     SERVER.cli("template", "rm", "upload")
 
 
+def on_a_volume(case, role, _):
+    """What was acknowledged stays, a file is whole or absent, and a request that failed can be made again."""
+    kept = Volume.create("kept")
+    kept.write_file("/before", "before")
+    with case.armed(role), contextlib.suppress(Exception):
+        if case.point in ("volume.create", "volume.delete"):
+            Volume.destroy(Volume.create("other").volume_id)
+        elif case.point == "volume.sync":
+            with SERVER.create(volume_mounts={"/mnt/kept": kept.name}) as writer:
+                sh(writer, "printf during | dd of=/mnt/kept/written conv=fsync")
+        else:
+            kept.write_file("/during", "during")
+    assert kept.read_file("/before") == "before"
+    assert not kept.exists("/during") or kept.read_file("/during") == "during"
+    kept.write_file("/during", "again", force=True)
+    SERVER.cli("fsck")
+    for volume in Volume.list():
+        Volume.destroy(volume.volume_id)
+    Volume.destroy(Volume.create("other").volume_id)
+    SERVER.cli("gc")
+    assert list((SERVER.data_dir / "volumes").iterdir()) == []
+
+
 # By the first word of a point: the service that has it, and what leads through it.
 SCENARIOS = {
     "capture": ("admin", pausing),
@@ -178,6 +201,7 @@ SCENARIOS = {
     "compact": ("store", compacting),
     "pull": ("images", on_an_image(False, "pull", "REF")),
     "evict": ("images", on_an_image(True, "cache", "clear", "--indexes")),
+    "volume": ("volumes", on_a_volume),
     "pin": ("images", on_an_image(True, "cache", "pin", "REF")),
 }
 

@@ -273,6 +273,24 @@ def test_a_volume_that_does_not_answer_holds_up_only_those_who_use_it(server, vo
 
 
 @pytest.mark.slow
+def test_the_mount_of_a_deleted_volume_fails_at_once(server, volume):
+    sandbox = mounting(server, volume)
+    sh(sandbox, f"echo x >{AT}/file")
+    Volume.destroy(volume.volume_id)
+    assert "Stale file handle" in failure(sandbox, f"cat {AT}/file")
+
+
+@pytest.mark.slow
+def test_what_is_done_again_after_a_rollback_does_not_pass_for_a_repeat(server, volume):
+    sandbox = mounting(server, volume)
+    sandbox.create_snapshot(request_timeout=PATIENCE)
+    for _ in range(3):
+        server.cli("rollback", sandbox.sandbox_id)
+        sh(sandbox, f"mkdir {AT}/again")
+        volume.remove("/again")
+
+
+@pytest.mark.slow
 def test_several_mounts_come_back_at_a_start_from_disk(server, new_volume):
     one, two = new_volume(), new_volume()
     sandbox = server.create(volume_mounts={"/srv/a b": one.name, "/srv/two": two.name, AT: two.name})

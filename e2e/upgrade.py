@@ -33,7 +33,7 @@ def build_template(server):
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_the_data_folder_of_a_release_opens_and_resumes(release):
+def test_the_data_folder_of_a_release_opens_and_resumes(release, tmp_path):
     with own_server(set_up=False, programs=release) as server:
         files = Path(os.environ["AGENTENV_FILES"])
         subprocess.run([release / "agentenv", "setup", "--from", files], env=server.env, check=True)
@@ -49,9 +49,17 @@ def test_the_data_folder_of_a_release_opens_and_resumes(release):
         assert server.listed()[name]["metadata"] == {"made": "before"}
 
         # The guests in these snapshots run the old agent.
+        assert "A /home/user/file" in server.cli("diff", name, "base")
+        assert "no longer stored" in server.run("diff", name).stderr
+        server.cli("cp", f"{name}:file", str(tmp_path))
+        assert (tmp_path / "file").read_text() == "unsynced\n"
+        server.cli("export", "counting", f"oci:{tmp_path}/image")
         resumed = Sandbox.connect(name, timeout=3600, **server.options)
         for sandbox in (*fork(resumed, 1), resumed, server.create("counting")):
             assert sh(sandbox, "head -1 /tmp/count; cat file; echo $MINE").split() == ["2", "unsynced", "yes"]
+        sh(sandbox, "echo recorded | tee new")
+        assert "| recorded" in server.cli("history", sandbox.sandbox_id)
+        assert server.cli("diff", sandbox.sandbox_id, "--path", "/home") == "A /home/user/new"
         resumed.pause()
         assert sh(resumed.connect(), "head -1 /tmp/count") == "3"
         assert sh(server.create("built"), "cat mark /dev/shm/up").split() == ["built", "started"]

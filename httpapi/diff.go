@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"net/http"
 	"path"
 	"time"
@@ -13,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/internal/diff"
-	"agentenv/internal/guest/envd"
 	"agentenv/internal/guest/overlay"
 	"agentenv/internal/service"
 )
@@ -104,58 +102,4 @@ func (h sandboxRoutes) diff(w http.ResponseWriter, r *http.Request, id string) e
 		described[i].Patch, described[i].NoPatch = patch.Text, patch.Missing
 	}
 	return writeJSON(w, http.StatusOK, described)
-}
-
-// archive answers as the agent's own route does, also for a sandbox that is not running.
-func (h sandboxRoutes) archive(w http.ResponseWriter, r *http.Request, id string) error {
-	files, err := h.Inspector.OfSandbox(r.Context(), id)
-	if err != nil {
-		return err
-	}
-	return sendArchive(w, r, files)
-}
-
-func (h templateRoutes) archive(w http.ResponseWriter, r *http.Request, reference string) error {
-	files, err := h.Inspector.OfTemplate(r.Context(), caller(r), reference)
-	if err != nil {
-		return err
-	}
-	return sendArchive(w, r, files)
-}
-
-func sendArchive(w http.ResponseWriter, r *http.Request, files *service.Files) error {
-	defer files.Close()
-	resp, err := files.Agent.Processes().Archive(r.Context(), r.URL.Query().Get("path"), r.URL.Query().Get("username"))
-	if err != nil {
-		return err
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode != http.StatusOK {
-		status := http.StatusBadRequest
-		if resp.StatusCode == http.StatusNotFound {
-			status = resp.StatusCode
-		}
-		return refuse(status, "%s", envd.RefusalOf(resp))
-	}
-	w.Header().Set("Content-Type", "application/x-tar")
-	w.Header().Set("X-Content-Type-Options", "nosniff")
-	w.Header().Set(envd.ArchiveSizeHeader, resp.Header.Get(envd.ArchiveSizeHeader))
-	return stream(w, resp.Body)
-}
-
-// stream sends a body of any length, and gives up on a client that takes nothing for bodyTimeout.
-func stream(w http.ResponseWriter, body io.Reader) error {
-	if _, err := io.Copy(deadlineWriter{w}, body); err != nil {
-		panic(http.ErrAbortHandler) // a clean end would pass for the whole
-	}
-	return nil
-}
-
-type deadlineWriter struct{ http.ResponseWriter }
-
-func (w deadlineWriter) Write(p []byte) (int, error) {
-	conn := http.NewResponseController(w.ResponseWriter)
-	_ = conn.SetWriteDeadline(time.Now().Add(bodyTimeout))
-	defer conn.SetWriteDeadline(time.Time{}) //nolint:errcheck // as above
-	return w.ResponseWriter.Write(p)
 }

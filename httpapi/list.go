@@ -42,7 +42,7 @@ func visibleTeam(who auth.Caller) string {
 
 func (h sandboxRoutes) parseFilter(r *http.Request) (q sandbox.Query, err error) {
 	query := r.URL.Query()
-	q.Team = visibleTeam(caller(r))
+	q.Team, q.IDPrefix = visibleTeam(caller(r)), query.Get("idPrefix")
 	if q.Metadata, err = parseMetadata(query.Get("metadata")); err != nil {
 		return q, err
 	}

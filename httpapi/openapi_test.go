@@ -84,6 +84,7 @@ func TestOpenAPIHasEveryField(t *testing.T) {
 		"Build": buildInfo{}, "Template": Template{}, "Quota": auth.Quota{}, "Team": Team{}, "Key": NewKey{}, "Node": membership.Info{},
 		"Reserve": reserveRequest{}, "Reserved": Reserved{}, "Recipe": BuildRequest{}, "BuildStatus": BuildStatus{},
 		"Secret": Secret{}, "SecretValue": SecretValue{}, "Volume": Volume{}, "VolumeMount": VolumeMount{}, "EgressProxy": egressProxy{},
+		"HistoryEntry": HistoryEntry{}, "Ending": Ending{}, "FileChange": FileChange{}, "FileState": FileState{},
 	} {
 		var served []string
 		for _, field := range reflect.VisibleFields(reflect.TypeOf(value)) {

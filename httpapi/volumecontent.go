@@ -42,16 +42,13 @@ func writeContentError(w http.ResponseWriter, r *http.Request, err error) {
 	_ = writeJSON(w, e.Code, contentError{strings.ReplaceAll(strings.ToLower(http.StatusText(e.Code)), " ", "_"), e.Message})
 }
 
-// serveVolumeContent answers a request for /volumecontent/ID/KIND. It writes its own errors, and so always returns nil.
+// serveVolumeContent answers a request for /volumecontent/ID/KIND. Its errors are for writeContentError.
 func serveVolumeContent(w http.ResponseWriter, r *http.Request, store *volumestore.Client, id, kind string) error {
 	req, err := parseContentRequest(id, r.URL.Query())
-	if err == nil {
-		err = contentCall{w, r, store, req}.serve(kind)
-	}
 	if err != nil {
-		writeContentError(w, r, err)
+		return err
 	}
-	return nil
+	return contentCall{w, r, store, req}.serve(kind)
 }
 
 func parseContentRequest(id string, query url.Values) (req volumestore.Request, err error) {
@@ -130,26 +127,12 @@ func (c contentCall) serve(kind string) (err error) {
 	return writeJSON(c.w, status, entry)
 }
 
-// stream sends body, and breaks the connection if that fails, so that a part is not taken for the whole.
 func (c contentCall) stream(contentType string, body io.ReadCloser) {
 	defer body.Close()
 	c.w.Header().Set("Content-Type", contentType)
 	c.w.Header().Set("X-Content-Type-Options", "nosniff")
 	c.w.WriteHeader(http.StatusOK)
-	if _, err := io.Copy(patientWriter{c.w}, body); err != nil {
-		panic(http.ErrAbortHandler)
-	}
-}
-
-// downloadStall is how long a client may leave a download unread.
-const downloadStall = 5 * time.Minute
-
-// patientWriter fails only when its client has stopped reading, however long the whole takes.
-type patientWriter struct{ w http.ResponseWriter }
-
-func (p patientWriter) Write(data []byte) (int, error) {
-	_ = http.NewResponseController(p.w).SetWriteDeadline(time.Now().Add(downloadStall))
-	return p.w.Write(data)
+	download(c.w, body)
 }
 
 func (c contentCall) upload() (volumestore.Entry, error) {

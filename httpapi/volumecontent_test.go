@@ -26,7 +26,9 @@ func contentAPI(t *testing.T) func(method, target string, body io.Reader) (int, 
 	service := memnet.Serve(store.Handler())
 	client, id := volumestore.NewClientOver(service.Dial), uuid.NewString()
 	api := memnet.Serve(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		_ = serveVolumeContent(w, r, client, id, path.Base(r.URL.Path))
+		if err := serveVolumeContent(w, r, client, id, path.Base(r.URL.Path)); err != nil {
+			writeContentError(w, r, err)
+		}
 	}))
 	t.Cleanup(func() {
 		time.Sleep(time.Second) // net/http lingers over a connection whose body it has not read

@@ -1,13 +1,12 @@
 package httpapi
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net/http"
 	"strings"
 	"time"
-
-	"github.com/google/uuid"
 
 	"agentenv/internal/auth"
 	"agentenv/internal/cluster"
@@ -77,15 +76,8 @@ func (h volumeRoutes) list(w http.ResponseWriter, r *http.Request, _ string) err
 	return writeJSON(w, http.StatusOK, h.describe(r.Context(), h.volumes.Visible(caller(r))...))
 }
 
-func (h volumeRoutes) find(r *http.Request, id string) (volumes.Volume, error) {
-	if uuid.Validate(id) != nil {
-		return volumes.Volume{}, badRequest("a volume's ID is a UUID, unlike %.80q", id)
-	}
-	return h.volumes.Find(caller(r), id)
-}
-
 func (h volumeRoutes) get(w http.ResponseWriter, r *http.Request, id string) error {
-	v, err := h.find(r, id)
+	v, err := h.volumes.Find(caller(r), id)
 	if err != nil {
 		return err
 	}
@@ -99,7 +91,7 @@ func (h volumeRoutes) resize(w http.ResponseWriter, r *http.Request, id string) 
 	if err != nil {
 		return err
 	}
-	if _, err := h.find(r, id); err != nil {
+	if _, err := h.volumes.Find(caller(r), id); err != nil {
 		return err
 	}
 	v, err := h.volumes.Resize(r.Context(), id, req.SizeMB)
@@ -110,7 +102,7 @@ func (h volumeRoutes) resize(w http.ResponseWriter, r *http.Request, id string) 
 }
 
 func (h volumeRoutes) delete(w http.ResponseWriter, r *http.Request, id string) error {
-	if _, err := h.find(r, id); err != nil {
+	if _, err := h.volumes.Find(caller(r), id); err != nil {
 		return err
 	}
 	return noContent(w, h.volumes.Delete(r.Context(), id))
@@ -144,7 +136,11 @@ func (a *API) volumeContent(w http.ResponseWriter, r *http.Request) error {
 		return refuse(http.StatusForbidden, "this token was given to a key that is %s", who.Role)
 	}
 	if home, _ := a.Volumes.Home(v); home.Self {
-		return serveVolumeContent(w, r, a.VolumeFiles, id, kind)
+		err := serveVolumeContent(w, r, a.VolumeFiles, id, kind)
+		if _, deleted := a.Volumes.Get(id); err != nil { // a delete cuts off the transfers under way
+			writeContentError(w, r, cmp.Or(deleted, err))
+		}
+		return nil
 	}
 	r.Body = io.NopCloser(deadlineReader{r.Body, http.NewResponseController(w)})
 	return a.Cluster.Router.ToPeer(r.Context(), func() (cluster.Peer, error) { return a.Volumes.Home(v) }, service.Request{

@@ -9,7 +9,7 @@ import pytest
 from cluster.site import HUB, balancer
 
 E2E = Path(__file__).parent.parent
-SUITES = ["agent", "proxy", "options", "lifecycle", "refusals", "builds"]
+SUITES = ["agent", "proxy", "options", "lifecycle", "refusals", "builds", "history"]
 
 
 @pytest.fixture(scope="module")

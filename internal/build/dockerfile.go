@@ -166,7 +166,7 @@ func (r *run) runBuildKit(ctx context.Context, kit *buildKit, previous string) (
 		return image, nil, err
 	}
 	defer archive.Close()
-	listener, err := kit.vm.Listen(ctx, imagemirror.Port)
+	listener, err := engine.Listen(ctx, kit.vm, imagemirror.Port)
 	if err != nil {
 		return image, nil, err
 	}
@@ -177,7 +177,7 @@ func (r *run) runBuildKit(ctx context.Context, kit *buildKit, previous string) (
 		return image, nil, err
 	}
 	r.enter("export")
-	before, held, _ := b.Images.contents(ctx, previous) // it may have been deleted, and then its layers are fetched again
+	before, held, _ := b.Images.Contents(ctx, previous) // it may have been deleted, and then its layers are fetched again
 	defer held.Close()
 	result, bytes, err := kit.result(ctx, mirror, before)
 	if err != nil {

@@ -49,8 +49,8 @@ func (i *Images) Add(ctx context.Context, team string, source Source) (imagecach
 	return i.Collector.Holds.AddImage(func(lease string) (imagecache.Image, error) { return i.Service.Import(ctx, source.Stream, lease) })
 }
 
-// contents returns what Docker needs of an image, and a hold on the image that has it.
-func (i *Images) contents(ctx context.Context, id string) (contents imagecache.Contents, hold *collector.Hold, err error) {
+// Contents returns what Docker needs of an image, and a hold on the image that has it.
+func (i *Images) Contents(ctx context.Context, id string) (contents imagecache.Contents, hold *collector.Hold, err error) {
 	_, hold, err = i.Collector.Holds.AddImage(func(lease string) (_ imagecache.Image, err error) {
 		contents, err = i.Service.Contents(ctx, id, lease)
 		return contents.Image, err

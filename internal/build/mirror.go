@@ -53,7 +53,7 @@ func (m mirrored) Open(ctx context.Context, reference string) (imagecache.Conten
 		return imagecache.Contents{}, nil, err
 	}
 	defer image.Close()
-	contents, hold, err := m.Images.contents(ctx, image.ID())
+	contents, hold, err := m.Images.Contents(ctx, image.ID())
 	if err != nil {
 		return contents, nil, fmt.Errorf("read %.200s: %w", reference, err)
 	}

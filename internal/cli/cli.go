@@ -58,8 +58,10 @@ func rootCommand(a *app) *cobra.Command {
 		}
 	}
 	group("From any machine:",
-		runCommand(a), execCommand(a), shellCommand(a), cpCommand(a), lsCommand(a), topCommand(a), logsCommand(a),
-		pauseCommand(a), resumeCommand(a), forkCommand(a), rollbackCommand(a), rmCommand(a), snapshotCommand(a), buildCommand(a), templateCommand(a), gcCommand(a),
+		runCommand(a), a.takesID(execCommand(a)), a.takesID(shellCommand(a)), cpCommand(a), lsCommand(a), topCommand(a), inspectCommand(a),
+		a.takesID(logsCommand(a)), a.takesID(historyCommand(a)), a.takesID(diffCommand(a)), a.takesID(labelCommand(a)), exportCommand(a),
+		pauseCommand(a), resumeCommand(a), a.takesID(forkCommand(a)), a.takesID(rollbackCommand(a)), rmCommand(a), killCommand(a),
+		snapshotCommand(a), buildCommand(a), templateCommand(a), gcCommand(a),
 		secretCommand(a), volumeCommand(a), teamCommand(a), keyCommand(a), nodesCommand(a), nodeCommand(a))
 	group("On the host:",
 		serveCommand(a), setupCommand(a), doctorCommand(a), envCommand(a), caCommand(a), statusCommand(a), pullCommand(a), cacheCommand(a), restartStoreCommand(a), fsckCommand(a), benchCommand(a))
@@ -84,7 +86,7 @@ func Main(args []string) int {
 		return int(code)
 	}
 	if err != nil {
-		fmt.Fprintln(os.Stderr, root.Name()+":", err)
+		fmt.Fprintln(os.Stderr, root.Name()+":", visible(err.Error())) // it may quote a guest
 		return 1
 	}
 	return 0

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -46,15 +45,7 @@ func (f *commandFlags) input() io.Reader {
 }
 
 func (f *commandFlags) variables() (map[string]string, error) {
-	env := map[string]string{}
-	for _, pair := range f.env {
-		name, value, ok := strings.Cut(pair, "=")
-		if !ok {
-			return nil, fmt.Errorf("--env takes NAME=VALUE, not %q", pair)
-		}
-		env[name] = value
-	}
-	return env, nil
+	return pairs("--env", f.env)
 }
 
 func execCommand(a *app) *cobra.Command {
@@ -127,6 +118,11 @@ func runCommand(a *app) *cobra.Command {
 	timeout := timeoutFlag(cmd)
 	chosenInit := cmd.Flags().String("init", "", initHelp+" (default: the template's choice)")
 	volumes := cmd.Flags().StringArrayP("volume", "v", nil, "mount a volume, as `NAME:PATH`")
+	readLabels := addLabelFlag(cmd)
+	var size templates.Size
+	cmd.Flags().IntVar(&size.VCPUs, "cpus", 0, "its CPUs (default: the template's)")
+	cmd.Flags().IntVar(&size.MemoryMiB, "memory", 0, "its memory in `MiB` (default: the template's)")
+	cmd.Flags().IntVar(&size.DiskMiB, "disk", 0, "its writable disk in `MiB` (default: the template's)")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		template, argv := templates.Base, []string(nil)
 		if dash := cmd.ArgsLenAtDash(); dash >= 0 {
@@ -149,11 +145,14 @@ func runCommand(a *app) *cobra.Command {
 			return err
 		}
 		ctx, api := cmd.Context(), a.api()
-		metadata := map[string]string{}
+		metadata, err := readLabels()
+		if err != nil {
+			return err
+		}
 		if *chosenInit != "" {
 			metadata[httpapi.InitKey] = *chosenInit
 		}
-		s, err := api.create(ctx, template, *timeout, env, metadata, mounts...)
+		s, err := api.create(ctx, template, *timeout, createOptions{env, metadata, mounts, size})
 		if err != nil {
 			return err
 		}

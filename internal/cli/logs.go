@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/http"
 	"os/exec"
@@ -49,7 +48,7 @@ func journalOf(ctx context.Context, id string) (lines []logLine) {
 // story is all that is known of a sandbox. The journal reaches further back than the server, which alone has the commands.
 func (a *app) story(ctx context.Context, id string) ([]logLine, error) {
 	lines, err := a.api().logs(ctx, id)
-	if refusal, ok := errors.AsType[*httpapi.Error](err); err != nil && (!ok || refusal.Code != http.StatusNotFound) {
+	if err != nil && !hasStatus(err, http.StatusNotFound) {
 		return nil, err
 	}
 	journal := journalOf(ctx, id)
@@ -68,7 +67,7 @@ func (a *app) story(ctx context.Context, id string) ([]logLine, error) {
 func logsCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "logs ID", Short: "Print a sandbox's changes of state, its commands and its console", Args: cobra.ExactArgs(1),
-		Long: "Print a sandbox's changes of state, its commands and its console.\nOn the host this includes the journal, and so works for a sandbox that is gone.",
+		Long: "Print a sandbox's changes of state, its commands and its console.\nIt works for some time after a sandbox has ended, and on the host for as long as the journal has it.",
 	}
 	asJSON, follow := cmd.Flags().Bool("json", false, "print a JSON object for each line"), cmd.Flags().BoolP("follow", "f", false, "go on printing until the sandbox is gone")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -97,8 +96,7 @@ func logsCommand(a *app) *cobra.Command {
 
 func printLogLine(line logLine, asJSON bool) {
 	if asJSON {
-		text, _ := json.Marshal(line) // it was decoded from JSON
-		fmt.Println(string(text))
+		printJSONLine(line)
 	} else {
 		fmt.Println(line.Timestamp.Local().Format("2006-01-02 15:04:05.000"), plain(line.Message))
 	}

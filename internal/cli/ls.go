@@ -2,8 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"context"
-	"net/url"
 	"slices"
 	"strings"
 
@@ -13,28 +11,29 @@ import (
 	"agentenv/internal/sandbox"
 )
 
-func (c *client) list(ctx context.Context, states string) ([]httpapi.Listed, error) {
-	return getAll[httpapi.Listed](ctx, c, "/v2/sandboxes", url.Values{"state": {states}})
-}
-
 func lsCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{Use: "ls", Short: "List running and paused sandboxes, newest first", Args: cobra.NoArgs}
 	form := addListFlags(cmd)
 	withLost := cmd.Flags().BoolP("all", "a", false, "also the lost ones, with the reason and what they can be rolled back to")
 	tree := cmd.Flags().Bool("tree", false, "show forks below their sources")
+	chosen := addFilterFlag(cmd)
+	shown := cmd.Flags().StringSliceP("show-label", "L", nil, "add a column for this `key` of the metadata")
 	cmd.MarkFlagsMutuallyExclusive("json", "quiet", "tree")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		states, titles := "running,paused", "ID,STATE,TEMPLATE,CPUS,MEMORY,STARTED,ENDS"
 		if *withLost {
 			states, titles = states+",lost", titles+",SAVED,REASON"
 		}
-		all, err := a.api().list(cmd.Context(), states)
+		all, err := chosen.list(cmd.Context(), a.api(), states)
 		if err != nil {
 			return err
 		}
 		inCluster := slices.ContainsFunc(all, func(s httpapi.Listed) bool { return s.Node != "" })
 		if inCluster {
 			titles = strings.Replace(titles, "ENDS", "ENDS,NODE,UPLOADED", 1)
+		}
+		for _, key := range *shown {
+			titles += "," + plain(strings.ToUpper(key))
 		}
 		if *tree {
 			all = asTree(all)
@@ -56,6 +55,9 @@ func lsCommand(a *app) *cobra.Command {
 					saved = localTime(s.SavedAt)
 				}
 				row = append(row, saved, s.Reason)
+			}
+			for _, key := range *shown {
+				row = append(row, cmp.Or(s.Metadata[key], "-"))
 			}
 			return row
 		})

@@ -15,9 +15,30 @@ import (
 )
 
 func printJSON(value any) error {
-	out := json.NewEncoder(os.Stdout)
-	out.SetIndent("", "  ")
-	return out.Encode(value)
+	text, err := json.MarshalIndent(value, "", "  ")
+	if err == nil {
+		_, err = fmt.Println(visible(string(text)))
+	}
+	return err
+}
+
+// printJSONLine takes a value that was decoded from JSON, and so cannot fail to encode.
+func printJSONLine(value any) {
+	text, _ := json.Marshal(value)
+	fmt.Println(visible(string(text)))
+}
+
+// steering matches what can move a terminal's cursor or reorder its text, except for tabs and the ends of lines.
+var steering = regexp.MustCompile(`\r\n|[^\P{Cc}\t\n]|[\x{202A}-\x{202E}\x{2066}-\x{2069}]`)
+
+// visible shows control characters as JSON's escapes, so it keeps the meaning of JSON.
+func visible(text string) string {
+	return steering.ReplaceAllStringFunc(text, func(found string) string {
+		if found == "\r\n" {
+			return found
+		}
+		return fmt.Sprintf(`\u%04x`, []rune(found)[0])
+	})
 }
 
 // plain keeps text from a guest or another user from steering the terminal.

@@ -22,10 +22,27 @@ func timeoutFlag(cmd *cobra.Command) *time.Duration {
 	return cmd.Flags().Duration("timeout", time.Hour, "how long a sandbox runs before it is killed")
 }
 
-func (c *client) create(ctx context.Context, template string, timeout time.Duration, env, metadata map[string]string, mounts ...httpapi.VolumeMount) (httpapi.Connection, error) {
-	return post[httpapi.Connection](ctx, c, "/v2/sandboxes", map[string]any{
-		"templateID": template, "timeout": seconds(timeout), "envVars": env, "metadata": metadata, "volumeMounts": mounts,
-	})
+// createOptions are what a create can have besides its template.
+type createOptions struct {
+	env, labels map[string]string
+	mounts      []httpapi.VolumeMount
+	size        templates.Size
+}
+
+// withSize adds the sizes that are given to a request.
+func withSize(request map[string]any, size templates.Size) map[string]any {
+	for field, value := range map[string]int{"cpuCount": size.VCPUs, "memoryMB": size.MemoryMiB, "diskSizeMB": size.DiskMiB} {
+		if value != 0 {
+			request[field] = value
+		}
+	}
+	return request
+}
+
+func (c *client) create(ctx context.Context, template string, timeout time.Duration, o createOptions) (httpapi.Connection, error) {
+	return post[httpapi.Connection](ctx, c, "/v2/sandboxes", withSize(map[string]any{
+		"templateID": template, "timeout": seconds(timeout), "envVars": o.env, "metadata": o.labels, "volumeMounts": o.mounts,
+	}, o.size))
 }
 
 func (c *client) pause(ctx context.Context, id string) error {
@@ -33,12 +50,7 @@ func (c *client) pause(ctx context.Context, id string) error {
 }
 
 func (c *client) resume(ctx context.Context, id string, timeout time.Duration, fromDisk bool, size templates.Size) error {
-	request := map[string]any{"timeout": seconds(timeout), "memory": !fromDisk}
-	for field, value := range map[string]int{"cpuCount": size.VCPUs, "memoryMB": size.MemoryMiB, "diskSizeMB": size.DiskMiB} {
-		if value != 0 {
-			request[field] = value
-		}
-	}
+	request := withSize(map[string]any{"timeout": seconds(timeout), "memory": !fromDisk}, size)
 	return c.do(ctx, http.MethodPost, "/v2"+sandboxPath(id, "/connect"), request)
 }
 
@@ -48,8 +60,9 @@ func (c *client) kill(ctx context.Context, id string) error {
 }
 
 // fork returns the children that started, with the errors of those that did not.
-func (c *client) fork(ctx context.Context, id string, count int, timeout time.Duration) ([]httpapi.Connection, error) {
-	results, err := post[[]httpapi.Forked](ctx, c, sandboxPath(id, "/fork"), map[string]any{"count": count, "timeout": seconds(timeout)})
+func (c *client) fork(ctx context.Context, id string, count int, timeout time.Duration, labels map[string]string) ([]httpapi.Connection, error) {
+	request := map[string]any{"count": count, "timeout": seconds(timeout), "metadata": labels, "allowPaused": true}
+	results, err := post[[]httpapi.Forked](ctx, c, sandboxPath(id, "/fork"), request)
 	var children []httpapi.Connection
 	for _, result := range results {
 		if result.Error != nil {
@@ -61,7 +74,7 @@ func (c *client) fork(ctx context.Context, id string, count int, timeout time.Du
 	return children, err
 }
 
-// eachCommand is a command that does one thing to each of several sandboxes, and goes on past a failure.
+// eachCommand is a command that does one thing to each of its arguments, and goes on past a failure.
 func (a *app) eachCommand(name, short string, act func(*client, context.Context, string) error) *cobra.Command {
 	return &cobra.Command{Use: name + " ID...", Short: short, Args: cobra.MinimumNArgs(1), RunE: func(cmd *cobra.Command, ids []string) (err error) {
 		for _, id := range ids {
@@ -72,18 +85,22 @@ func (a *app) eachCommand(name, short string, act func(*client, context.Context,
 }
 
 func pauseCommand(a *app) *cobra.Command {
-	return a.eachCommand("pause", "Store sandboxes and stop their VMs", (*client).pause)
+	return a.selectionCommand("pause", "Store sandboxes and stop their VMs", "running", (*client).pause)
 }
 
 func rmCommand(a *app) *cobra.Command {
-	return a.eachCommand("rm", "Kill sandboxes and delete what they have stored", (*client).kill)
+	return a.selectionCommand("rm", "Kill sandboxes and delete what they have stored", allStates, (*client).kill)
+}
+
+func killCommand(a *app) *cobra.Command {
+	return a.selectionCommand("kill", "The same as rm", allStates, (*client).kill)
 }
 
 func resumeCommand(a *app) *cobra.Command {
 	var timeout *time.Duration
 	var fromDisk bool
 	var size templates.Size
-	cmd := a.eachCommand("resume", "Continue paused sandboxes", func(c *client, ctx context.Context, id string) error {
+	cmd := a.selectionCommand("resume", "Continue paused sandboxes", "paused", func(c *client, ctx context.Context, id string) error {
 		return c.resume(ctx, id, *timeout, fromDisk, size)
 	})
 	cmd.Flags().BoolVar(&fromDisk, "from-disk", false, "start afresh from the disk, without the memory and processes")
@@ -95,10 +112,15 @@ func resumeCommand(a *app) *cobra.Command {
 }
 
 func forkCommand(a *app) *cobra.Command {
-	cmd := &cobra.Command{Use: "fork ID", Short: "Start copies of a running sandbox and print their IDs", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{Use: "fork ID", Short: "Start copies of a running or paused sandbox and print their IDs", Args: cobra.ExactArgs(1)}
 	count, timeout := cmd.Flags().IntP("count", "n", 1, fmt.Sprintf("number of copies, up to %d", httpapi.MaxFork)), timeoutFlag(cmd)
+	readLabels := addLabelFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		children, err := a.api().fork(cmd.Context(), args[0], *count, *timeout)
+		labels, err := readLabels()
+		if err != nil {
+			return err
+		}
+		children, err := a.api().fork(cmd.Context(), args[0], *count, *timeout, labels)
 		for _, child := range children {
 			fmt.Println(child.SandboxID)
 		}

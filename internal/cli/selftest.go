@@ -30,7 +30,7 @@ func selfTest(ctx context.Context, c *client, dropsPages bool) (err error) {
 		return out.String(), nil
 	}
 	mark := ids.New()
-	source, err := c.create(ctx, templates.Base, timeout, map[string]string{"MARK": mark}, nil)
+	source, err := c.create(ctx, templates.Base, timeout, createOptions{env: map[string]string{"MARK": mark}})
 	if err != nil {
 		return err
 	}
@@ -52,7 +52,7 @@ func selfTest(ctx context.Context, c *client, dropsPages bool) (err error) {
 	if err := c.resume(ctx, source.SandboxID, timeout, false, templates.Size{}); err != nil {
 		return err
 	}
-	children, err := c.fork(ctx, source.SandboxID, 1, timeout)
+	children, err := c.fork(ctx, source.SandboxID, 1, timeout, nil)
 	if err != nil {
 		return err
 	}

@@ -49,16 +49,22 @@ func templateCommand(a *app) *cobra.Command {
 }
 
 func snapshotCommand(a *app) *cobra.Command {
-	create := &cobra.Command{Use: "create ID", Short: "Make a snapshot of a running sandbox, and print the name that starts it", Args: cobra.ExactArgs(1)}
+	create := &cobra.Command{Use: "create ID", Short: "Make a snapshot of a running or paused sandbox, and print the name that starts it", Args: cobra.ExactArgs(1)}
 	name, diskOnly := create.Flags().String("name", "", "its `name`, optionally with :tag"), create.Flags().Bool("disk-only", false, "leave out the memory and processes")
+	readLabels := addLabelFlag(create)
 	create.RunE = func(cmd *cobra.Command, args []string) error {
-		made, err := post[httpapi.Snapshot](cmd.Context(), a.api(), sandboxPath(args[0], "/snapshots"), map[string]any{"name": *name, "memory": !*diskOnly})
+		labels, err := readLabels()
+		if err != nil {
+			return err
+		}
+		request := map[string]any{"name": *name, "memory": !*diskOnly, "metadata": labels, "allowPaused": true}
+		made, err := post[httpapi.Snapshot](cmd.Context(), a.api(), sandboxPath(args[0], "/snapshots"), request)
 		if err == nil {
 			fmt.Println(made.SnapshotID)
 		}
 		return err
 	}
-	return parentCommand("snapshot", "Make, list and delete snapshots", create,
+	return parentCommand("snapshot", "Make, list and delete snapshots", a.takesID(create),
 		listCommand(a, "List snapshots, newest first", "/snapshots", "ID,SANDBOX,CREATED", func(s httpapi.Snapshot) []any {
 			return []any{s.SnapshotID, s.SandboxID, localTime(s.CreatedAt)}
 		}),

@@ -44,7 +44,7 @@ func (u usage) row() []any {
 }
 
 func (c *client) usage(ctx context.Context) ([]usage, error) {
-	running, err := c.list(ctx, "running")
+	running, err := filters{}.list(ctx, c, "running")
 	all := make([]usage, len(running))
 	var g errgroup.Group
 	g.SetLimit(32)

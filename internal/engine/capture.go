@@ -89,7 +89,7 @@ func (vm *VM) freezeAndSave(ctx context.Context, o CaptureOptions, full bool) er
 		vm.Resources.leaveOutFreeBlocks(ctx)
 	}
 	if o.DiskOnly {
-		return vm.callWithin(ctx, vm.slowTimeout(), vm.agent.Flush)
+		return vm.callWithin(ctx, vm.engine.slowTimeout(), vm.agent.Flush)
 	}
 	if err := orFault(vm.stopCPUs(ctx), atStopped); err != nil {
 		return err

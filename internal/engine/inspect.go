@@ -8,14 +8,6 @@ import (
 	"agentenv/vmunit/network"
 )
 
-// CanInspect fails with guest.ErrOldAgent for an agent that cannot list its guest's changes.
-func (vm *VM) CanInspect(ctx context.Context) error {
-	return vm.Call(ctx, func(ctx context.Context, agent *guest.Client) error {
-		_, err := agent.Describe(ctx, nil)
-		return err
-	})
-}
-
 // Inspect starts a throwaway VM in which the agent can read the files of a snapshot that the caller holds.
 // It has no network and no volumes, and none of the user's processes runs in it.
 func (l *Launcher) Inspect(ctx context.Context, team, snapshot string, shape Shape) (*VM, error) {
@@ -29,7 +21,7 @@ func (l *Launcher) Inspect(ctx context.Context, team, snapshot string, shape Sha
 	if !platform.DiskOnly {
 		vm, err := l.Engine.restore(ctx, o.RestoreOptions, platform)
 		if err == nil {
-			if err = vm.CanInspect(ctx); err == nil {
+			if err = vm.Call(ctx, guest.CanInspect); err == nil {
 				return vm, nil
 			}
 			vm.Kill()

@@ -143,7 +143,7 @@ func (l *Launcher) fromBlank(ctx context.Context, o LaunchOptions, content drive
 		vm.Kill()
 		return nil, fmt.Errorf("mount the image: %w", err)
 	}
-	if err = vm.link(ctx, o.Links); err == nil {
+	if err = o.Links.attach(ctx, vm); err == nil {
 		err = awaitInit(ctx, vm, o.Shape.Root.Init, o.building)
 	}
 	if err != nil {
@@ -162,7 +162,7 @@ func awaitInit(ctx context.Context, vm *VM, init string, required bool) error {
 	if init == "" {
 		return nil
 	}
-	limit := vm.slowTimeout()
+	limit := vm.engine.slowTimeout()
 	if required {
 		limit += vm.engine.readyLimit()
 	}

@@ -67,8 +67,8 @@ func relayVolume(ctx context.Context, l net.Listener, dial func() (net.Conn, err
 	}
 }
 
-// link has a guest whose root is mounted take up its links.
-func (vm *VM) link(ctx context.Context, links Links) error {
+// attach has a guest whose root is mounted take up its links.
+func (links Links) attach(ctx context.Context, vm *VM) error {
 	if links.Trust != nil {
 		if err := vm.Call(ctx, links.Trust); err != nil {
 			return fmt.Errorf("install the CA for header rules: %w", err)

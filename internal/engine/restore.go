@@ -156,18 +156,18 @@ func (vm *VM) wake(ctx context.Context, o RestoreOptions) error {
 		if err := vm.callWithin(ctx, limit, vm.probeKernel); err != nil {
 			return err
 		}
-		limit = vm.slowTimeout()
+		limit = vm.engine.slowTimeout()
 	}
 	wake := guest.Wake{Env: o.Env, Volumes: o.Links.Volumes, StayFrozen: o.stayFrozen}
 	if o.shape.Resizable() {
-		limit = vm.slowTimeout()
+		limit = vm.engine.slowTimeout()
 		wake.Spare = &guest.Spare{CPUs: o.shape.Machine().VCPUs - o.shape.VCPUs, MemoryMiB: o.shape.Machine().MemoryMiB - o.shape.MemoryMiB}
 	}
 	err := vm.callWithin(ctx, limit, func(ctx context.Context) error { return orFault(vm.agent.Wake(ctx, wake), atWoken) })
 	if err != nil || o.drives != nil { // a blank has no root yet
 		return err
 	}
-	return vm.link(ctx, o.Links)
+	return o.Links.attach(ctx, vm)
 }
 
 func (vm *VM) probeKernel(ctx context.Context) error {

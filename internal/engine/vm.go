@@ -47,8 +47,8 @@ func (vm *VM) Dial(ctx context.Context, port int) (net.Conn, error) { return vm.
 // Agent returns the client of its guest's agent, for calls that the caller bounds itself.
 func (vm *VM) Agent() *guest.Client { return vm.agent }
 
-// Listen is guest.Client.Listen.
-func (vm *VM) Listen(ctx context.Context, port int) (l net.Listener, err error) {
+// Listen is guest.Client.Listen, within the limit of VM.Call.
+func Listen(ctx context.Context, vm *VM, port int) (l net.Listener, err error) {
 	err = vm.Call(ctx, func(ctx context.Context, agent *guest.Client) (err error) {
 		l, err = agent.Listen(ctx, port)
 		return err
@@ -78,11 +78,11 @@ func (vm *VM) Console(ctx context.Context) (log []guest.LogLine) {
 }
 
 // slowTimeout is how long a boot, a mount or a flush of the disk may take.
-func (vm *VM) slowTimeout() time.Duration { return 6 * vm.engine.GuestTimeout }
+func (e *Engine) slowTimeout() time.Duration { return 6 * e.GuestTimeout }
 
 // Call makes a call to the agent that may be slow, such as a mount.
 func (vm *VM) Call(ctx context.Context, call func(context.Context, *guest.Client) error) error {
-	return vm.slot.Explain(vm.callWithin(ctx, vm.slowTimeout(), func(ctx context.Context) error { return call(ctx, vm.agent) }))
+	return vm.slot.Explain(vm.callWithin(ctx, vm.engine.slowTimeout(), func(ctx context.Context) error { return call(ctx, vm.agent) }))
 }
 
 // CallUnbounded makes a call to the agent that only ctx limits, such as a step of a build.

@@ -2,6 +2,7 @@ package fsck
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -44,8 +45,12 @@ func (f *Folder) checkVolumes(ctx context.Context, records *Records, report Repo
 		}
 	}
 	for id, name := range names {
-		report.Checked["volumes"]++
-		if err := volumestore.Check(ctx, dir, id); err != nil {
+		err := volumestore.Check(ctx, dir, id)
+		if errors.Is(err, volumestore.ErrBusy) {
+			report.Checked["volumes too busy to check"]++
+			continue
+		}
+		if report.Checked["volumes"]++; err != nil {
 			found.add(err, name, false)
 		}
 	}

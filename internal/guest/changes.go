@@ -19,6 +19,9 @@ const (
 	CallRead     = "/v1/read"
 )
 
+// CallLayer answers with the tar of an overlay.Layer.
+const CallLayer = "/v1/layer"
+
 const (
 	// MaxFiles bounds the files that the host takes from one call.
 	MaxFiles = 1_000_000
@@ -82,4 +85,19 @@ func (c *Client) Hash(ctx context.Context, paths [][]byte) ([][]byte, error) {
 // Read is overlay.Tree.Read for several files.
 func (c *Client) Read(ctx context.Context, paths [][]byte) ([][]byte, error) {
 	return c.forEach(ctx, CallRead, paths)
+}
+
+// Layer returns the tar of an overlay.Layer.
+func (c *Client) Layer(ctx context.Context) (io.ReadCloser, error) {
+	answer, err := c.open(ctx, CallLayer, nil) //nolint:bodyclose // the caller does
+	if err != nil {
+		return nil, err
+	}
+	return answer.Body, nil
+}
+
+// CanInspect fails with ErrOldAgent for an agent that has none of these calls.
+func CanInspect(ctx context.Context, agent *Client) error {
+	_, err := agent.Describe(ctx, nil)
+	return err
 }

@@ -8,9 +8,12 @@ import (
 	"strings"
 )
 
+// Length is that of what New returns.
+const Length = 20
+
 // New returns 20 characters of [a-z2-7]: 100 random bits that fit in a DNS label and a unit name.
 func New() string {
-	return strings.ToLower(rand.Text()[:20])
+	return strings.ToLower(rand.Text()[:Length])
 }
 
 // Hex returns n random bytes in hexadecimal.

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"agentenv/internal/admission"
-	"agentenv/internal/guest"
 	"agentenv/internal/history"
 )
 
@@ -19,15 +18,13 @@ const settleLimit = time.Second
 const MaxMetadataBytes = 64 << 10
 
 // settle brings a running sandbox's history up to date. A guest that does not answer leaves it as it is.
-func (r *Registry) settle(ctx context.Context, s Sandbox, vm *runningVM, limit time.Duration) {
+func (vm *runningVM) settle(ctx context.Context, store *history.Store, s Sandbox, limit time.Duration) {
 	if vm == nil {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	r.history.Log(s.ID, s.Epoch).Settle(ctx, func(ctx context.Context, q guest.ProgressQuery) (map[string]guest.Progress, error) {
-		return vm.Agent().Progress(ctx, q)
-	})
+	store.Log(s.ID, s.Epoch).Settle(ctx, vm.Agent().Progress)
 }
 
 // SettleHistory takes up the unfinished commands among entries, and asks the guest about them. It reports false if the sandbox is not running here.
@@ -35,7 +32,7 @@ func (r *Registry) SettleHistory(ctx context.Context, id string, entries []*hist
 	_, s, vm := r.lookUp(id)
 	if vm != nil {
 		r.history.Log(id, s.Epoch).Adopt(entries)
-		r.settle(ctx, s, vm, 5*settleLimit)
+		vm.settle(ctx, r.history, s, 5*settleLimit)
 	}
 	return vm != nil
 }

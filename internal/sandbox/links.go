@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"fmt"
 	"net"
 
 	"agentenv/internal/engine"
@@ -26,7 +27,8 @@ type Exits interface {
 // Volumes reaches volumes by their IDs.
 type Volumes interface {
 	Exists(id string) bool
-	Dial(ctx context.Context, id string) (net.Conn, error)
+	// Dial connects a guest to a volume. client stays the same for as long as the guest may repeat a call whose answer it has missed.
+	Dial(ctx context.Context, id, client string) (net.Conn, error)
 }
 
 // EgressOf returns a sandbox's policy, ready to be enforced.
@@ -39,7 +41,10 @@ func (m *Manager) EgressOf(s Sandbox) network.Egress {
 
 // linksOf leaves out the volumes that have been deleted, so that the sandbox still starts. With all, it keeps them.
 func (m *Manager) linksOf(s Sandbox, all bool) engine.Links {
-	links := engine.Links{DialVolume: m.Volumes.Dial}
+	// After a rollback the guest numbers its calls as it has done once before, and they must not pass for repeats.
+	links := engine.Links{DialVolume: func(ctx context.Context, id string) (net.Conn, error) {
+		return m.Volumes.Dial(ctx, id, fmt.Sprintf("%s.%d", s.ID, s.Rollbacks))
+	}}
 	if len(s.Egress.Rules) > 0 {
 		links.Trust = m.Exits.Trust
 	}

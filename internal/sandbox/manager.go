@@ -73,6 +73,6 @@ func (m *Manager) Kill(ctx context.Context, id string) (err error) {
 }
 
 func (r *Registry) remove(e *entry, reason string) error {
-	r.settle(context.Background(), e.record, e.vm, settleLimit)
+	e.vm.settle(context.Background(), r.history, e.record, settleLimit)
 	return r.commit(e, kill, nil, func(s *Sandbox) { s.Reason = reason })
 }

@@ -40,7 +40,7 @@ func (m *Manager) pause(ctx context.Context, e *entry, o PauseOptions) (err erro
 	defer e.pausing.Store(false)
 	vm := e.vm
 	if !o.pressure {
-		m.Registry.settle(ctx, e.record, vm, settleLimit)
+		vm.settle(ctx, m.History, e.record, settleLimit)
 	}
 	first := e.record.Snapshot == ""
 	if err := m.storePause(ctx, e, o); err != nil {

@@ -13,7 +13,8 @@ import (
 )
 
 // Present returns a sandbox as it is now, for reading its files: either its VM, or a snapshot that the caller must close.
-func (m *Manager) Present(ctx context.Context, id string) (s Sandbox, vm *engine.VM, saved *collector.Hold, err error) {
+// With still it is always a snapshot, whose files do not change while they are read.
+func (m *Manager) Present(ctx context.Context, id string, still bool) (s Sandbox, vm *engine.VM, saved *collector.Hold, err error) {
 	err = m.Registry.withSandbox(ctx, id, func(_ context.Context, e *entry) error {
 		switch s = e.record; {
 		case e.vm != nil:
@@ -28,10 +29,12 @@ func (m *Manager) Present(ctx context.Context, id string) (s Sandbox, vm *engine
 	if vm == nil {
 		return s, nil, saved, err
 	}
-	if err := vm.CanInspect(ctx); !errors.Is(err, guest.ErrOldAgent) {
+	err = vm.Call(ctx, guest.CanInspect)
+	old := errors.Is(err, guest.ErrOldAgent)
+	if !old && (err != nil || !still) {
 		return s, vm, nil, err
 	}
-	c, err := m.capture(ctx, id, CaptureOptions{DiskOnly: true})
+	c, err := m.capture(ctx, id, CaptureOptions{DiskOnly: old, AllowPaused: true})
 	return c.source, nil, c.snapshot, err
 }
 

@@ -18,6 +18,7 @@ var (
 type Query struct {
 	States           []State
 	Team, TemplateID string
+	IDPrefix         string
 	// RequestKey is Request up to its first space.
 	RequestKey string
 	// Metadata has pairs that a record must all have.
@@ -43,7 +44,7 @@ func HasAll(metadata, pairs map[string]string) bool {
 func (q *Query) Matches(s *Sandbox) bool {
 	fits := func(want, have string) bool { return want == "" || want == have }
 	return HasAll(s.Metadata, q.Metadata) && q.wants(s.State) && fits(q.Team, s.Team) && fits(q.TemplateID, s.TemplateID) &&
-		(q.RequestKey == "" || q.RequestKey == s.requestKey()) && !s.StartedAt.Before(q.StartedAfter)
+		strings.HasPrefix(s.ID, q.IDPrefix) && (q.RequestKey == "" || q.RequestKey == s.requestKey()) && !s.StartedAt.Before(q.StartedAfter)
 }
 
 func (q *Query) wants(state State) bool { return q.States == nil || slices.Contains(q.States, state) }

@@ -99,7 +99,7 @@ func (m *Manager) RollBack(ctx context.Context, id string, to Origin, o StartOpt
 			o.Timeout = time.Until(e.record.EndAt)
 		}
 		o.Timeout = cmp.Or(o.Timeout, defaultTimeout)
-		m.Registry.settle(ctx, e.record, e.vm, settleLimit)
+		e.vm.settle(ctx, m.History, e.record, settleLimit)
 		err := m.start(ctx, e, rollBack, to, o)
 		if s = e.record; err == nil {
 			m.History.Log(id, s.Epoch).Begin(history.Action{Kind: history.RollBack, Args: []string{to.At.Format(time.RFC3339)}}).Finish("", nil)

@@ -71,6 +71,8 @@ type Sandbox struct {
 	Lineage []history.Part `json:"lineage,omitempty"`
 	// Start is the snapshot that it was created or forked from, kept for diffs. It is not uploaded, and may be missing.
 	Start string `json:"start,omitempty"`
+	// Rollbacks counts how often it has gone back.
+	Rollbacks int `json:"rollbacks,omitempty"`
 	// StartedAt is the time of the create or the last resume.
 	StartedAt time.Time `json:"startedAt"`
 	// EndAt is the deadline while running, and otherwise the time at which it stopped.

@@ -88,6 +88,9 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 	if err != nil {
 		return err
 	}
+	if ev == rollBack {
+		s.Rollbacks++
+	}
 	launched, err := m.Launcher.Launch(ctx, engine.LaunchOptions{Shape: shape, FromDisk: o.FromDisk, RestoreOptions: engine.RestoreOptions{
 		Description: "agentenv sandbox " + s.ID, Sandbox: s.ID, Team: s.Team, Snapshot: from.Snapshot, Env: s.guestEnv(), WasUnresponsive: from.Unresponsive,
 		Egress: m.EgressOf(s), Links: m.linksOf(s, false),
@@ -103,7 +106,7 @@ func (m *Manager) start(ctx context.Context, e *entry, ev event, from Origin, o 
 		s.EndAt = s.StartedAt.Add(o.Timeout)
 		s.Pause, s.Reason, s.Saved.Salvaged = PauseInfo{}, "", false
 		if ev == rollBack {
-			s.Snapshot, s.Saved = from.Snapshot, from.Saved
+			s.Snapshot, s.Saved, s.Rollbacks = from.Snapshot, from.Saved, s.Rollbacks+1
 		}
 		s.reshape(shape)
 		if !o.FromDisk { // the guest in that snapshot has just answered

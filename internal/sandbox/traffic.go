@@ -9,6 +9,8 @@ import (
 
 	"agentenv/internal/guest"
 	"agentenv/vmunit/network"
+
+	"agentenv/internal/engine"
 )
 
 // ResumesOnTraffic reports whether the sandbox is paused and has asked to be resumed by traffic.
@@ -53,10 +55,10 @@ func (r *Registry) Dial(ctx context.Context, id string, port int) (net.Conn, err
 	return conn, err
 }
 
-// Listen is engine.VM.Listen for a running sandbox.
+// Listen is engine.Listen for a running sandbox.
 func (r *Registry) Listen(ctx context.Context, id string, port int) (net.Listener, error) {
 	if _, _, vm := r.lookUp(id); vm != nil {
-		return vm.Listen(ctx, port)
+		return engine.Listen(ctx, vm.VM, port)
 	}
 	return nil, NotFound(id)
 }

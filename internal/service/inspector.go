@@ -34,9 +34,9 @@ type Inspector struct {
 // Files is a guest whose agent can be asked about its files: that of a running sandbox, or else a throwaway copy.
 type Files struct {
 	Agent *guest.Client
-	// Image is the ID of the image below them, and Root has the defaults that a sandbox of them gets.
+	// Image is the ID of the image below them.
 	Image string
-	Root  guest.Root
+	Shape engine.Shape
 	// Close must be called.
 	Close func()
 
@@ -54,7 +54,7 @@ func (i *Inspector) filesOf(ctx context.Context, vm *engine.VM, shape engine.Sha
 		done()
 		return nil, err
 	}
-	return &Files{Agent: vm.Agent(), Image: image, Root: shape.Root, Close: done, dial: vm.Dial}, nil
+	return &Files{Agent: vm.Agent(), Image: image, Shape: shape, Close: done, dial: vm.Dial}, nil
 }
 
 // ofSnapshot takes one that the caller holds. Its VM counts against the team's quota for the moment that it runs.
@@ -73,7 +73,16 @@ func (i *Inspector) ofSnapshot(ctx context.Context, team, snapshot string, shape
 
 // OfSandbox opens a sandbox of this node. A paused or lost one is read as it was last saved, and stays as it is.
 func (i *Inspector) OfSandbox(ctx context.Context, id string) (*Files, error) {
-	s, vm, saved, err := i.Manager.Present(ctx, id)
+	return i.ofSandbox(ctx, id, false)
+}
+
+// OfStillSandbox is OfSandbox for files that are all of one moment. A running sandbox is captured, and goes on.
+func (i *Inspector) OfStillSandbox(ctx context.Context, id string) (*Files, error) {
+	return i.ofSandbox(ctx, id, true)
+}
+
+func (i *Inspector) ofSandbox(ctx context.Context, id string, still bool) (*Files, error) {
+	s, vm, saved, err := i.Manager.Present(ctx, id, still)
 	if err != nil {
 		return nil, err
 	}

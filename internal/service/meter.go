@@ -166,7 +166,9 @@ func (m *Meter) measure(ctx context.Context, g *gauge, team string) (bytes, unse
 		}
 	}
 	for s := range m.Index.Select(sandbox.Query{Team: team}) {
-		own = append(own, s.Snapshot, s.Fallback.Snapshot, s.Start, s.Slot)
+		if own = append(own, s.Snapshot, s.Fallback.Snapshot, s.Slot); s.ParentID != "" { // any other started from a template, which may be everybody's
+			own = append(own, s.Start)
+		}
 	}
 	own = append(own, m.Cache.Steps.SnapshotsOf(team)...)
 	own = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(own))), func(id string) bool { return id == "" })

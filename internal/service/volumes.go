@@ -18,6 +18,7 @@ import (
 	"agentenv/internal/localrpc"
 	"agentenv/internal/pace"
 	"agentenv/internal/volumes"
+	"agentenv/internal/volumestore"
 )
 
 const (
@@ -40,9 +41,10 @@ type Volumes struct {
 	*volumes.Catalog
 	Files          VolumeFiles
 	DefaultSizeMiB int
-	// These two are nil on a host that is not in a cluster.
+	// These three are nil on a host that is not in a cluster. Ready fails until the node knows the cluster's volumes.
 	View  *cluster.View
 	Peers *cluster.Client
+	Ready func() error
 
 	// sizing makes the last size on record the last that the volume service is told.
 	sizing sync.Mutex
@@ -228,8 +230,21 @@ func (s *Volumes) Usage(ctx context.Context, list ...volumes.Volume) map[string]
 	return all
 }
 
-// Dial connects to the NFS server of a volume, on whichever node it is. The error for a deleted one matches fs.ErrNotExist.
-func (s *Volumes) Dial(ctx context.Context, id string) (net.Conn, error) {
+// Dial connects a guest to a volume's NFS server, on whichever node that is. For a volume that is gone, every call fails.
+func (s *Volumes) Dial(ctx context.Context, id, client string) (net.Conn, error) {
+	conn, err := s.dialHome(ctx, id)
+	if errors.Is(err, fs.ErrNotExist) && (s.Ready == nil || s.Ready() == nil) {
+		return volumestore.DialGone(), nil
+	} else if err != nil {
+		return nil, err
+	}
+	if err := volumestore.Introduce(conn, client); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
+}
+
+func (s *Volumes) dialHome(ctx context.Context, id string) (net.Conn, error) {
 	v, err := s.Get(id)
 	if err != nil {
 		return nil, localrpc.NotFound("%v", err)

@@ -51,7 +51,7 @@ func TestAVolumeIsItsTeamsAndItsTokenFollowsTheKey(t *testing.T) {
 		v, theirs := addVolume(red, "data", 0), addVolume(blue, "other", 0)
 		red.Do("POST", "/volumes", `{"name":"data"}`).Expect(http.StatusBadRequest, "already")
 		red.Do("POST", "/volumes", `{"name":"../x"}`).Expect(http.StatusBadRequest, "letters")
-		red.Do("GET", "/volumes/data", nil).Expect(http.StatusBadRequest, "UUID")
+		red.Do("GET", "/volumes/data", nil).Expect(http.StatusNotFound)
 		file(h, v, "PUT", "hello").Expect(http.StatusCreated)
 		for _, method := range []string{"GET", "PATCH", "DELETE"} {
 			blue.Do(method, "/volumes/"+v.VolumeID, `{"sizeMB":5}`).Expect(http.StatusNotFound)
@@ -90,6 +90,16 @@ func TestVolumesStayWithinTheirTeamsQuota(t *testing.T) {
 		// A create that names no size gets what is left, if that is less than the default.
 		addVolume(red, "b", 3)
 		s.Equal(addVolume(red, "a", 0).SizeMB, 7)
+	})
+}
+
+func TestAGuestIsAnsweredAfterItsVolumeIsDeleted(t *testing.T) {
+	testkit.Run(t, func(s *testkit.Site) {
+		h := s.AddHost()
+		v := addVolume(h.Client, "data", 0)
+		box := h.Create(mounting("data"))
+		h.Do("DELETE", "/volumes/"+v.VolumeID, nil).Expect(http.StatusNoContent)
+		s.Equal(nfsAnswers(s, box), true) // its kernel would otherwise try again for ever
 	})
 }
 

@@ -1,5 +1,5 @@
 // Package tarcopy copies a file or a folder as a tar stream whose first entry is ".".
-// It keeps permissions, times and symbolic links, and leaves out devices, sockets and FIFOs.
+// It keeps permissions, times and symbolic links, and leaves out devices, sockets, FIFOs and what /proc and /sys have.
 package tarcopy
 
 import (
@@ -13,8 +13,16 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"agentenv/internal/ids"
 )
+
+// isKernels reports whether a folder is a view of the kernel, whose files have made-up sizes and can block a reader.
+func isKernels(folder string) bool {
+	var stat unix.Statfs_t
+	return unix.Statfs(folder, &stat) == nil && (stat.Type == unix.PROC_SUPER_MAGIC || stat.Type == unix.SYSFS_MAGIC)
+}
 
 // walk follows a symbolic link at the top, and no other.
 func walk(top string, fn func(path, name string, info fs.FileInfo) error) error {
@@ -23,12 +31,17 @@ func walk(top string, fn func(path, name string, info fs.FileInfo) error) error 
 		return err
 	}
 	return filepath.Walk(top, func(path string, info fs.FileInfo, err error) error {
-		if err != nil {
+		if errors.Is(err, fs.ErrNotExist) && path != top { // deleted since its folder was listed
+			return nil
+		} else if err != nil {
 			return err
 		}
 		if info.Mode().Type()&^(fs.ModeDir|fs.ModeSymlink) == 0 {
 			name, _ := filepath.Rel(top, path)
-			return fn(path, name, info)
+			if err := fn(path, name, info); err != nil || path == top || !info.IsDir() || !isKernels(path) {
+				return err
+			}
+			return fs.SkipDir
 		}
 		if path == top {
 			return fmt.Errorf("%w: %s is neither a file nor a folder", fs.ErrInvalid, top)

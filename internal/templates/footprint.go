@@ -10,7 +10,7 @@ import (
 func (t Template) footprint() (bytes int) {
 	const perBuild, perString = 1024, 32
 	for _, b := range t.Builds {
-		bytes += perBuild + admission.MapFootprint(b.Env)
+		bytes += perBuild + admission.MapFootprint(b.Env) + admission.MapFootprint(b.Metadata)
 		for _, text := range slices.Concat(b.Root.Env, b.Root.Entrypoint.Words(), b.Tags) {
 			bytes += perString + len(text)
 		}

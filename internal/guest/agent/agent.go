@@ -90,15 +90,15 @@ func Run() error {
 		if err != nil {
 			return err
 		}
-		server := a.newServer(service.handler)
+		server := a.peers.newServer(service.handler)
 		go func() { failed <- server.Serve(hostOnly{l, a.network.gateway}) }()
 	}
 	return <-failed
 }
 
 // newServer returns a server whose connections are dropped when the guest wakes.
-func (a *agent) newServer(h http.Handler) *http.Server {
-	return &http.Server{Handler: h, ConnContext: a.peers.add, ConnState: a.peers.changed}
+func (p *peers) newServer(h http.Handler) *http.Server {
+	return &http.Server{Handler: h, ConnContext: p.add, ConnState: p.changed}
 }
 
 func (a *agent) envdHandler() http.Handler {

@@ -8,6 +8,7 @@ import (
 	"log"
 	"net/http"
 	"os"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -15,9 +16,16 @@ import (
 	"agentenv/internal/guest/overlay"
 )
 
+// rootFiles tells the host what a sandbox has changed.
+type rootFiles struct {
+	// disk is nil until an image is mounted.
+	disk      *atomic.Pointer[drive]
+	procMount *atomic.Pointer[string]
+}
+
 // withTree calls fn with the root's overlay.
-func (a *agent) withTree(fn func(overlay.Tree) error) (err error) {
-	disk := a.disk.Load()
+func (f rootFiles) withTree(fn func(overlay.Tree) error) (err error) {
+	disk := f.disk.Load()
 	if disk == nil {
 		return errors.New("no image is mounted")
 	}
@@ -28,7 +36,7 @@ func (a *agent) withTree(fn func(overlay.Tree) error) (err error) {
 	}
 	defer unix.Close(alone)
 	var tree overlay.Tree
-	descriptors := *a.procMount.Load() + "/self/fd"
+	descriptors := *f.procMount.Load() + "/self/fd"
 	if tree.Merged, err = os.OpenRoot(fmt.Sprintf("%s/%d", descriptors, alone)); err != nil {
 		return err
 	}
@@ -37,11 +45,12 @@ func (a *agent) withTree(fn func(overlay.Tree) error) (err error) {
 		return err
 	}
 	defer tree.Upper.Close()
+	tree.Index = fmt.Sprintf("%s/%d/work/index", descriptors, disk.top.Fd())
 	return fn(tree)
 }
 
 // serveTree serves a call whose answer is all that fn sends.
-func serveTree[In, Out any](a *agent, mux *http.ServeMux, path string, fn func(t overlay.Tree, in In, send func(Out) error) error) {
+func serveTree[In, Out any](f rootFiles, mux *http.ServeMux, path string, fn func(t overlay.Tree, in In, send func(Out) error) error) {
 	mux.HandleFunc("POST "+path, plainErrors(func(w http.ResponseWriter, r *http.Request) error {
 		var in In
 		if err := json.NewDecoder(r.Body).Decode(&in); err != nil {
@@ -49,7 +58,7 @@ func serveTree[In, Out any](a *agent, mux *http.ServeMux, path string, fn func(t
 		}
 		out, sent := bufio.NewWriterSize(w, 64<<10), false
 		values := json.NewEncoder(out)
-		err := a.withTree(func(t overlay.Tree) error {
+		err := f.withTree(func(t overlay.Tree) error {
 			return fn(t, in, func(value Out) error { sent = true; return errors.Join(values.Encode(value), r.Context().Err()) })
 		})
 		if err != nil && sent {
@@ -77,13 +86,28 @@ func forEachFile(read func(overlay.Tree, []byte) ([]byte, error)) func(overlay.T
 	}
 }
 
-// serveHistory has the calls by which the host learns what a sandbox has run and changed.
-func (a *agent) serveHistory(mux *http.ServeMux) {
-	query(mux, guest.CallProgress, a.processes.progress)
-	serveTree(a, mux, guest.CallChanges, func(t overlay.Tree, under []byte, send func(overlay.File) error) error {
+// sendLayer checks first, since a failure in the middle could not say why.
+func (f rootFiles) sendLayer(w http.ResponseWriter, _ *http.Request) error {
+	return f.withTree(func(t overlay.Tree) error {
+		layer, err := t.PlanLayer()
+		if err != nil {
+			return err
+		}
+		out := bufio.NewWriterSize(w, 256<<10)
+		if err := errors.Join(layer.Write(out), out.Flush()); err != nil {
+			log.Printf("%s: %v", guest.CallLayer, err)
+			panic(http.ErrAbortHandler) // a clean end would pass for the whole
+		}
+		return nil
+	})
+}
+
+func (f rootFiles) serve(mux *http.ServeMux) {
+	mux.HandleFunc("POST "+guest.CallLayer, plainErrors(f.sendLayer))
+	serveTree(f, mux, guest.CallChanges, func(t overlay.Tree, under []byte, send func(overlay.File) error) error {
 		return t.Changes(string(under), send)
 	})
-	serveTree(a, mux, guest.CallDescribe, overlay.Tree.Describe)
-	serveTree(a, mux, guest.CallHash, forEachFile(overlay.Tree.Hash))
-	serveTree(a, mux, guest.CallRead, forEachFile(func(t overlay.Tree, path []byte) ([]byte, error) { return t.Read(path, guest.MaxRead) }))
+	serveTree(f, mux, guest.CallDescribe, overlay.Tree.Describe)
+	serveTree(f, mux, guest.CallHash, forEachFile(overlay.Tree.Hash))
+	serveTree(f, mux, guest.CallRead, forEachFile(func(t overlay.Tree, path []byte) ([]byte, error) { return t.Read(path, guest.MaxRead) }))
 }

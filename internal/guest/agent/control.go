@@ -81,7 +81,8 @@ func (a *agent) controlHandler() http.Handler {
 	mux.HandleFunc("POST "+guest.CallCopy, plainErrors(a.copyIn))
 	mux.HandleFunc("POST "+guest.CallTunnel, a.tunnel)
 	a.serveTrust(mux)
-	a.serveHistory(mux)
+	query(mux, guest.CallProgress, a.processes.progress)
+	rootFiles{&a.disk, &a.procMount}.serve(mux)
 	ports := &hostPorts{relay: a.relay, waiting: map[int]chan net.Conn{}}
 	control(mux, guest.CallListen, ports.listen)
 	mux.HandleFunc("POST "+guest.CallAccept, ports.accept)

@@ -82,7 +82,7 @@ func (f *fixture) locked(fn func()) error {
 
 func (f *fixture) serve(h http.Handler) *httptest.Server {
 	server := httptest.NewUnstartedServer(nil)
-	server.Config = f.agent.newServer(h)
+	server.Config = f.agent.peers.newServer(h)
 	server.Start()
 	f.Cleanup(func() {
 		server.CloseClientConnections()

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"context"
 	"log"
 	"os"
 	"os/signal"
@@ -34,6 +35,9 @@ func catchSignals() {
 
 // endMachine flushes the disk and stops the kernel, which tells the host on the console.
 func endMachine(command int) {
-	unix.Sync()
+	// A volume that does not answer would hold up a flush of everything for ever.
+	ctx, cancel := context.WithTimeout(context.Background(), fullFlushLimit)
+	_ = flushWithin(ctx, make(turn, 1)) // it stops either way
+	cancel()
 	log.Fatal(unix.Reboot(command))
 }

@@ -268,7 +268,11 @@ func (v *volumes) syncAll(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, fullFlushLimit)
 	defer cancel()
-	if v.syncing.run(ctx, func() error { unix.Sync(); return nil }) == nil {
+	return flushWithin(ctx, v.syncing)
+}
+
+func flushWithin(ctx context.Context, t turn) error {
+	if t.run(ctx, func() error { unix.Sync(); return nil }) == nil {
 		return nil
 	}
 	root, err := os.Open("/")

@@ -51,6 +51,8 @@ type Wanted struct {
 type Tree struct {
 	// Merged must be without the mounts on top of it.
 	Upper, Merged *os.Root
+	// Index is the path of overlayfs's index, which has each changed file of the image that has several names.
+	Index string
 }
 
 // Within reports whether a path is a folder, or is below it.
@@ -144,11 +146,72 @@ func lowerOf(dir *os.Root, name string) ([]byte, error) {
 
 // Changes visits the entries of the upper folder that are at, below or on the way to a path. A folder comes before what it has.
 func (t Tree) Changes(under string, visit func(File) error) error {
-	return walk(t.Upper, ".", "/", true, func(f File) (bool, error) {
-		if at := string(f.Path); !Within(at, under) && !Within(under, at) {
+	indexed, err := t.indexed()
+	if err != nil {
+		return err
+	}
+	inUpper := map[string]bool{}
+	err = walk(t.Upper, ".", "/", true, func(f File) (bool, error) {
+		if !concerns(f, under) {
 			return false, nil
 		}
+		if len(indexed) > 0 {
+			inUpper[string(f.Path)] = true
+		}
 		return true, visit(f)
+	})
+	if err != nil || len(indexed) == 0 {
+		return err
+	}
+	return t.otherNames(under, indexed, inUpper, visit)
+}
+
+func concerns(f File, under string) bool {
+	return Within(string(f.Path), under) || Within(under, string(f.Path))
+}
+
+// version tells a file in the index from the image's, whose inode numbers it does not show.
+type version struct{ size, changed int64 }
+
+func (t Tree) indexed() (map[version]bool, error) {
+	entries, err := os.ReadDir(t.Index)
+	if err != nil && !gone(err) {
+		return nil, err
+	}
+	found := map[version]bool{}
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && info.Mode().IsRegular() {
+			found[version{info.Size(), info.Sys().(*syscall.Stat_t).Ctim.Nano()}] = true
+		}
+	}
+	return found, nil
+}
+
+// otherNames visits the hard links of the image that were changed through another of their names, with the folders on the way.
+// The upper folder has no trace of them, so this alone has to walk the whole image.
+func (t Tree) otherNames(under string, indexed map[version]bool, seen map[string]bool, visit func(File) error) error {
+	folders := map[string]File{}
+	var report func(File) error
+	report = func(f File) error {
+		if seen[string(f.Path)] {
+			return nil
+		}
+		seen[string(f.Path)] = true
+		if err := report(folders[path.Dir(string(f.Path))]); err != nil {
+			return err
+		}
+		return visit(f)
+	}
+	return walk(t.Merged, ".", "/", true, func(f File) (bool, error) {
+		switch {
+		case !concerns(f, under):
+			return false, nil
+		case f.Type() == unix.S_IFDIR:
+			folders[string(f.Path)] = f
+		case f.Type() == unix.S_IFREG && indexed[version{f.Size, f.Changed}]:
+			return false, report(f)
+		}
+		return true, nil
 	})
 }
 

@@ -45,6 +45,14 @@ func describe(name, content string) overlay.File {
 func (vm *vm) serveFiles(mux *http.ServeMux) {
 	// A fake command ends with its stream, so there is never one to ask about.
 	handle(vm, mux, guest.CallProgress, func(guest.ProgressQuery) any { return map[string]guest.Progress{} })
+	mux.HandleFunc(guest.CallLayer, func(w http.ResponseWriter, _ *http.Request) {
+		out, files := tar.NewWriter(w), vm.files()
+		for _, name := range slices.Sorted(maps.Keys(files)) {
+			_ = out.WriteHeader(&tar.Header{Name: name[1:], Mode: 0o644, Size: int64(len(files[name]))})
+			_, _ = out.Write([]byte(files[name]))
+		}
+		_ = out.Close()
+	})
 	serveEach(vm, mux, guest.CallChanges, func(files map[string]string, under []byte, send func(any)) {
 		for name, content := range files {
 			if overlay.Within(name, string(under)) {
