@@ -1,4 +1,4 @@
-"""Times a diff in a small image and in a large one, and what a history adds to a command. make bench-history runs this."""
+"""Times a diff in a small image and in a large one, and a short command. make bench-history runs this."""
 
 import functools
 import os

@@ -13,8 +13,8 @@ FILES = layer(
     ("app/linked", b"one", {}),
     ("app/elsewhere/alias", None, hard_link("app/linked")),
 )
-CHANGES = """cd /app; echo more >>edited; rm -r gone anew; mkdir anew; touch anew/new; mv moved renamed; echo two >>linked
-echo x >'new
+CHANGES = """cd /app; echo more >>edited; rm -r gone anew; mkdir anew; touch anew/new; mv moved renamed
+echo two >>linked; echo x >'new
 line'; chmod 4750 kept; chown 7:8 edited; ln -s nowhere link; ln edited twin; mkfifo pipe"""
 TREE = """cd /app; find . ! -type d -exec stat -c '%n %F %a %u:%g %h %s %Y' {} + | sort
 find . -type d -exec stat -c '%n %a %u:%g' {} + | sort; find . -type f -exec md5sum {} + | sort"""

@@ -9,6 +9,7 @@ import (
 	"path"
 	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -96,6 +97,8 @@ func (l *Layer) writeFile(out *tar.Writer, name string, linked map[[2]uint64]str
 	if err != nil {
 		return err
 	}
+	// Any other format would round the time of modification.
+	header.Format, header.AccessTime, header.ChangeTime = tar.FormatPAX, time.Time{}, time.Time{}
 	if header.Name = name; info.IsDir() {
 		header.Name += "/"
 	} else if !info.Mode().IsRegular() {
