@@ -1,7 +1,6 @@
 """What a sandbox has run and changed: history, diff, labels, and the commands that read a paused sandbox."""
 
 import json
-import subprocess
 
 import pytest
 from e2b import Sandbox
@@ -67,11 +66,11 @@ def test_two_forks_show_exactly_their_differences_while_running_and_paused(serve
         assert state_of(server, a) == state_of(server, b) == state
         a.pause(), b.pause()
 
-    server.cli("cp", f"{sandbox.sandbox_id}:p", str(tmp_path / "patched"))
     patch = server.cli("diff", "--patch", "--path", "/home/user/p", a.sandbox_id) + "\n"
-    subprocess.run(["git", "apply"], cwd=tmp_path / "patched", input=patch, text=True, check=True)
-    server.cli("cp", f"{a.sandbox_id}:p", str(tmp_path / "copied"))
-    subprocess.run(["diff", "-r", tmp_path / "patched", tmp_path / "copied"], check=True)
+    assert server.run("exec", "-w", "/home/user/p", sandbox.sandbox_id, "git", "apply", typed=patch).returncode == 0
+    assert server.cli("diff", sandbox.sandbox_id, a.sandbox_id) == "A /home/user/later"
+    server.cli("cp", f"{a.sandbox_id}:p/after", str(tmp_path))
+    assert (tmp_path / "after").read_text() == "moved\n"
     b.kill()
     assert server.cli("inspect", "-f", "{{.state}} {{.reason}}", b.sandbox_id) == "ended killed"
     assert len(history(server, b)) == 3

@@ -234,7 +234,6 @@ def listening(outside, port, *command):
             process.kill()
 
 
-@pytest.mark.firecracker
 def test_a_proxy_carries_all_tcp_and_fails_closed(server, outside, key, pem):
     def callers(*targets):
         """The addresses that the stand-in sees. Through the proxy, it is called from its own."""
