@@ -19,29 +19,32 @@ linters:
         daemon:
           files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**"]
           deny: [{ pkg: agentenv/internal/daemon }, { pkg: agentenv/internal/bench }, { pkg: agentenv/internal/fsck }]
+        mcpserver:
+          files: ["!$test", "!**/internal/cli/**"]
+          deny: [{ pkg: agentenv/internal/mcpserver }]
         httpapi:
-          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/httpapi/**"]
+          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/internal/mcpserver/**", "!**/httpapi/**"]
           deny: [{ pkg: agentenv/httpapi }]
         service:
-          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/httpapi/**", "!**/internal/service/**"]
+          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/internal/mcpserver/**", "!**/httpapi/**", "!**/internal/service/**"]
           deny: [{ pkg: agentenv/internal/service }]
         cluster:
-          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**"]
+          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/internal/mcpserver/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**"]
           deny: [{ pkg: agentenv/internal/cluster }]
         build:
-          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**"]
+          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/internal/mcpserver/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**"]
           deny: [{ pkg: agentenv/internal/build }]
         templates:
-          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**", "!**/internal/templates/**"]
+          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/internal/mcpserver/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**", "!**/internal/templates/**"]
           deny: [{ pkg: agentenv/internal/templates }]
         sandbox:
-          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**", "!**/internal/templates/**", "!**/internal/sandbox/**"]
+          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/internal/mcpserver/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**", "!**/internal/templates/**", "!**/internal/sandbox/**"]
           deny: [{ pkg: agentenv/internal/sandbox }]
         engine:
-          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**", "!**/internal/templates/**", "!**/internal/sandbox/**", "!**/internal/engine/**"]
+          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/internal/mcpserver/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**", "!**/internal/templates/**", "!**/internal/sandbox/**", "!**/internal/engine/**"]
           deny: [{ pkg: agentenv/internal/engine }]
         admission:
-          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**", "!**/internal/templates/**", "!**/internal/sandbox/**", "!**/internal/engine/**", "!**/internal/admission/**", "!**/internal/collector/**"]
+          files: ["!$test", "!**/cmd/**", "!**/internal/testkit/**", "!**/internal/cli/**", "!**/internal/daemon/**", "!**/internal/bench/**", "!**/internal/fsck/**", "!**/internal/mcpserver/**", "!**/httpapi/**", "!**/internal/service/**", "!**/internal/cluster/**", "!**/internal/build/**", "!**/internal/templates/**", "!**/internal/sandbox/**", "!**/internal/engine/**", "!**/internal/admission/**", "!**/internal/collector/**"]
           deny: [{ pkg: agentenv/internal/admission }, { pkg: agentenv/internal/collector }]
         testkit:
           files: ["!$test", "!**/internal/testkit/**"]
