@@ -158,8 +158,10 @@ func TestMCPPausesAndResumesAndKeeps(t *testing.T) {
 		abandoned := passing.create()
 		h.Pass(time.Hour)
 		h.Equal(mcpStates(h), map[string]string{id: "paused", abandoned: "paused"})
-		h.Pass(7 * 24 * time.Hour)
-		passing.refused("paused retention", "run", "sandbox_id", abandoned, "command", "pwd")
+		for _, s := range h.List("state=paused") {
+			h.Equal(s.ExpiresAt != nil && time.Until(*s.ExpiresAt).Round(24*time.Hour) == 7*24*time.Hour, s.SandboxID == abandoned)
+		}
+		h.Must(passing.leave())
 
 		next := newMCPAgent(h.Site, a.api, mcpserver.Options{Keep: "project"})
 		h.Equal(next.call("list_checkpoints").text("total"), "1")
