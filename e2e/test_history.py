@@ -110,7 +110,8 @@ def test_many_sandboxes_are_handled_by_their_labels(server):
     server.cli("label", kids[0][:10], "reward=1", "role-")
     assert server.cli("inspect", "-f", "{{.state}} {{.memoryMB}}", source) == "paused 384"
     assert len(server.cli("ls", "-q", "-f", "label=run=a b&c=%").split()) == 4
-    assert server.cli("ls", "-f", "label=reward", "-L", "reward").splitlines()[1].split()[::9] == [kids[0], "1"]
+    _, row = server.cli("ls", "-f", "label=reward", "-L", "reward").splitlines()
+    assert (row.split()[0], row.split()[-1]) == (kids[0], "1")
     assert sorted(server.cli("pause", "-f", "label=role=child").split()) == sorted(kids[1:])
     assert sorted(server.cli("rm", "-f", "state=paused", "-f", "label=role").split()) == sorted(kids[1:])
     for mistake in (
