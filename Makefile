@@ -14,10 +14,14 @@ PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-docker test-mcp test-builds test-harbor test-frameworks test-desktop bench bench-images bench-rules bench-volumes bench-history fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
+.PHONY: dashboard demo-ui test-ui build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-docker test-mcp test-builds test-harbor test-frameworks test-desktop bench bench-images bench-rules bench-volumes bench-history fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
 .NOTPARALLEL:
 
-build:
+dashboard:
+	scripts/install-deps dashboard
+	npm --prefix internal/dashboard/web run --silent build
+
+build: dashboard
 	CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w' -o bin/ ./cmd/...
 
 deb:
@@ -38,6 +42,10 @@ deps:
 demo:
 	scripts/install-deps server python
 	scripts/with-server $(VENV)/python examples/demo.py
+
+demo-ui:
+	scripts/install-deps server python firewall
+	scripts/demo-ui
 
 test: lint test-go test-e2e test-sample
 
@@ -67,6 +75,8 @@ lint: deps
 	scripts/install-deps harbor
 	cd packaging/harbor && $(CURDIR)/.tools/harbor/bin/mypy
 	npm --prefix e2e/js run --silent lint
+	scripts/install-deps dashboard
+	npm --prefix internal/dashboard/web run --silent lint
 
 test-go: deps
 	scripts/with-server go test -race -short -count=1 ./...
@@ -99,6 +109,11 @@ test-slow: deps
 	scripts/install-deps rollouts
 	CGO_ENABLED=0 scripts/with-server go test -trimpath -count=1 ./imagecache/... ./snapshots
 	scripts/test-e2e -m slow
+
+test-ui:
+	scripts/install-deps server python browser
+	CGO_ENABLED=0 go build -trimpath -buildvcs=false -o .tools/bin/ ./e2e/crowd
+	scripts/with-server $(VENV)/pytest -rP e2e/ui/*_tests.py
 
 test-upgrade:
 	scripts/install-deps server python released
@@ -169,4 +184,4 @@ test-density:
 	scripts/test-density
 
 clean:
-	rm -rf bin dist .tools e2e/js/node_modules
+	rm -rf bin dist .tools e2e/js/node_modules internal/dashboard/web/node_modules internal/dashboard/dist/*

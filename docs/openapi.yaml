@@ -409,6 +409,63 @@ paths:
   /templates/{ref}:
     parameters: *ref
     delete: { summary: "Delete a template or snapshot, or with a tag one build of it", responses: *done }
+  /tree:
+    get:
+      summary: How the team's sandboxes and snapshots descend from each other, ended ones too
+      x-agentenv-extension: the whole route
+      parameters: [{ name: of, in: query, description: A sandbox or a snapshot. By default the tree with the latest start, schema: *text }]
+      responses:
+        "200":
+          description: Up to 5,000 of the tree's size nodes, each parent before its children, and the roots of the 100 latest trees
+          content:
+            application/json:
+              schema:
+                properties:
+                  nodes:
+                    type: array
+                    items:
+                      properties:
+                        { id: *text, parentID: *text, state: { enum: [running, paused, lost, ended, snapshot] }, template: *text, at: *time,
+                          metadata: { description: Up to 16 pairs whose keys and values have up to 80 bytes } }
+                  size: *number
+                  roots: { type: array, items: { properties: { id: *text, template: *text, size: *number, latest: *time } } }
+        default: *error
+  /builds:
+    get:
+      summary: List the team's recent jobs, also those whose templates do not exist yet
+      x-agentenv-extension: the whole route
+      parameters: [*order, *limit, *next]
+      responses:
+        "200":
+          description: One page
+          content:
+            application/json:
+              schema:
+                type: array
+                items: { properties: { templateID: *text, buildID: *text, name: *text, status: *text, createdAt: *time, updatedAt: *time } }
+        default: *error
+  /host:
+    get:
+      summary: The release, VMM, capacity and image cache of the host that answers. It needs the operator's key
+      x-agentenv-extension: the whole route
+      responses: { "200": { description: The figures, content: { application/json: {} } }, default: *error }
+  /sign-in-codes:
+    post:
+      summary: Make a code that gets a session for the caller's key, once and within ten minutes. A key of any role may
+      x-agentenv-extension: the whole route
+      responses: { "201": { description: The code, content: { application/json: { schema: { properties: { code: *text } } } } }, default: *error }
+  /session:
+    post:
+      summary: Trade a code, sent in place of a key, for a token that stands in for that key for a week
+      x-agentenv-extension: the whole route
+      responses: { "201": { description: The token, content: { application/json: { schema: { properties: { token: *text } } } } }, default: *error }
+    get:
+      summary: Whose the caller's key or token is
+      x-agentenv-extension: the whole route
+      responses:
+        "200": { description: The caller, content: { application/json: { schema: { properties: { team: *text, role: *text, keyID: *text, operator: *flag } } } } }
+        default: *error
+    delete: { summary: End the session whose token the caller has, x-agentenv-extension: the whole route, responses: *done }
   /metrics:
     get:
       summary: The server's metrics, for Prometheus

@@ -53,7 +53,7 @@ func sameSet(t *testing.T, what string, described, served []string) {
 }
 
 func TestOpenAPIHasEveryRoute(t *testing.T) {
-	var described, served []string
+	described, served := []string{}, []string{"POST " + sessionPath} // it takes no key, and so is not with the others
 	for path, item := range readDescription(t).Paths {
 		for method := range item {
 			if method != "parameters" {
@@ -61,7 +61,7 @@ func TestOpenAPIHasEveryRoute(t *testing.T) {
 			}
 		}
 	}
-	for _, rt := range New(Config{}).routes() {
+	for _, rt := range append(New(Config{}).routes(), sessionRoutes{}.routes()...) {
 		served = append(served, rt.method+" "+rt.path)
 	}
 	sameSet(t, "routes", described, served)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"agentenv/internal/auth"
+	"agentenv/internal/build"
 	"agentenv/internal/cluster"
 	"agentenv/internal/cluster/membership"
 	"agentenv/internal/cluster/ownership"
@@ -39,6 +40,10 @@ func (a *API) Peers() http.Handler {
 		return func(peer net.Conn) { pipe.Join(context.Background(), peer, server) }, err
 	}))
 	serveCall(a, calls, cluster.CallEnding, func(_ context.Context, id string) (*history.Ending, error) { return a.Histories.Store.Ending(id), nil })
+	serveCall(a, calls, cluster.CallEndings, func(_ context.Context, team string) ([]history.Ending, error) {
+		return a.Histories.Store.Recent(team), nil
+	})
+	serveCall(a, calls, cluster.CallJobs, func(_ context.Context, team string) ([]build.Job, error) { return a.Builder.Jobs.Of(team), nil })
 	serveCall(a, calls, cluster.CallHistory, func(_ context.Context, q service.HistoryQuery) (map[int64][]byte, error) {
 		return a.Histories.Store.Read(q.Part, q.Whole)
 	})

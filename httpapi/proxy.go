@@ -241,6 +241,10 @@ func (p *proxy) forward(w http.ResponseWriter, r *http.Request, s sandbox.Sandbo
 		ModifyResponse: func(resp *http.Response) error {
 			body.BeforeAnswer(resp.StatusCode)
 			recording.watch(resp)
+			if port == guest.EnvdPort { // a signed URL shows a guest's file on the API's origin, which is the dashboard's too
+				resp.Header.Set("Content-Security-Policy", "sandbox allow-downloads allow-scripts allow-popups allow-forms")
+				resp.Header.Del("Clear-Site-Data")
+			}
 			return nil
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {

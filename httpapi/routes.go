@@ -21,7 +21,7 @@ func (a *API) routes() []route {
 	g, c := a.gateway, &a.Config
 	creates, sandboxes, templates, builds := a.creates, sandboxRoutes{c}, templateRoutes{c}, buildRoutes{a.Builder, a.Catalog}
 	teams, nodes := teamRoutes{c}, nodeRoutes{a.Cluster}
-	secrets, volumes := secretRoutes{c}, volumeRoutes{a.Volumes}
+	secrets, volumes, overview := secretRoutes{c}, volumeRoutes{a.Volumes}, overviewRoutes{c}
 	routes := []route{
 		{http.MethodPost, "/sandboxes", g.byIdempotencyKey(creates.create(v1Timeout))},
 		{http.MethodPost, "/v2/sandboxes", g.byIdempotencyKey(creates.create(v2Timeout))},
@@ -76,6 +76,9 @@ func (a *API) routes() []route {
 		{http.MethodGet, "/volumes/{id}", volumes.get},
 		{http.MethodPatch, "/volumes/{id}", g.atHome(a.Volumes, volumes.resize)},
 		{http.MethodDelete, "/volumes/{id}", volumes.delete},
+		{http.MethodGet, "/tree", a.reading(overview.tree)},
+		{http.MethodGet, "/builds", overview.jobs},
+		{http.MethodGet, "/host", needsOperator(overview.host)},
 		{http.MethodGet, "/metrics", needsDefaultTeam(adminRoutes{c}.metrics)},
 		{http.MethodPost, "/gc", needsDefaultTeam(adminRoutes{c}.collect)},
 		{http.MethodGet, "/nodes", needsDefaultTeam(nodes.inCluster(nodes.list))},

@@ -2,11 +2,11 @@
 package httpapi
 
 import (
-	"cmp"
 	"context"
 	"io"
 	"log/slog"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -16,6 +16,7 @@ import (
 	"agentenv/internal/cluster"
 	"agentenv/internal/cluster/membership"
 	"agentenv/internal/cluster/ownership"
+	"agentenv/internal/dashboard"
 	"agentenv/internal/engine"
 	"agentenv/internal/ids"
 	"agentenv/internal/sandbox"
@@ -89,6 +90,7 @@ type API struct {
 	proxy    *proxy
 	creates  createRoutes
 	uploads  uploadRoutes
+	sessions sessionRoutes
 	// answering is held shared by each control request.
 	answering sync.RWMutex
 }
@@ -98,6 +100,7 @@ func New(config Config) *API {
 	a := &API{Config: config, auditor: &auditor{log: config.Audit}, gateway: &gateway{config.Cluster}}
 	a.throttle = &throttle{teams: config.Teams, perSecond: config.RequestsPerSecond, queue: config.Queue}
 	a.proxy = newProxy(config.Manager, config.Directory, a.gateway, a.throttle)
+	a.sessions = sessionRoutes{auth.Sessions{Teams: config.Teams}, a.gateway, a.throttle}
 	a.creates = createRoutes{&a.Config}
 	a.uploads = uploadRoutes{builder: config.Builder, teams: config.Teams, throttle: a.throttle, secret: ids.Hex(32)}
 	return a
@@ -105,18 +108,16 @@ func New(config Config) *API {
 
 // Public returns the handler for the network. The key is checked before routing, so no route can be without it.
 func (a *API) Public() http.Handler {
-	router := newRouter(a.routes())
+	router := newRouter(append(a.routes(), a.sessions.routes()...))
 	return a.front(func(w http.ResponseWriter, r *http.Request, info *requestInfo) (err error) {
-		// Prometheus can send a bearer token, and not every version another header.
-		bearer, _ := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
-		key := cmp.Or(r.Header.Get("X-API-Key"), bearer)
+		key := credentialOf(r)
 		if key == "" {
 			return a.throttle.fail(w, r, refuse(http.StatusUnauthorized, "an API key is required in the X-API-Key header; agentenv env on the host makes one"))
 		}
 		if err := a.gateway.refresh(); err != nil {
 			return err
 		}
-		if info.who, err = a.Teams.Identify(key); err != nil {
+		if info.who, err = a.sessions.identify(key); err != nil {
 			return a.throttle.fail(w, r, refuse(http.StatusUnauthorized, "%v", err))
 		}
 		defer keepOpen(r.Context(), true)()
@@ -129,7 +130,7 @@ func (a *API) Public() http.Handler {
 			return err
 		}
 		// The key may have been revoked during that wait.
-		if _, err := a.Teams.Identify(key); err != nil {
+		if _, err := a.sessions.identify(key); err != nil {
 			return refuse(http.StatusUnauthorized, "%v", err)
 		}
 		body := &meteredBody{ReadCloser: r.Body, places: underWay, key: "bodies " + team}
@@ -142,7 +143,7 @@ func (a *API) Public() http.Handler {
 
 // Admin returns the handler for the local socket, whose file permissions stand in for a key.
 func (a *API) Admin() http.Handler {
-	router := newRouter(append(a.routes(), adminRoutes{&a.Config}.routes()...))
+	router := newRouter(slices.Concat(a.routes(), a.sessions.routes(), adminRoutes{&a.Config}.routes()))
 	return a.front(func(w http.ResponseWriter, r *http.Request, info *requestInfo) error {
 		info.who = auth.Root
 		// An operator must be able to look at a node that is out of its cluster.
@@ -185,6 +186,10 @@ func (a *API) front(control func(http.ResponseWriter, *http.Request, *requestInf
 			}
 		case r.Method == http.MethodGet && (r.URL.Path == keySetPath || r.URL.Path == discoveryPath):
 			err = a.publishKeys(w, r)
+		case r.Method == http.MethodGet && strings.HasPrefix(r.URL.Path+"/", dashboard.Path+"/"):
+			dashboard.Serve(w, r)
+		case r.Method == http.MethodPost && r.URL.Path == sessionPath:
+			err = a.sessions.redeem(w, r)
 		default:
 			err = control(w, r, info)
 		}

@@ -274,6 +274,18 @@ func (js *Jobs) Unbuilt(who auth.Caller, t templates.Template) (jobs []Job) {
 	return jobs
 }
 
+// Of returns a team's jobs, in no order.
+func (js *Jobs) Of(team string) (jobs []Job) {
+	js.mu.Lock()
+	defer js.mu.Unlock()
+	for _, j := range js.byID {
+		if j.Team == team {
+			jobs = append(jobs, *j)
+		}
+	}
+	return jobs
+}
+
 // TemplateID returns the ID that the jobs under a name have been promised, or the empty one if there are no such jobs.
 func (js *Jobs) TemplateID(n templates.Name) string {
 	js.mu.Lock()

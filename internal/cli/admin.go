@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -17,34 +18,48 @@ import (
 
 const sdkConnections = 20000
 
+// reachable says where clients find a server. domain has a port unless that is 443, and is empty without TLS.
+type reachable struct{ address, port, domain string }
+
+func publicAddress(ctx context.Context, admin *client) (at reachable, err error) {
+	status, err := get[httpapi.Status](ctx, admin, httpapi.AdminStatus)
+	if err != nil {
+		return at, err
+	}
+	host, port, err := net.SplitHostPort(status.Listen)
+	if err != nil {
+		return at, errors.New("the running server has no TCP address; start one with agentenv serve")
+	}
+	if net.ParseIP(host).IsUnspecified() {
+		host = "127.0.0.1"
+	}
+	if at = (reachable{address: net.JoinHostPort(host, port), port: port}); status.Domain != "" {
+		at.domain = strings.TrimSuffix(status.Domain+":"+port, ":443")
+	}
+	return at, nil
+}
+
 func envCommand(a *app) *cobra.Command {
 	var team string
 	cmd := &cobra.Command{
 		Use: "env", Short: "Make an API key and print the variables for the E2B SDKs", Args: cobra.NoArgs,
 		Example: `  eval "$(sudo agentenv env)"`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			status, err := get[httpapi.Status](cmd.Context(), a.admin(), httpapi.AdminStatus)
+			at, err := publicAddress(cmd.Context(), a.admin())
 			if err != nil {
 				return err
-			}
-			host, port, err := net.SplitHostPort(status.Listen)
-			if err != nil {
-				return errors.New("the running server has no TCP address; start one with agentenv serve")
-			}
-			if net.ParseIP(host).IsUnspecified() {
-				host = "127.0.0.1"
 			}
 			key, err := post[httpapi.NewKey](cmd.Context(), a.admin(), keysPath, auth.Key{Team: team, Role: auth.Member, Name: "agentenv env"})
 			if err != nil {
 				return err
 			}
 			fmt.Printf("export E2B_API_KEY=%s\n", key.Secret)
-			if status.Domain != "" {
-				fmt.Printf("export E2B_DOMAIN=%s\n", strings.TrimSuffix(status.Domain+":"+port, ":443"))
+			if at.domain != "" {
+				fmt.Printf("export E2B_DOMAIN=%s\n", at.domain)
 			} else {
 				// Without a domain the SDKs would build sandboxes' host names under E2B's.
 				fmt.Printf("export E2B_API_URL=http://%s\nexport E2B_SANDBOX_URL=http://%[1]s\nexport E2B_VOLUME_API_URL=http://%[1]s\nexport E2B_DOMAIN=localhost:%s\n",
-					net.JoinHostPort(host, port), port)
+					at.address, at.port)
 			}
 			// Each open command holds a connection, and by default the SDKs have 200 for all sandboxes together.
 			fmt.Printf("export E2B_MAX_CONNECTIONS=%d\nexport E2B_ENVD_RPC_CONNECTIONS=%[1]d\n", sdkConnections)

@@ -62,7 +62,7 @@ func rootCommand(a *app) *cobra.Command {
 		a.takesID(logsCommand(a)), a.takesID(historyCommand(a)), a.takesID(diffCommand(a)), a.takesID(labelCommand(a)), exportCommand(a),
 		pauseCommand(a), resumeCommand(a), a.takesID(forkCommand(a)), a.takesID(rollbackCommand(a)), rmCommand(a), killCommand(a),
 		snapshotCommand(a), buildCommand(a), templateCommand(a), gcCommand(a),
-		mcpCommand(a), secretCommand(a), volumeCommand(a), teamCommand(a), keyCommand(a), nodesCommand(a), nodeCommand(a))
+		mcpCommand(a), uiCommand(a), secretCommand(a), volumeCommand(a), teamCommand(a), keyCommand(a), nodesCommand(a), nodeCommand(a))
 	group("On the host:",
 		serveCommand(a), setupCommand(a), doctorCommand(a), envCommand(a), caCommand(a), statusCommand(a), pullCommand(a), cacheCommand(a), restartStoreCommand(a), fsckCommand(a), benchCommand(a))
 	root.AddCommand(

@@ -31,7 +31,11 @@ const (
 	CallVolume      = "/cluster/v1/volume"
 	CallVolumeUsage = "/cluster/v1/volume-usage"
 	CallEnding      = "/cluster/v1/ending"
-	CallHistory     = "/cluster/v1/history"
+	// These two take a team.
+	CallEndings = "/cluster/v1/endings"
+	CallJobs    = "/cluster/v1/jobs"
+	// CallHistory asks for a node's files of a history.
+	CallHistory = "/cluster/v1/history"
 	// These two take a sandbox's ID. CallFiles then carries calls to an agent that can read its files.
 	CallImage = "/cluster/v1/image"
 	CallFiles = "/cluster/v1/files"

@@ -35,14 +35,16 @@ type Part struct {
 
 // Ending is what is kept of a sandbox that is gone.
 type Ending struct {
-	ID         string            `json:"id"`
-	Team       string            `json:"team"`
-	TemplateID string            `json:"templateID"`
-	Alias      string            `json:"alias,omitempty"`
-	ParentID   string            `json:"parentID,omitempty"`
-	Metadata   map[string]string `json:"metadata,omitempty"`
-	StartedAt  time.Time         `json:"startedAt"`
-	EndedAt    time.Time         `json:"endedAt"`
+	ID         string `json:"id"`
+	Team       string `json:"team"`
+	TemplateID string `json:"templateID"`
+	Alias      string `json:"alias,omitempty"`
+	ParentID   string `json:"parentID,omitempty"`
+	// Start is the snapshot that it was created or forked from.
+	Start     string            `json:"start,omitempty"`
+	Metadata  map[string]string `json:"metadata,omitempty"`
+	StartedAt time.Time         `json:"startedAt"`
+	EndedAt   time.Time         `json:"endedAt"`
 	// Reason goes on from "it was".
 	Reason  string          `json:"reason"`
 	Epoch   int64           `json:"epoch,omitempty"`
@@ -64,6 +66,7 @@ type Store struct {
 	// used estimates the size of the files. short says that they are over the limit and all needed, and full that the disk has no room.
 	used        atomic.Int64
 	short, full atomic.Bool
+	recent      recent
 
 	mu   sync.Mutex
 	logs map[string]*Log
@@ -135,6 +138,7 @@ func (s *Store) End(e Ending) {
 	if err := s.write(s.name(e.ID, endSuffix), data, os.O_TRUNC); err != nil {
 		slog.Debug("cannot note the end of a sandbox", "sandbox_id", e.ID, "error", err)
 	}
+	s.recent.add(e)
 }
 
 // Ending returns nil for a sandbox that has not ended on this node within Keep.

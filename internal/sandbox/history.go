@@ -40,7 +40,7 @@ func (r *Registry) SettleHistory(ctx context.Context, id string, entries []*hist
 // Ending describes a sandbox that ends now.
 func (s Sandbox) Ending(reason string) history.Ending {
 	return history.Ending{
-		ID: s.ID, Team: s.Team, TemplateID: s.TemplateID, Alias: s.Alias, ParentID: s.ParentID, Metadata: s.Metadata,
+		ID: s.ID, Team: s.Team, TemplateID: s.TemplateID, Alias: s.Alias, ParentID: s.ParentID, Start: s.Start, Metadata: s.Metadata,
 		StartedAt: s.StartedAt, EndedAt: time.Now().UTC(), Reason: reason, Epoch: s.Epoch, Lineage: s.Lineage, Log: s.History,
 	}
 }

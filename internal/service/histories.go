@@ -67,11 +67,17 @@ func askOthers[Out any](ctx context.Context, h *Histories, limit time.Duration, 
 	return answers, complete
 }
 
+// AskOthers makes a quick call on every other node, and does without those that do not answer.
+func AskOthers[Out any](ctx context.Context, h *Histories, call string, in any) []Out {
+	answers, _ := askOthers[Out](ctx, h, endingTime, call, in)
+	return answers
+}
+
 // Ending returns why one of the caller's sandboxes has ended, or nil if that is not known.
 func (h *Histories) Ending(ctx context.Context, who auth.Caller, id string) *history.Ending {
 	found := []*history.Ending{h.Store.Ending(id)}
 	if found[0] == nil {
-		found, _ = askOthers[*history.Ending](ctx, h, endingTime, cluster.CallEnding, id)
+		found = AskOthers[*history.Ending](ctx, h, cluster.CallEnding, id)
 	}
 	for _, e := range found {
 		if e != nil && who.Owns(e.Team) && !h.Teams.Deletions()[e.Team].Covers(e.StartedAt) {

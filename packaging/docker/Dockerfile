@@ -1,5 +1,6 @@
 # From the repository's root: docker build -f packaging/docker/Dockerfile -t agentenv .
 FROM golang:1.26 AS build
+COPY --from=node:22-slim /usr/local /usr/local
 WORKDIR /src
 COPY go.mod go.sum ./
 RUN go mod download
