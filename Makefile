@@ -55,7 +55,7 @@ test-fast:
 
 # A little of each of the slow suites that guard against losing data: systemd, a cluster, and the fault points.
 test-sample: build-faults
-	scripts/install-deps server python registry cluster nfpm nspawn
+	scripts/install-deps server python registry cluster nfpm nspawn browser
 	scripts/test-sample
 
 test-all:
@@ -85,7 +85,7 @@ test-e2e: deps
 	scripts/test-e2e -m 'not (slow or images or interpreter or docker or mcp or builds or harbor or frameworks or desktop)'
 	scripts/with-server npm --prefix e2e/js test
 
-build-faults:
+build-faults: dashboard
 	scripts/install-deps go
 	CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w' -tags faults -o bin/faults/ ./cmd/...
 

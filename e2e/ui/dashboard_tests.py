@@ -285,9 +285,8 @@ def test_ten_thousand_records_take_few_requests_and_a_restart_is_outlasted(visit
             began = time.monotonic()
             ui.page.goto(ui.base + path)
             ui.page.wait_for_function("([part, n]) => document.querySelectorAll(part).length === n", arg=[part, count])
-            print(
-                f"{path[:40]}: {time.monotonic() - began:.2f} s, {len(set(requests))} URLs, load {os.getloadavg()[0]:.1f}"
-            )
+            took = time.monotonic() - began
+            print(f"{path[:40]}: {took:.2f} s, {len(set(requests))} URLs, load {os.getloadavg()[0]:.1f}")
             assert len(set(requests)) <= 8
         ui.open("/sandboxes")
         first = ui.page.locator("tbody a").first.inner_text()
