@@ -1,4 +1,6 @@
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -57,6 +59,8 @@ class Dashboard:
             found = self.page.evaluate("axe.run({preload: false})")["violations"]
             serious = [it for it in found if it["impact"] in ("serious", "critical")]
             assert [(it["id"], it["nodes"][0]["html"], it["nodes"][0]["failureSummary"]) for it in serious] == []
+        if folder := os.environ.get("UI_SCREENSHOTS"):
+            self.page.screenshot(path=f"{folder}/{time.time_ns()}.png")
         assert self.page.evaluate("document.documentElement.scrollWidth") <= 1280
 
 

@@ -37,8 +37,8 @@ def test_a_run_is_watched_and_two_attempts_are_compared(server, ui):
 
     ui.link("Tree").first.click()
     expect(ui.node(f"{source.sandbox_id}, ended")).to_be_visible()
-    ui.node(f"{bad.sandbox_id}, running, reward 0").click()
-    ui.node(f"{good.sandbox_id}, running, reward 1").click()
+    ui.node(bad.sandbox_id).filter(has_text="reward=0").click()
+    ui.node(good.sandbox_id).filter(has_text="reward=1").click()
     ui.page.reload()
     for text in ("write answer", f"$ echo '{HTML}'", "deleted/home/user/answer", f"+{HTML}"):
         ui.shows(text)
@@ -216,11 +216,11 @@ def test_an_admin_manages_a_team_that_sees_only_its_own(server, sandbox, visit):
 
     admin.link("Teams").click()
     admin.button("New team").click()
-    admin.answer("Create", name="red")
-    admin.button("Quota", admin.row("red")).click()
+    admin.answer("Create", name="crimson")
+    admin.button("Quota", admin.row("crimson")).click()
     admin.answer("Save", sandboxes=3)
-    expect(admin.row("red")).to_contain_text("of 3")
-    admin.button("Keys", admin.row("red")).click()
+    expect(admin.row("crimson")).to_contain_text("of 3")
+    admin.button("Keys", admin.row("crimson")).click()
     admin.button("New key").click()
     admin.button("Create").click()
     key = admin.page.get_by_role("dialog").locator("pre").inner_text()
@@ -244,9 +244,9 @@ def test_an_admin_manages_a_team_that_sees_only_its_own(server, sandbox, visit):
     admin.answer("Revoke")
     expect(again.button("Sign in")).to_be_visible()
 
-    admin.button("Delete", admin.row("red")).click()
-    admin.answer("Delete", name="red")
-    expect(admin.row("red")).to_have_count(0)
+    admin.button("Delete", admin.row("crimson")).click()
+    admin.answer("Delete", name="crimson")
+    expect(admin.row("crimson")).to_have_count(0)
     admin.button("Sign out").click()
     expect(admin.button("Sign in")).to_be_visible()
 

@@ -115,7 +115,6 @@ export function Graph({ nodes, scale, picked, pick, of }: Props): VNode {
         key={id}
         id={`node-${id}`}
         role="treeitem"
-        aria-label={`${id}, ${state}${value === undefined ? '' : `, ${scale?.key} ${value}`}`}
         aria-level={node.depth + 1}
         aria-selected={picked.includes(id)}
         aria-expanded={below ? !folded.includes(id) : undefined}
@@ -123,13 +122,13 @@ export function Graph({ nodes, scale, picked, pick, of }: Props): VNode {
         style={{ '--colour': colourOf(node.data, scale) }}
         transform={`translate(${node.y},${node.x})`}
       >
+        <title>{[`${id}, ${state}`, ...Object.entries(node.data.metadata ?? {}).map((pair) => oneLine(pair.join('=')))].join('\n')}</title>
         <g
           onClick={() => {
             setFocused(id)
             pick(id)
           }}
         >
-          <title>{[`${id}, ${state}`, ...Object.entries(node.data.metadata ?? {}).map((pair) => oneLine(pair.join('=')))].join('\n')}</title>
           <rect y={-height / 2} width={width} height={height} rx={state === 'snapshot' ? height / 2 : 4} />
           <text class="mono" x={9}>
             {id.replace(/^.*\//, '').slice(0, 8)}
