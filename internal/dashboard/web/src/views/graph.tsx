@@ -109,7 +109,7 @@ export function Graph({ nodes, scale, picked, pick, of }: Props): VNode {
   const draw = (node: Placed): VNode => {
     const { id, state } = node.data
     const [below, value] = [children.get(id)?.length, scale && numberOf(node.data, scale.key)]
-    const note = value === undefined ? (scale ? '' : state) : String(Number(value.toPrecision(4)))
+    const note = value === undefined ? state : String(Number(value.toPrecision(4)))
     return (
       <g
         key={id}
