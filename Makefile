@@ -112,7 +112,7 @@ test-slow: deps
 
 test-ui:
 	scripts/install-deps server python browser
-	CGO_ENABLED=0 go build -trimpath -buildvcs=false -o .tools/bin/ ./e2e/crowd
+	CGO_ENABLED=0 go build -trimpath -buildvcs=false -o .tools/bin/ ./internal/testkit/crowd
 	scripts/with-server $(VENV)/pytest -rP e2e/ui/*_tests.py
 
 test-upgrade:

@@ -123,6 +123,28 @@ def test_teams_keys_and_quotas_are_those_of_the_cluster(nodes):
     assert [node.request("GET", "/v2/sandboxes", headers=key).status for node in nodes] == [401] * 3
 
 
+def test_a_sandbox_that_moves_keeps_its_volume_and_its_history_and_can_be_compared(nodes):
+    a, _, c = nodes
+    volume = a.request("POST", "/volumes", {"name": "shared"}).body
+    mover = a.create(volume_mounts={"/mnt/data": "shared"})
+    sh(mover, "echo first | tee /mnt/data/log >mine")
+    saved = a.cli("snapshot", "create", mover.sandbox_id)
+    # After two moves, it has run on at least one node that does not have the volume.
+    for _ in range(2):
+        a.cli("node", "drain", a.info(mover.sandbox_id)["node"])
+        sh(through(a, mover), "echo moved | tee -a /mnt/data/log >>mine")
+    for node in nodes:
+        assert node.cli("history", "--no-output", mover.sandbox_id).count("$ echo") == 3
+        assert node.cli("diff", mover.sandbox_id, saved) == "C /home/user/mine"
+        token = {"Authorization": "Bearer " + volume["token"]}
+        read = node.request("GET", f"/volumecontent/{volume['volumeID']}/file?path=/log", headers=token)
+        assert read.body == b"first\nmoved\nmoved\n"
+    c.cli("rm", mover.sandbox_id)
+    assert all("killed" in node.run("exec", mover.sandbox_id, "true").stderr for node in nodes)
+    c.cli("volume", "rm", "shared")
+    c.cli("snapshot", "rm", saved)
+
+
 def test_only_a_certificate_from_the_ca_opens_a_nodes_port(site, nodes):
     def call(name):
         context = ssl.create_default_context(cafile=site.work / "ca.pem")

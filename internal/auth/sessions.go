@@ -10,8 +10,10 @@ import (
 )
 
 const (
-	// A sign-in code can be redeemed once within CodeLife, for a session that lasts SessionLife.
-	CodeLife, SessionLife = 10 * time.Minute, 7 * 24 * time.Hour
+	// CodeLife is how long a sign-in code can be redeemed.
+	CodeLife = 10 * time.Minute
+	// SessionLife is how long a session lasts.
+	SessionLife = 7 * 24 * time.Hour
 	// maxSessions bounds the sessions and codes of one key. A new one ends the oldest.
 	maxSessions = 64
 

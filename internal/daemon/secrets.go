@@ -11,6 +11,7 @@ import (
 	"net"
 	"os"
 	"strings"
+	"sync"
 
 	"agentenv/internal/certs"
 	"agentenv/internal/egress"
@@ -93,8 +94,12 @@ func (s *server) openBroker(context.Context) error {
 		return err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	ended := make(chan error, 1)
-	go func() { ended <- localrpc.Serve(ctx, l, s.adapters.Broker.Handler()) }()
-	s.onClose(func() { cancel(); <-ended })
+	var serving sync.WaitGroup
+	serving.Go(func() {
+		if err := localrpc.Serve(ctx, l, s.adapters.Broker.Handler()); err != nil && ctx.Err() == nil {
+			slog.Error("the broker has ended, so requests under header rules fail", "error", err)
+		}
+	})
+	s.onClose(func() { cancel(); serving.Wait() })
 	return os.Chmod(s.settings.Socket(brokerRole), 0o666)
 }

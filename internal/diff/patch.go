@@ -128,7 +128,7 @@ func patchOf(c Change, contents map[*overlay.File][]byte, root string) Patch {
 	labels := [2]string{"/dev/null", "/dev/null"}
 	for side, f := range [2]*overlay.File{a, b} {
 		if f != nil {
-			text[side], labels[side] = append(contents[f], f.Target...), gitName([2]string{"a/", "b/"}[side], f, root)
+			text[side], labels[side] = slices.Concat(contents[f], f.Target), gitName([2]string{"a/", "b/"}[side], f, root)
 		}
 	}
 	switch {

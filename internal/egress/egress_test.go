@@ -148,7 +148,7 @@ func TestBodiesStreamBothWaysWithTrailers(t *testing.T) {
 			w.Header().Set(http.TrailerPrefix+"Grpc-Status", "0")
 		})
 		body, send := io.Pipe()
-		go fmt.Fprintln(send, "one") //nolint:errcheck // the answer shows whether it arrived
+		go fmt.Fprintln(send, "one")
 		resp, err := p.client(guest).Do(must(http.NewRequestWithContext(t.Context(), "POST", "https://"+name, body)))
 		if err != nil {
 			t.Fatal(err)

@@ -89,7 +89,7 @@ func (c *Client) Read(ctx context.Context, paths [][]byte) ([][]byte, error) {
 
 // Layer returns the tar of an overlay.Layer.
 func (c *Client) Layer(ctx context.Context) (io.ReadCloser, error) {
-	answer, err := c.open(ctx, CallLayer, nil) //nolint:bodyclose // the caller does
+	answer, err := c.open(ctx, CallLayer, nil)
 	if err != nil {
 		return nil, err
 	}

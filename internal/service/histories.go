@@ -185,7 +185,7 @@ func (h *Histories) newDeletions() map[string]auth.Deletion {
 // Sweep deletes the histories that are past their time or their limit, and those of deleted teams.
 func (h *Histories) Sweep() error {
 	if h.Ready != nil && h.Ready() != nil {
-		return nil //nolint:nilerr // it cannot know yet which are needed, and the next sweep will
+		return nil // it cannot know yet which are needed, and the next sweep will
 	}
 	deletions := h.newDeletions()
 	h.sweeping.Lock()

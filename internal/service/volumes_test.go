@@ -22,9 +22,7 @@ func file(h *testkit.Host, v httpapi.Volume, method string, body any) testkit.Re
 	return h.WithKey("none").With("Authorization", "Bearer "+v.Token).Do(method, "/volumecontent/"+v.VolumeID+"/file?path=/f&force=true", body)
 }
 
-func mounting(name string) testkit.Object {
-	return testkit.Object{"volumeMounts": []httpapi.VolumeMount{{Name: name, Path: "/data"}}}
-}
+var mountingData = testkit.Object{"volumeMounts": []httpapi.VolumeMount{{Name: "data", Path: "/data"}}}
 
 // nfsAnswers makes NFS's empty call from a guest to its first volume.
 func nfsAnswers(s *testkit.Site, box *testkit.Sandbox) bool {
@@ -56,7 +54,7 @@ func TestAVolumeIsItsTeamsAndItsTokenFollowsTheKey(t *testing.T) {
 		for _, method := range []string{"GET", "PATCH", "DELETE"} {
 			blue.Do(method, "/volumes/"+v.VolumeID, `{"sizeMB":5}`).Expect(http.StatusNotFound)
 		}
-		blue.TryCreate(mounting("data")).Expect(http.StatusBadRequest, "not found")
+		blue.TryCreate(mountingData).Expect(http.StatusBadRequest, "not found")
 		file(h, httpapi.Volume{VolumeID: v.VolumeID, Token: theirs.Token}, "GET", nil).Expect(http.StatusUnauthorized)
 		file(h, httpapi.Volume{VolumeID: v.VolumeID}, "GET", nil).Expect(http.StatusUnauthorized)
 
@@ -97,7 +95,7 @@ func TestAGuestIsAnsweredAfterItsVolumeIsDeleted(t *testing.T) {
 	testkit.Run(t, func(s *testkit.Site) {
 		h := s.AddHost()
 		v := addVolume(h.Client, "data", 0)
-		box := h.Create(mounting("data"))
+		box := h.Create(mountingData)
 		h.Do("DELETE", "/volumes/"+v.VolumeID, nil).Expect(http.StatusNoContent)
 		s.Equal(nfsAnswers(s, box), true) // its kernel would otherwise try again for ever
 	})
@@ -107,7 +105,7 @@ func TestAMountOutlastsForksPausesAndRestartsButNotItsVolume(t *testing.T) {
 	testkit.Run(t, func(s *testkit.Site) {
 		h := s.AddHost()
 		v := addVolume(h.Client, "data", 0)
-		box := h.Create(mounting("data")).Fork(1)[0]
+		box := h.Create(mountingData).Fork(1)[0]
 		s.Equal(box.Get().VolumeMounts, []httpapi.VolumeMount{{Name: "data", Path: "/data"}})
 		box.Pause()
 		box.Resume()
@@ -153,16 +151,16 @@ func TestAVolumeIsReachedFromEveryNodeWhileItsOwnIsThere(t *testing.T) {
 		a.Do("GET", "/volumes/"+v.VolumeID, nil).Expect(http.StatusOK, `"node":"b"`, "usedBytes")
 		a.Do("PATCH", "/volumes/"+v.VolumeID, `{"sizeMB":5}`).Expect(http.StatusOK)
 		file(a, v, "GET", nil).Expect(http.StatusOK, "hello")
-		box := a.Create(mounting("data"))
+		box := a.Create(mountingData)
 		for box.Get().Node != "a" {
-			box = a.Create(mounting("data"))
+			box = a.Create(mountingData)
 		}
 		s.Equal(nfsAnswers(s, box), true)
 
 		b.Isolate(true)
 		s.Pass(2 * testkit.Lease)
 		file(a, v, "GET", nil).Expect(http.StatusServiceUnavailable, "node b")
-		a.TryCreate(mounting("data")).Expect(http.StatusServiceUnavailable, "node b")
+		a.TryCreate(mountingData).Expect(http.StatusServiceUnavailable, "node b")
 		s.Equal(nfsAnswers(s, box), false)
 		a.Do("DELETE", "/volumes/"+doomed.VolumeID, nil).Expect(http.StatusNoContent)
 		s.Equal(filesOn(b), 2)

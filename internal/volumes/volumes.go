@@ -23,8 +23,9 @@ import (
 
 // The limits of a volume's size, and of a team's number of them.
 const (
-	MinSizeMiB, MaxSizeMiB = 1, 16 << 20
-	maxVolumes             = 10000
+	MinSizeMiB = 1
+	MaxSizeMiB = 16 << 20
+	maxVolumes = 10000
 )
 
 // State says how a record stands to the volume's files. Files are deleted only for a record that says so, and never for a missing one.

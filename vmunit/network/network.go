@@ -32,7 +32,10 @@ const (
 )
 
 // A guest reaches each of its volumes at a port of the gateway.
-const FirstVolumePort, MaxVolumes = 20490, 16
+const (
+	FirstVolumePort = 20490
+	MaxVolumes      = 16
+)
 
 var (
 	// Guest is the guest's address on the tap.
