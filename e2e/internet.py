@@ -25,8 +25,10 @@ def ip(command: str, *prefix: str) -> None:
 
 
 @contextlib.contextmanager
-def serving(pem: Path, *prefix: str) -> Iterator[int]:
+def serving(pem: Path, *prefix: str, sites: Path | None = None) -> Iterator[int]:
     command = [*prefix, sys.executable, str(Path(__file__).parent / "stand_in.py"), str(pem)]
+    if sites:
+        command.append(str(sites))
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout
@@ -37,12 +39,14 @@ def serving(pem: Path, *prefix: str) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def stand_in_internet(folder: Path) -> Iterator[tuple[str, ...]]:
-    """Yields a command that runs another out there."""
+def stand_in_internet(folder: Path, sites: Path | None = None) -> Iterator[tuple[str, ...]]:
+    """Yields a command that runs another out there. sites has a folder of files to serve for each host name."""
     routes = subprocess.check_output(["ip", "route", "show", "default"])
     assert not routes, "this namespace has a way out, so the stand-in's addresses could be real ones"
-    pem = certificate(folder / "stand-in.pem", "stand-in.test", "*.stand-in.test")
-    with serving(pem, "unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-") as outside, serving(pem):
+    names = [site.name for site in sites.iterdir()] if sites else []
+    pem = certificate(folder / "stand-in.pem", "stand-in.test", "*.stand-in.test", *names)
+    apart = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
+    with serving(pem, *apart, sites=sites) as outside, serving(pem):
         there = ("nsenter", f"--net=/proc/{outside}/ns/net")
         ip(f"link add wan type veth peer name lan netns {outside}")
         ip(f"address add {HOST}/24 dev wan")

@@ -1,17 +1,22 @@
 """A stand-in for the internet: web servers that say who called, and name servers that note what was asked.
 
-usage: stand_in.py PEM
+usage: stand_in.py PEM [SITES]
+
+SITES is a folder with a folder of files for each host name.
 """
 
 import base64
 import contextlib
 import hashlib
+import mimetypes
 import socket
 import ssl
 import sys
 import threading
 import time
+import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from socketserver import BaseRequestHandler, StreamRequestHandler, TCPServer, ThreadingTCPServer, UDPServer
 
 RESOLVERS = {"203.0.113.53": "203.0.113.80", "203.0.113.54": "203.0.113.81"}
@@ -21,6 +26,7 @@ IP_FREEBIND = 15
 WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 seen: list[bytes] = []
+sites = {site.name: site for folder in sys.argv[2:] for site in Path(folder).iterdir()}
 
 
 class WhoCalled(BaseHTTPRequestHandler):
@@ -51,7 +57,27 @@ class WhoCalled(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"welcome\n" if key else b"refused\n")
 
+    def serve_file(self, site: Path) -> None:
+        # apt reads past the answer, and takes a close without TLS's own farewell for an error.
+        self.protocol_version, self.close_connection = "HTTP/1.1", False
+        file = site / urllib.parse.unquote(self.path).lstrip("/")
+        if file.is_dir():
+            file /= "index.html"
+        content = file.read_bytes() if file.is_file() else b""
+        self.send_response(200 if file.is_file() else 404)
+        self.send_header("Content-Type", mimetypes.types_map.get(file.suffix, "application/octet-stream"))
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def do_HEAD(self) -> None:
+        self.serve_file(sites[self.headers["Host"]])
+
     def do_GET(self) -> None:
+        if site := sites.get(self.headers["Host"]):
+            self.serve_file(site)
+            return
         if self.path.startswith("/api"):
             self.serve_api()
             return
