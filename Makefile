@@ -9,6 +9,8 @@ VENV := $(CURDIR)/.tools/venv/bin
 export WITH_SERVER_SLIM := 1
 demo bench test-docker: WITH_SERVER_SLIM :=
 
+FRAMEWORKS := $(patsubst examples/frameworks/%/example.py,%,$(wildcard examples/frameworks/*/example.py))
+
 MINUTES ?= 30
 PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
@@ -145,7 +147,11 @@ test-harbor:
 
 test-frameworks:
 	scripts/install-deps server python registry frameworks
-	scripts/with-server --code-interpreter --docker $(VENV)/pytest -rP -m frameworks
+	set -e; shopt -s nullglob; for name in $(FRAMEWORKS); do \
+	  MYPYPATH=examples/frameworks/$$name .tools/frameworks/$$name/bin/mypy --cache-dir .mypy_cache/$$name \
+	    examples/frameworks/$$name/*.py e2e/frameworks/*_$${name/-/_}.py; \
+	done
+	scripts/with-server --code-interpreter $(VENV)/pytest -m frameworks
 
 test-desktop:
 	scripts/install-deps server python
