@@ -168,8 +168,15 @@ class Server:
             return json.load(connection.getresponse())
 
     def await_services(self) -> None:
-        """Wait until all three answer, whichever has died."""
+        """Wait until they answer, whichever has died."""
+
+        def listens(role: str) -> bool:
+            with contextlib.suppress(OSError):
+                return self.pid_of(role) > 0
+            return False
+
         eventually(lambda: self.run("status").returncode == 0 == self.run("cache").returncode, "the services are back")
+        eventually(lambda: listens("volumes"), "the volume service is back")
 
     def listed(self) -> dict[str, Any]:
         """All sandboxes by ID, the lost ones too."""
