@@ -50,6 +50,64 @@ def test_rich_results_and_errors(sandbox):
     assert said(sandbox, SAY["python"].format("WORD")) == "it's $(here)"
 
 
+def chart_of(sandbox, code):
+    execution = sandbox.run_code(f"import matplotlib.pyplot as plt, pandas\n{code}\nplt.show()", timeout=PATIENCE)
+    assert execution.error is None
+    (figure,) = execution.results
+    assert figure.png
+    return figure.chart
+
+
+def test_charts_of_lines_and_dots(sandbox):
+    line = chart_of(
+        sandbox,
+        "plt.plot(['a', 'b'], [10, float('nan')], label='rate'); plt.axhline(5); plt.yscale('log')\n"
+        "plt.title('Rates'); plt.ylabel('Speed (m/s)')",
+    )
+    assert (line.type, line.title, line.x_label, line.y_unit) == ("line", "Rates", None, "m/s")
+    assert (line.x_scale, line.x_tick_labels, line.y_scale) == ("categorical", ["a", "b"], "log")
+    assert [(e.label, e.points) for e in line.elements] == [("rate", [("a", 10), ("b", None)])]
+
+    # pandas plots the first by periods, and the second by dates.
+    for days in ["2024-01-01", "2024-01-02", "2024-01-03"], ["2024-01-01", "2024-01-05", "2024-03-01"]:
+        series = chart_of(sandbox, f"pandas.Series([1, 2, 3], pandas.to_datetime({days})).plot()")
+        assert series.x_scale == "datetime"
+        assert [x[:10] for x, _ in series.elements[0].points] == days
+
+    dots = chart_of(
+        sandbox, "plt.colorbar(plt.scatter([1, 2], [3, 4], c=[0, 1])); plt.errorbar([1], [2], 1, capsize=2)"
+    )
+    assert (dots.type, [e.points for e in dots.elements]) == ("scatter", [[(1, 3), (2, 4)], [(1, 2)]])
+
+
+def test_charts_of_bars_pies_and_boxes(sandbox):
+    for kind, caption in ("bar", "ylabel"), ("barh", "xlabel"):
+        frame = "pandas.DataFrame({'old': [1, 1], 'new': [3, -4]}, ['u', 'v'])"
+        bars = chart_of(sandbox, f"{frame}.plot.{kind}(); plt.{caption}('Mass [kg]')")
+        assert (bars.type, bars.y_unit) == ("bar", "kg")
+        expected = [("old", "u", 1), ("old", "v", 1), ("new", "u", 3), ("new", "v", -4)]
+        assert [(e.group, e.label, e.value) for e in bars.elements] == expected
+    histogram = chart_of(sandbox, "plt.hist([1, 2, 2, 3], bins=2)")
+    assert [(e.label, e.value) for e in histogram.elements] == [("1.5", 1), ("2.5", 3)]
+
+    pie = chart_of(sandbox, "plt.pie([9, 1], labels=['most', 'rest'], shadow=True)")
+    assert [(e.label, e.angle, e.radius) for e in pie.elements] == [("most", 324, 1), ("rest", 36, 1)]
+
+    for style in "patch_artist=True", "vert=False, notch=True, showmeans=True", "showcaps=False":
+        boxes = chart_of(sandbox, f"plt.boxplot([[1, 2, 3, 4, 50], [5, 5]], labels=['wide', 'flat'], {style})")
+        figures = [(e.label, e.min, e.first_quartile, e.median, e.third_quartile, e.max) for e in boxes.elements]
+        assert figures == [("wide", 1, 2, 3, 4, 4), ("flat", 5, 5, 5, 5, 5)]
+        assert [e.outliers for e in boxes.elements] == [[50], []]
+
+
+def test_figures_with_several_charts_or_none(sandbox):
+    both = chart_of(sandbox, "f, (a, b) = plt.subplots(2); f.suptitle('Both'); a.plot([1, 2]); b.imshow([[1]])")
+    assert (both.type, both.title, [e.type for e in both.elements]) == ("superchart", "Both", ["line", "unknown"])
+    assert chart_of(sandbox, "plt.plot(range(100_001))") is None
+    # No date is this late, but matplotlib draws the line all the same.
+    assert chart_of(sandbox, "plt.plot([0, 1e9], [0, 1]); plt.xlim(0, 9); plt.gca().xaxis_date()") is None
+
+
 def test_output_arrives_while_the_cell_runs(sandbox):
     code = "import os, time; print('waiting', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.1)"
     assert said(sandbox, code, on_stdout=lambda _: sandbox.files.write("go", "")) == "waiting"

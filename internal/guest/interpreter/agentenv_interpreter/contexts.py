@@ -35,6 +35,7 @@ FORMATS = {
     "application/json": "json",
     "application/javascript": "javascript",
     "e2b/data": "data",
+    "e2b/chart": "chart",
 }
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 

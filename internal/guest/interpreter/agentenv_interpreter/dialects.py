@@ -39,7 +39,8 @@ def bash_assign(name: str, value: str | None) -> str:
 
 def kernel(file: str, *args: str) -> list[str]:
     # ipykernel would load a debugger that no client can reach.
-    run = f"import runpy, sys; sys.modules['debugpy'] = None; runpy.run_path({str(HERE / file)!r}, run_name='kernel')"
+    prepare = f"import runpy, sys; sys.modules['debugpy'] = None; sys.path.append({str(HERE.parent)!r})"
+    run = f"{prepare}; runpy.run_path({str(HERE / file)!r}, run_name='kernel')"
     return [sys.executable, "-P", "-c", run, *args, "-f", "{connection_file}"]
 
 

@@ -1,4 +1,4 @@
-"""IPython's kernel, with the two formats that E2B's SDKs add."""
+"""IPython's kernel, with the formats that E2B's SDKs add."""
 
 import io
 import json
@@ -34,12 +34,30 @@ class DataFormatter(BaseFormatter):
     _return_type = dict
 
 
+class ChartFormatter(BaseFormatter):
+    """It looks for figures by itself, because matplotlib's backend takes their type out of every formatter's table."""
+
+    format_type = "e2b/chart"
+
+    def __call__(self, value: object) -> object:
+        figures = sys.modules.get("matplotlib.figure")
+        if not figures or not isinstance(value, figures.Figure):
+            return None
+        try:
+            from agentenv_interpreter.charts import of_figure
+
+            return json.loads(json.dumps(of_figure(value), allow_nan=False, default=float))
+        except Exception:  # a figure that cannot be read is still a picture, and its cell has not failed
+            return None
+
+
 class Kernel(IPythonKernel):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         display = self.shell.display_formatter
         display.formatters["e2b/data"] = tables = DataFormatter(parent=display)
-        display.active_types = [*display.active_types, "e2b/data"]
+        display.formatters["e2b/chart"] = ChartFormatter(parent=display)
+        display.active_types = [*display.active_types, "e2b/data", "e2b/chart"]
         for module in ("pandas.core.frame", "pandas"):
             tables.for_type_by_name(module, "DataFrame", table)
         for kind in (dict, list):
@@ -55,7 +73,9 @@ class Kernel(IPythonKernel):
         import pandas
 
         frame = pandas.DataFrame({"a": [1, 2]})
-        frame.plot(title="a").figure.savefig(io.BytesIO(), format="png")
+        figure = frame.plot(title="a").figure
+        figure.savefig(io.BytesIO(), format="png")
+        self.shell.display_formatter.format(figure, include=["e2b/chart"])
         plt.close("all")
         self.shell.display_formatter.format(frame)
 
