@@ -38,19 +38,22 @@ in_cache() {
   exec {lock}>&-
 }
 
+# drop_if_redefined SOURCE COPY PATTERN deletes the systems that match, if internal/setup/SOURCE differs from its copy in the cache.
+drop_if_redefined() {
+  local definition=$repo/internal/setup/$1
+  if [[ -f $definition ]] && ! cmp -s "$definition" "$AGENTENV_CACHE/$2"; then
+    # shellcheck disable=SC2086
+    rm -f "$AGENTENV_CACHE"/{files,full}/$3
+    cp "$definition" "$AGENTENV_CACHE/$2"
+  fi
+}
+
 # download_guest_files [FLAG...] fetches what agentenv setup needs into $guest_files, once for each definition of the systems.
 # shellcheck disable=SC2120
 download_guest_files() {
-  local definition=$repo/internal/setup/systems.go
-  if [[ -f $definition ]] && ! cmp -s "$definition" "$AGENTENV_CACHE/systems"; then
-    rm -f "$AGENTENV_CACHE"/{files,full}/*.tar
-    cp "$definition" "$AGENTENV_CACHE/systems"
-  fi
-  definition=$repo/internal/setup/gateway.go
-  if [[ -f $definition ]] && ! cmp -s "$definition" "$AGENTENV_CACHE/gateway-system"; then
-    rm -f "$AGENTENV_CACHE"/{files,full}/mcp-gateway.tar
-    cp "$definition" "$AGENTENV_CACHE/gateway-system"
-  fi
+  drop_if_redefined systems.go systems '*.tar'
+  drop_if_redefined gateway.go gateway-system mcp-gateway.tar
+  drop_if_redefined desktop.go desktop-system desktop.tar
   agentenv setup "$@" "--slim=$slim" --download "$guest_files" 2>&1 | sed -u '/\.\.\.$/d; /done in 0.0 s$/d' >&2
 }
 

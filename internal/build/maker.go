@@ -124,7 +124,7 @@ func (m *Maker) rebuild(ctx context.Context, of templates.Template, stale templa
 // Those that setup made are dropped if the cluster has its own.
 func (m *Maker) MergeFrom(ctx context.Context, db *records.DB, suffix string) error {
 	return records.Drain(templates.Table(db), func(_ string, own templates.Template) error {
-		madeBySetup := own.Team == auth.SharedTeam && slices.Contains([]string{templates.Base, templates.Interpreter, templates.Docker}, own.Name)
+		madeBySetup := own.Team == auth.SharedTeam && (own.Name == templates.Base || templates.SetupFlag(own.Name) != "")
 		if madeBySetup && m.Catalog.Owned(own.AsRoot()).ID != "" {
 			return nil
 		}

@@ -17,6 +17,7 @@ import (
 	"agentenv/httpapi"
 	"agentenv/imagecache"
 	"agentenv/internal/auth"
+	"agentenv/internal/build"
 	"agentenv/internal/daemon"
 	"agentenv/internal/durable"
 	"agentenv/internal/guest"
@@ -25,6 +26,22 @@ import (
 	"agentenv/internal/setup"
 	"agentenv/internal/templates"
 )
+
+// extra is a template that setup makes only on request.
+type extra struct {
+	name string
+	// fetch builds its system as file. content names the chief packages of that.
+	file, content string
+	fetch         func(d setup.Debian, ctx context.Context, dir string) error
+	make          func(c *client, ctx context.Context, system *imagecache.Local) error
+}
+
+var extras = []extra{
+	{templates.Interpreter, setup.InterpreterFile, "Jupyter, pandas and Node", setup.Debian.FetchInterpreter, (*client).makeInterpreter},
+	{templates.Docker, setup.DockerFile, "Docker and systemd", setup.Debian.FetchDocker, (*client).makeDocker},
+	{mcpgateway.Name, setup.GatewayFile, "Docker, systemd and Node", setup.Debian.FetchGateway, (*client).makeGateway},
+	{templates.Desktop, setup.DesktopFile, "Xfce, Firefox and noVNC", setup.Debian.FetchDesktop, (*client).makeDesktop},
+}
 
 func setupCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
@@ -35,9 +52,10 @@ func setupCommand(a *app) *cobra.Command {
 	from := cmd.Flags().String("from", "", "take the files from this `folder` and use no network")
 	download := cmd.Flags().String("download", "", "only fetch the files that are missing from this `folder`, for --from")
 	ifNeeded := cmd.Flags().Bool("if-needed", false, "after a setup that succeeded, only install a Firecracker release that is missing")
-	interpreter := cmd.Flags().Bool("code-interpreter", false, "also make the template "+templates.Interpreter+"; after a setup that succeeded, only that")
-	docker := cmd.Flags().Bool("docker", false, "also make the template "+templates.Docker+"; after a setup that succeeded, only that")
-	gateway := cmd.Flags().Bool("mcp", false, "also make the template "+mcpgateway.Name+"; after a setup that succeeded, only that")
+	wanted := map[string]*bool{}
+	for _, e := range extras {
+		wanted[e.name] = cmd.Flags().Bool(templates.SetupFlag(e.name), false, "also make the template "+e.name+"; after a setup that succeeded, only that")
+	}
 	slim := cmd.Flags().Bool("slim", false, "leave the compilers and Node out of "+templates.Base+", which makes it less than half as large")
 	cmd.MarkFlagsMutuallyExclusive("from", "download")
 	cmd.MarkFlagsMutuallyExclusive("from", "slim")
@@ -51,14 +69,14 @@ func setupCommand(a *app) *cobra.Command {
 			return errors.New("--slim chooses what is downloaded, and the setting setup.files names files that are there already")
 		}
 		todo := parts{firecracker: c.Firecracker != "" && a.settings.Firecracker.Binary == "", guest: true, slim: *slim}
-		if (*ifNeeded || (*interpreter || *docker || *gateway) && *download == "") && exists(a.settings.Data(setUpMark)) {
-			todo = parts{firecracker: todo.firecracker && !exists(c.Firecracker)}
+		todo.extras = slices.DeleteFunc(slices.Clone(extras), func(e extra) bool { return !*wanted[e.name] })
+		if (*ifNeeded || len(todo.extras) > 0 && *download == "") && exists(a.settings.Data(setUpMark)) {
+			todo = parts{firecracker: todo.firecracker && !exists(c.Firecracker), extras: todo.extras}
 		}
-		todo.interpreter, todo.docker, todo.gateway = *interpreter, *docker, *gateway
 		switch {
 		case *download != "":
 			return a.download(cmd.Context(), *download, todo)
-		case todo == parts{}:
+		case len(todo.files()) == 0:
 			fmt.Println("agentenv is set up already.")
 			return nil
 		}
@@ -71,8 +89,25 @@ func setupCommand(a *app) *cobra.Command {
 	return cmd
 }
 
-// parts is what setup is to install: the pinned Firecracker, the kernel with the template base, which may be slim, and three more templates.
-type parts struct{ firecracker, guest, slim, interpreter, docker, gateway bool }
+// parts is what setup is to install: the pinned Firecracker, the kernel with the template base, which may be slim, and more templates.
+type parts struct {
+	firecracker, guest, slim bool
+	extras                   []extra
+}
+
+// files returns the names of what they are installed from.
+func (p parts) files() (names []string) {
+	if p.firecracker {
+		names = append(names, setup.FirecrackerFile)
+	}
+	if p.guest {
+		names = append(names, setup.KernelFile, setup.ShellFile, setup.BaseFile)
+	}
+	for _, e := range p.extras {
+		names = append(names, e.file)
+	}
+	return names
+}
 
 // setUpMark is an empty file in the data folder of a host whose setup has passed its test.
 const setUpMark = "setup.done"
@@ -94,18 +129,8 @@ func (a *app) download(ctx context.Context, dir string, todo parts) error {
 			return err
 		}
 	}
-	if todo.interpreter {
-		if err := step("Fetching Jupyter, pandas and Node from Debian", func() error { return debian.FetchInterpreter(ctx, dir) }); err != nil {
-			return err
-		}
-	}
-	if todo.docker {
-		if err := step("Fetching Docker and systemd from Debian", func() error { return debian.FetchDocker(ctx, dir) }); err != nil {
-			return err
-		}
-	}
-	if todo.gateway {
-		if err := step("Fetching Docker, systemd and Node from Debian", func() error { return debian.FetchGateway(ctx, dir) }); err != nil {
+	for _, e := range todo.extras {
+		if err := step("Fetching "+e.content+" from Debian", func() error { return e.fetch(debian, ctx, dir) }); err != nil {
 			return err
 		}
 	}
@@ -164,11 +189,8 @@ func (a *app) setUp(ctx context.Context, files string, c daemon.Choices, todo pa
 }
 
 func (a *app) install(ctx context.Context, files string, todo parts) error {
-	for name, needed := range map[string]bool{
-		setup.KernelFile: todo.guest, setup.ShellFile: todo.guest, setup.BaseFile: todo.guest,
-		setup.FirecrackerFile: todo.firecracker, setup.InterpreterFile: todo.interpreter, setup.DockerFile: todo.docker, setup.GatewayFile: todo.gateway,
-	} {
-		if _, err := os.Stat(filepath.Join(files, name)); err != nil && needed {
+	for _, name := range todo.files() {
+		if _, err := os.Stat(filepath.Join(files, name)); err != nil {
 			return fmt.Errorf("%w; agentenv setup --download makes such a folder", err)
 		}
 	}
@@ -187,18 +209,8 @@ func (a *app) install(ctx context.Context, files string, todo parts) error {
 			return err
 		}
 	}
-	if todo.interpreter {
-		if err := step("Making the template "+templates.Interpreter, func() error { return a.admin().makeInterpreter(ctx, files) }); err != nil {
-			return err
-		}
-	}
-	if todo.docker {
-		if err := step("Making the template "+templates.Docker, func() error { return a.admin().makeDocker(ctx, files) }); err != nil {
-			return err
-		}
-	}
-	if todo.gateway {
-		if err := step("Making the template "+mcpgateway.Name, func() error { return a.admin().makeGateway(ctx, files) }); err != nil {
+	for _, e := range todo.extras {
+		if err := step("Making the template "+e.name, func() error { return e.make(a.admin(), ctx, systemImage(files, e.file)) }); err != nil {
 			return err
 		}
 	}
@@ -215,8 +227,12 @@ func (a *app) installGuest(ctx context.Context, files string) error {
 		return err
 	}
 	return step("Making the template "+templates.Base, func() error {
-		return a.admin().importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.BaseFile), "LANG=C.UTF-8"), pullOptions{name: auth.SharedTeam + "/" + templates.Base})
+		return a.admin().importImage(ctx, systemImage(files, setup.BaseFile), pullOptions{name: auth.SharedTeam + "/" + templates.Base})
 	})
+}
+
+func systemImage(files, name string) *imagecache.Local {
+	return imagecache.RootTar(filepath.Join(files, name), "LANG=C.UTF-8")
 }
 
 // withDocker are the options of a shared template in which Docker runs.
@@ -226,14 +242,24 @@ func withDocker(name string) pullOptions {
 	return pullOptions{name: auth.SharedTeam + "/" + name, init: guest.InitSystemd, Size: templates.Size{MemoryMiB: memoryMiB}}
 }
 
-func (c *client) makeDocker(ctx context.Context, files string) error {
-	return c.importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.DockerFile), "LANG=C.UTF-8"), withDocker(templates.Docker))
+func (c *client) makeDocker(ctx context.Context, system *imagecache.Local) error {
+	return c.importImage(ctx, system, withDocker(templates.Docker))
 }
 
 // makeGateway adds this very program to the system, where it is the gateway.
-func (c *client) makeGateway(ctx context.Context, files string) error {
+func (c *client) makeGateway(ctx context.Context, system *imagecache.Local) error {
 	gateway := imagecache.LocalLayer{Open: func() (io.ReadCloser, error) { return mcpgateway.Layer("/proc/self/exe") }}
-	return c.importImage(ctx, imagecache.RootTar(filepath.Join(files, setup.GatewayFile), "LANG=C.UTF-8").With(gateway), withDocker(mcpgateway.Name))
+	return c.importImage(ctx, system.With(gateway), withDocker(mcpgateway.Name))
+}
+
+func (c *client) makeDesktop(ctx context.Context, image *imagecache.Local) error {
+	// Xfce needs a quarter of this, and a browser the rest.
+	const memoryMiB = 2048
+	return c.buildOn(ctx, image, templates.Desktop, memoryMiB, func(job buildJob, system string) error {
+		// Where it sees no desktop, xdg-open waits for the application, which the SDKs' timeout then kills with it.
+		steps := []build.Step{{Type: "ENV", Args: []string{"XDG_CURRENT_DESKTOP", "XFCE"}}}
+		return job.run(ctx, httpapi.BuildRequest{FromTemplate: system, Steps: steps, ReadyCmd: setup.DesktopRehearsal}, io.Discard)
+	})
 }
 
 func (a *app) installKernel(ctx context.Context, files string) error {

@@ -151,6 +151,9 @@ func TestAHostThatIsNotSetUpSaysSo(t *testing.T) {
 		h.Do("POST", httpapi.AdminKernel+"?id=absent", "").Expect(http.StatusBadRequest)
 		h.SetUp()
 		h.TryCreate(of("code-interpreter-v1")).Expect(http.StatusNotFound, "--code-interpreter")
+		h.TryCreate(of("docker")).Expect(http.StatusNotFound, "setup --docker")
+		h.TryCreate(of("mcp-gateway")).Expect(http.StatusNotFound, "setup --mcp")
+		h.TryCreate(of("desktop")).Expect(http.StatusNotFound, "setup --desktop")
 		h.SetUp() // a new kernel replaces the old one's blank
 		s.Equal(len(h.Node.Launcher.Blanks.List()), 1)
 		h.CheckAtRest()

@@ -17,6 +17,7 @@ const (
 	InterpreterFile = "code-interpreter.tar"
 	DockerFile      = "docker.tar"
 	GatewayFile     = "mcp-gateway.tar"
+	DesktopFile     = "desktop.tar"
 	FirecrackerFile = "firecracker.tgz"
 )
 

@@ -13,6 +13,7 @@ import (
 	"agentenv/internal/auth"
 	"agentenv/internal/collector"
 	"agentenv/internal/engine"
+	"agentenv/internal/mcpgateway"
 	"agentenv/internal/pace"
 	"agentenv/internal/records"
 	"agentenv/internal/sandbox"
@@ -153,14 +154,19 @@ func (c *Catalog) Resolve(who auth.Caller, reference string) (Template, Held, er
 	return t, Held{build, c.Holds.Hold(build.Snapshot)}, nil
 }
 
+// SetupFlag returns the flag with which agentenv setup makes a template, or "" if no flag does.
+func SetupFlag(name string) string {
+	return map[string]string{Interpreter: "code-interpreter", Docker: "docker", mcpgateway.Name: "mcp", Desktop: "desktop"}[name]
+}
+
 func (c *Catalog) explainMissing(t Template, name Name, reference string) error {
 	switch {
 	case t.ID != "" && (name.Name != Interpreter || name.Tag != ""):
 		return fmt.Errorf("template %.200q was %w: that tag does not exist", reference, sandbox.ErrNotFound)
 	case !c.SetUp():
 		return engine.ErrNotSetUp
-	case name.Name == Interpreter:
-		return fmt.Errorf("template %q was %w: it does not exist yet; run agentenv setup --code-interpreter on the host", Interpreter, sandbox.ErrNotFound)
+	case SetupFlag(name.Name) != "":
+		return fmt.Errorf("template %q was %w: it does not exist yet; run agentenv setup --%s on the host", name.Name, sandbox.ErrNotFound, SetupFlag(name.Name))
 	case name.Name == Base:
 		return fmt.Errorf("%w: it has no template %q; run agentenv setup on the host", engine.ErrUnavailable, Base)
 	}

@@ -17,6 +17,8 @@ const (
 	Interpreter = "code-interpreter-v1"
 	// Docker has Docker's daemon running under systemd.
 	Docker = "docker"
+	// Desktop is the one that the desktop SDKs ask for.
+	Desktop = "desktop"
 	// DefaultTag is the tag meant by a reference without one.
 	DefaultTag = "default"
 
