@@ -145,7 +145,8 @@ def test_the_journal_tells_a_sandboxs_story(server):
     sandbox.connect()
     sh(sandbox, "seq -f 'f%g' 500 >/dev/console; sleep 1; echo last >/dev/console", user="root")
     eventually(lambda: "lines left out" in host(f"journalctl SANDBOX_ID={name}"), "the console is logged")
-    assert re.search("created.*before.*paused.*resumed.*seq -f", server.cli("logs", name), re.DOTALL)
+    story = server.cli("logs", name)
+    assert re.search("created.*before.*paused.*resumed.*seq -f", story, re.DOTALL), story
     sandbox.kill()
     for story in (host(f"journalctl --output cat SANDBOX_ID={name}"), server.cli("logs", name)):
         assert re.search(r"created from.*console: before\[2J the pause.*paused.*resumed.*killed", story, re.DOTALL)

@@ -55,13 +55,30 @@ func (a *app) story(ctx context.Context, id string) ([]logLine, error) {
 	if journal == nil {
 		return lines, err
 	}
+	return withCommands(journal, lines), nil
+}
+
+// withCommands adds to the journal the lines that only the server has.
+func withCommands(journal, lines []logLine) []logLine {
+	// The journal learns of a change of state only once that is on disk, and a command must not seem to come before it.
+	var earliest time.Time
 	for _, line := range lines {
-		if !strings.HasPrefix(line.Message, "sandbox ") && !strings.HasPrefix(line.Message, "console: ") {
+		if strings.HasPrefix(line.Message, "sandbox ") {
+			same := func(j logLine) bool {
+				return !j.Timestamp.Before(line.Timestamp) && strings.HasPrefix(j.Message, line.Message)
+			}
+			if at := slices.IndexFunc(journal, same); at >= 0 {
+				earliest = journal[at].Timestamp
+			}
+		} else if !strings.HasPrefix(line.Message, "console: ") {
+			if line.Timestamp.Before(earliest) {
+				line.Timestamp = earliest
+			}
 			journal = append(journal, line)
 		}
 	}
 	slices.SortStableFunc(journal, func(a, b logLine) int { return a.Timestamp.Compare(b.Timestamp) })
-	return journal, nil
+	return journal
 }
 
 func logsCommand(a *app) *cobra.Command {

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"strings"
 	"testing"
+	"time"
 	"unicode"
 
 	"agentenv/httpapi"
@@ -51,5 +52,13 @@ func TestCpTellsTheRemoteSideFromALocalNameWithAColon(t *testing.T) {
 		if nearness(remote) >= nearness(local) {
 			t.Errorf("%s is not taken for the remote side beside %s", remote, local)
 		}
+	}
+}
+
+func TestACommandStaysAfterAResumeThatTheJournalLearnsOfLate(t *testing.T) {
+	at := func(second int64, message string) logLine { return logLine{time.Unix(second, 0), message} }
+	got := withCommands([]logLine{at(3, "sandbox resumed state=running")}, []logLine{at(1, "sandbox resumed"), at(2, "process 7 started")})
+	if len(got) != 2 || got[1].Message != "process 7 started" {
+		t.Errorf("got %v", got)
 	}
 }
