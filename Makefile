@@ -16,7 +16,7 @@ PREFIX ?= /usr/local
 # It grows with each commit, so that apt takes a newer build for an upgrade.
 VERSION ?= 0.1.$(shell git rev-list --count HEAD 2>/dev/null || echo 0)
 
-.PHONY: dashboard demo-ui test-ui build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-docker test-mcp test-builds test-harbor test-frameworks test-desktop bench bench-images bench-rules bench-volumes bench-history fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
+.PHONY: test-deps dashboard demo-ui test-ui build build-faults deb install uninstall demo test lint test-go test-e2e test-faults soak test-cluster soak-cluster test-slow test-images test-interpreter test-docker test-mcp test-builds test-harbor test-frameworks test-desktop bench bench-images bench-rules bench-volumes bench-history fuzz test-install test-lab test-package test-density test-fast test-sample test-upgrade test-all deps clean
 .NOTPARALLEL:
 
 dashboard:
@@ -49,7 +49,12 @@ demo-ui:
 	scripts/install-deps server python firewall
 	scripts/demo-ui
 
-test: lint test-go test-e2e test-sample
+test: test-deps lint test-go test-e2e test-sample
+
+# Most installs leave a core idle, on which the linter is compiled meanwhile.
+test-deps:
+	scripts/install-deps server
+	scripts/install-deps golangci & scripts/install-deps python node registry firewall dashboard harbor cluster nspawn browser && wait $$!
 
 test-fast:
 	scripts/install-deps go
@@ -168,6 +173,7 @@ bench-images:
 bench-rules bench-volumes bench-history:
 	scripts/install-deps server python firewall
 	scripts/with-server $(VENV)/python e2e/$(subst -,_,$@).py
+	$(if $(filter bench-history,$@),go test -run '^$$' -bench RecordACommand ./httpapi)
 
 fuzz:
 	scripts/install-deps go

@@ -189,6 +189,7 @@ def test_open_files_and_what_was_synced_survive_the_death_of_a_service(server, v
     assert "Uid:\t0" not in Path(f"/proc/{server.pid_of('volumes')}/status").read_text()
 
 
+@pytest.mark.slow
 def test_git_and_a_build_work_and_locks_fail_at_once(server, volume):
     sandbox = mounting(server, volume)
     sh(
@@ -224,6 +225,7 @@ def test_a_full_volume_gives_enospc(server, new_volume):
     sh(sandbox, f"cd {AT}; rm large; head -c {2 * MIB} /dev/zero >again")
 
 
+@pytest.mark.slow
 def test_a_sandbox_from_a_snapshot_has_only_the_mounts_that_it_was_given(server, new_volume):
     first, second = new_volume(), new_volume()
     second.write_file("/name", "second")
