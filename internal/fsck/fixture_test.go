@@ -29,6 +29,8 @@ import (
 // notes is what a fixture says of itself.
 type notes struct {
 	Key, Snapshot, Local, Remote, Reference string
+	// Volume is empty in the first fixture.
+	Volume string
 }
 
 const notesFile = "fixture.json"
@@ -133,6 +135,9 @@ func TestEveryReleasedFormatOpensWhole(t *testing.T) {
 			f.expectRecords(n)
 			f.expectSnapshot(n)
 			f.expectImages(n)
+			if n.Volume != "" {
+				f.expectBelongings(n)
+			}
 		})
 	}
 }

@@ -92,6 +92,7 @@ func TestWriteAFixture(t *testing.T) {
 	f, n := open(t, t.TempDir()), notes{}
 	f.addImages(&n)
 	f.addSnapshot(&n)
+	f.addBelongings(&n)
 	names := map[string]string{"Snapshot": n.Snapshot, "Image": n.Remote, "Modules": n.Local, "State": string(sandbox.Paused), "ID": "id"}
 	put(f, sandbox.Table(f.db), "id", names)
 	put(f, engine.BlankTable(f.db), "blank", names)
