@@ -32,15 +32,15 @@ def grade(sandbox: Sandbox, patch: str) -> float:
     return reward
 
 
-def branch(source: Sandbox, patches: list[str]) -> list[tuple[float, str, Sandbox]]:
+def branch(source: Sandbox, patches: list[str]) -> list[tuple[str, Sandbox]]:
     """Try each patch in a fork, and return the attempts with the best first."""
-    attempts = []
+    attempts, rewards = {}, {}
     for patch, child in zip(patches, source.fork(count=len(patches), timeout=DAY), strict=True):
         if isinstance(child, Exception):
             raise child
         child.commands.run(PATCHES[patch])
-        attempts.append((grade(child, patch), patch, child))
-    return sorted(attempts, key=lambda attempt: -attempt[0])
+        attempts[patch], rewards[patch] = child, grade(child, patch)
+    return sorted(attempts.items(), key=lambda attempt: -rewards[attempt[0]])
 
 
 root = Sandbox.create(timeout=DAY, metadata={"run": "demo"})
@@ -48,11 +48,11 @@ root.files.write("stats.py", SOURCE)
 root.files.write("grade.py", GRADER)
 grade(root, "none")
 first = branch(root, list(PATCHES))
-for _, used, attempt in first[:2]:
-    (_, _, best), *others = branch(attempt, [patch for patch in PATCHES if patch != used])
+for used, attempt in first[:2]:
+    (_, best), *others = branch(attempt, [patch for patch in PATCHES if patch != used])
     best.create_snapshot()
-    for _, _, other in others:
+    for _, other in others:
         other.pause()
-for _, _, attempt in first[2:]:
+for _, attempt in first[2:]:
     attempt.kill()
 root.kill()
