@@ -85,12 +85,15 @@ lint: deps
 	scripts/install-deps dashboard
 	npm --prefix internal/dashboard/web run --silent lint
 
+# lint has run vet, and debug information would only lengthen the compile.
 test-go: deps
-	scripts/with-server go test -race -short -count=1 ./...
+	scripts/with-server go test -vet=off -gcflags=all=-dwarf=false -race -short -count=1 ./...
 
-test-e2e: deps
-	scripts/test-e2e -m 'not (slow or images or interpreter or docker or mcp or builds or harbor or frameworks or desktop)'
-	scripts/with-server npm --prefix e2e/js test
+# The tests mostly wait for their guests, so the two SDKs' run at once.
+test-e2e: export WITH_SERVER_BIN := $(CURDIR)/bin
+test-e2e: deps build
+	scripts/with-server npm --prefix e2e/js test </dev/null & \
+	scripts/test-e2e -m 'not (slow or images or interpreter or docker or mcp or builds or harbor or frameworks or desktop)'; status=$$?; wait $$! && exit $$status
 
 build-faults: dashboard
 	scripts/install-deps go

@@ -30,6 +30,7 @@ def own_memory(server):
     return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) << 10
 
 
+@pytest.mark.slow
 def test_a_timeout_ends_all_that_a_command_started_and_a_normal_end_does_not(sandbox):
     def listening():
         return sorted(re.findall(r":(900\d) ", sh(sandbox, "ss -Hltn")))

@@ -93,6 +93,7 @@ def test_a_guest_reads_an_image_through_its_mirror(server, bare_registry):
     assert sh(sandbox, f"{fetch}/blobs/{only.diff_id} | sha256sum") == only.diff_id.removeprefix("sha256:") + "  -"
 
 
+@pytest.mark.slow
 def test_start_and_ready_commands_pass_to_a_derived_template(server, small):
     # The image has none of the programs that the helpers call.
     serve = "sleep 1; echo $WORD >index.html; touch up; exec httpd -f -p 8080"

@@ -196,7 +196,8 @@ def test_snapshots_templates_top_and_logs(server, sandbox):
         assert re.search("console: from the guest.*paused", server.cli("logs", name), re.DOTALL)
         sandbox.kill()
         assert follow.wait(PATIENCE) == 0
-    assert "not found" in server.run("logs", name).stderr
+    assert server.cli("logs", name).endswith("sandbox killed")
+    assert "not found" in server.run("logs", "unknown").stderr
 
 
 def test_prometheus_metrics(server, sandbox):

@@ -167,6 +167,7 @@ def test_no_way_round_by_another_source_or_ipv6(sandbox):
     assert heard() != before
 
 
+@pytest.mark.slow
 def test_what_the_operator_opens_and_limits(server):
     settings = f'network.open = ["10.0.0.0/8", "{HOST}/32"]\nnetwork.max_connections = 8\nnetwork.max_mbit = 8'
     with server.settings(settings):
@@ -187,6 +188,7 @@ print(sum(s.connect_ex(("{PUBLIC}", 80)) == 0 for s in kept))"""
         server.kill_all()
 
 
+@pytest.mark.slow
 def test_beside_other_firewalls(server, sandbox):
     def run(command):
         return subprocess.check_output(command, shell=True, text=True)

@@ -140,6 +140,7 @@ def test_a_connection_outlasts_answers_that_come_before_the_body_is_read(server,
             time.sleep(0.1)  # the panic came between two requests
 
 
+@pytest.mark.slow
 def test_a_pause_after_a_client_has_given_up_on_a_guest_without_a_network(server, sandbox):
     spawn(sandbox, "sleep 0.5; sudo ip link set eth0 down")
 

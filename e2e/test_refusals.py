@@ -91,6 +91,7 @@ def test_operations_in_the_wrong_state(server, unchanged):
     assert paused.kill()
 
 
+@pytest.mark.slow
 def test_a_full_host():
     with own_server("limits.max_running = 2") as server:
         empty = footprint(server)

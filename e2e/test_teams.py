@@ -139,6 +139,7 @@ def test_keys_are_managed_revoked_and_audited(server, team):
     assert not any(secret[4:] in text for secret in (made["key"], admin["X-API-Key"], token))
 
 
+@pytest.mark.slow
 def test_quotas(server, team):
     member = team("--sandboxes", "1", "--memory-mib", "1000", "--lifetime-seconds", "3600", "--stored-mib", "24")
     name = member.env["TEAM"]
