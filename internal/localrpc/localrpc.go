@@ -12,6 +12,7 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
+	"net/url"
 	"os"
 	"syscall"
 	"time"
@@ -81,15 +82,22 @@ type None struct{}
 // Handle serves fn at path.
 func Handle[In, Out any](mux *http.ServeMux, path string, fn func(context.Context, In) (Out, error)) {
 	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
-		var in In
-		if err := json.NewDecoder(r.Body).Decode(&in); err != nil {
-			Reply(w, nil, Invalid("decode %s: %v", path, err))
+		in, err := decode[In](r)
+		if err != nil {
+			Reply(w, nil, err)
 			return
 		}
-		_, _ = io.Copy(io.Discard, r.Body) // net/http notices a caller that leaves only once the body has been read
 		out, err := fn(r.Context(), in)
 		Reply(w, out, err)
 	})
+}
+
+func decode[In any](r *http.Request) (in In, err error) {
+	if err := json.NewDecoder(r.Body).Decode(&in); err != nil {
+		return in, Invalid("decode %s: %v", r.URL.Path, err)
+	}
+	_, _ = io.Copy(io.Discard, r.Body) // net/http notices a caller that leaves only once the body has been read
+	return in, nil
 }
 
 // Query is Handle for a function that finishes even if its caller leaves.
@@ -199,6 +207,9 @@ func (c *Client) Send(ctx context.Context, path string, body io.Reader) (io.Read
 func (c *Client) lost(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return fmt.Errorf("call the %s: %w", c.peer, context.Cause(ctx))
+	}
+	if withURL, ok := errors.AsType[*url.Error](err); ok { // the URL is internal, and the error may reach a user
+		err = withURL.Err
 	}
 	return fmt.Errorf("call the %s: %w: %v", c.peer, ErrUnavailable, err) //nolint:errorlint // a missing socket must not match fs.ErrNotExist
 }

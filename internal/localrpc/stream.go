@@ -1,52 +1,42 @@
 package localrpc
 
 import (
-	"bufio"
 	"context"
-	"io"
 	"net"
 	"net/http"
+
+	"agentenv/internal/pipe"
 )
 
-// Dial calls a path whose handler uses Accept, and returns the connection for raw bytes. The caller must speak first on it.
-func (c *Client) Dial(ctx context.Context, path string) (_ net.Conn, err error) {
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://local"+path, nil)
-	if err != nil {
-		return nil, err
-	}
+// Dial calls a path that Stream serves, and returns the connection for raw bytes. The caller must speak first on it.
+func (c *Client) Dial(ctx context.Context, path string, in any) (net.Conn, error) {
 	conn, err := c.dial(ctx)
 	if err != nil {
 		return nil, c.lost(ctx, err)
 	}
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	defer func() {
-		if err != nil {
-			_ = conn.Close()
-		}
-	}()
-	if err := req.Write(conn); err != nil {
+	var refused error
+	err = pipe.UpgradeOr(ctx, conn, path, nil, in, func(resp *http.Response) error {
+		refused = c.refusal(resp.Request, resp)
+		return refused
+	})
+	switch {
+	case refused != nil:
+		return nil, refused
+	case err != nil:
 		return nil, c.lost(ctx, err)
-	}
-	resp, err := http.ReadResponse(bufio.NewReader(conn), req)
-	if err != nil {
-		return nil, c.lost(ctx, err)
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode != http.StatusSwitchingProtocols {
-		return nil, c.refusal(req, resp)
 	}
 	return conn, nil
 }
 
-// Accept answers Dial. The connection is the caller's to close.
-func Accept(w http.ResponseWriter) (net.Conn, error) {
-	conn, _, err := http.NewResponseController(w).Hijack()
-	if err != nil {
-		return nil, err
-	}
-	if _, err := io.WriteString(conn, "HTTP/1.1 101 Switching Protocols\r\n\r\n"); err != nil {
-		_ = conn.Close()
-		return nil, err
-	}
-	return conn, nil
+// Stream serves fn at path. It either fails, or calls accept for the connection, which it must close.
+func Stream[In any](mux *http.ServeMux, path string, fn func(in In, accept func() net.Conn) error) {
+	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
+		in, err := decode[In](r)
+		if err == nil {
+			err = fn(in, func() net.Conn { return pipe.Accept(w) })
+		}
+		if err != nil {
+			Reply(w, nil, err)
+		}
+	})
 }

@@ -15,7 +15,15 @@ import (
 
 // Upgrade posts in as JSON on a new connection, which carries raw bytes once the other side has called Accept.
 // The caller must be the first to speak on it. After an error it is closed, and the text of a refusal is the error.
-func Upgrade(ctx context.Context, conn net.Conn, path string, header http.Header, in any) (err error) {
+func Upgrade(ctx context.Context, conn net.Conn, path string, header http.Header, in any) error {
+	return UpgradeOr(ctx, conn, path, header, in, func(resp *http.Response) error {
+		text, _ := io.ReadAll(io.LimitReader(resp.Body, 4<<10))
+		return errors.New(string(bytes.TrimSpace(text)))
+	})
+}
+
+// UpgradeOr is Upgrade for a caller that reads a refusal itself.
+func UpgradeOr(ctx context.Context, conn net.Conn, path string, header http.Header, in any, refusal func(*http.Response) error) (err error) {
 	defer AbortWith(ctx, conn)()
 	defer func() {
 		if err != nil {
@@ -42,8 +50,7 @@ func Upgrade(ctx context.Context, conn net.Conn, path string, header http.Header
 	if resp.StatusCode == http.StatusSwitchingProtocols {
 		return nil
 	}
-	text, _ := io.ReadAll(io.LimitReader(resp.Body, 4<<10))
-	return errors.New(string(bytes.TrimSpace(text)))
+	return refusal(resp)
 }
 
 // Serve answers Upgrade. open prepares for the call or refuses it, and use then gets the connection, which it must close.
@@ -63,11 +70,12 @@ func Serve[In any](open func(context.Context, In) (use func(net.Conn), err error
 			http.Error(w, err.Error(), http.StatusBadGateway)
 			return
 		}
-		use(accept(w))
+		use(Accept(w))
 	})
 }
 
-func accept(w http.ResponseWriter) net.Conn {
+// Accept answers Upgrade, for a handler that has read the request's body. The connection is the caller's to close.
+func Accept(w http.ResponseWriter) net.Conn {
 	conn, _, err := http.NewResponseController(w).Hijack()
 	if err != nil {
 		conn, _ = net.Pipe()

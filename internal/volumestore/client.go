@@ -72,7 +72,7 @@ func (c *Client) SetReserve(ctx context.Context, bytes int64) error {
 // DialNFS returns a connection on which one volume is served over NFS, and nothing else can be reached.
 // Pass it to Introduce before a guest's bytes are copied to it.
 func (c *Client) DialNFS(ctx context.Context, id string) (net.Conn, error) {
-	return c.rpc.Dial(ctx, callNFS+"?id="+url.QueryEscape(id))
+	return c.rpc.Dial(ctx, callNFS, id)
 }
 
 // Introduce tells the service which sandbox a connection from DialNFS belongs to, through any relays.

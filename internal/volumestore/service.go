@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -21,7 +22,7 @@ func (s *Store) Handler() http.Handler {
 	localrpc.Command(mux, callDelete, s.delete)
 	localrpc.Query(mux, callList, s.list)
 	localrpc.Command(mux, callReserve, func(bytes int64) error { s.reserve.Store(max(0, bytes)); return nil })
-	mux.HandleFunc("POST "+callNFS, s.serveNFS)
+	localrpc.Stream(mux, callNFS, s.serveNFS)
 	s.serveContent(mux)
 	return mux
 }
@@ -60,16 +61,11 @@ func (s *Store) usage(id string) (used int64, exists bool) {
 	return used, true
 }
 
-func (s *Store) serveNFS(w http.ResponseWriter, r *http.Request) {
-	err := s.with(r.URL.Query().Get("id"), func(v *volume) error {
-		if conn, err := localrpc.Accept(w); err == nil {
-			v.export.Serve(v.ctx, conn)
-		}
+func (s *Store) serveNFS(id string, accept func() net.Conn) error {
+	return s.with(id, func(v *volume) error {
+		v.export.Serve(v.ctx, accept())
 		return nil
 	})
-	if err != nil {
-		localrpc.Reply(w, nil, err)
-	}
 }
 
 // ErrBusy means that Check has found a volume changing all the time, and no damage.
