@@ -126,7 +126,9 @@ def test_teams_keys_and_quotas_are_those_of_the_cluster(nodes):
 def test_a_sandbox_that_moves_keeps_its_volume_and_its_history_and_can_be_compared(nodes):
     a, _, c = nodes
     volume = a.request("POST", "/volumes", {"name": "shared"}).body
-    mover = a.create(volume_mounts={"/mnt/data": "shared"})
+    source = a.create(volume_mounts={"/mnt/data": "shared"})
+    (mover,) = source.fork(count=1)
+    source.kill()
     sh(mover, "echo first | tee /mnt/data/log >mine")
     saved = a.cli("snapshot", "create", mover.sandbox_id)
     # After two moves, it has run on at least one node that does not have the volume.
@@ -136,6 +138,7 @@ def test_a_sandbox_that_moves_keeps_its_volume_and_its_history_and_can_be_compar
     for node in nodes:
         assert node.cli("history", "--no-output", mover.sandbox_id).count("$ echo") == 3
         assert node.cli("diff", mover.sandbox_id, saved) == "C /home/user/mine"
+        assert node.cli("diff", mover.sandbox_id) == "A /home/user/mine"
         token = {"Authorization": "Bearer " + volume["token"]}
         read = node.request("GET", f"/volumecontent/{volume['volumeID']}/file?path=/log", headers=token)
         assert read.body == b"first\nmoved\nmoved\n"

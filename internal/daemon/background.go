@@ -71,6 +71,10 @@ func (n *Node) setReserve(ctx context.Context, bytes int64) error {
 // eachIrreplaceable visits the snapshots that belong in the bucket. A cluster's templates are left out, since they are uploaded before they exist.
 func (n *Node) eachIrreplaceable(visit func(snapshot string)) {
 	for s := range n.Index.Select(sandbox.Query{}) {
+		// A sandbox that can move needs its start for diffs. The two share nearly all their layers.
+		if n.cluster != nil && s.Snapshot != "" && s.Start != "" && !n.Archive.Has(s.Start) {
+			visit(s.Start)
+		}
 		for _, snapshot := range s.Snapshots() {
 			visit(snapshot)
 		}

@@ -174,3 +174,38 @@ func TestHistoryAndDiffReachAcrossNodes(t *testing.T) {
 		s.Equal(commandsOf(b.Through(one), ""), "echo 0 >/f | echo b >/g")
 	})
 }
+
+func TestAForkThatHasMovedIsComparedWithItsStart(t *testing.T) {
+	for name, move := range map[string]func(box *testkit.Sandbox, from, to *testkit.Host){
+		"drained": func(box *testkit.Sandbox, _, to *testkit.Host) {
+			to.Do("POST", "/nodes/"+box.Get().Node+"/drain", nil).Expect(http.StatusNoContent)
+		},
+		"paused and lost": func(box *testkit.Sandbox, from, to *testkit.Host) {
+			box.Pause()
+			to.Pass(time.Second)
+			from.PowerCut()
+			to.Pass(2 * testkit.Lease)
+			box.Resume()
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			testkit.Run(t, func(s *testkit.Site) {
+				nodes := map[string]*testkit.Host{"a": s.AddNode("a"), "b": s.AddNode("b"), "c": s.AddNode("c")}
+				source := nodes["a"].Create()
+				source.Run("echo 0 >/f")
+				child := source.Fork(1)[0]
+				source.Kill()
+				child.Run("echo 1 >/g")
+				first := child.Get().Node
+				other := nodes[map[string]string{"a": "b", "b": "c", "c": "a"}[first]]
+				child = child.Through(other)
+				move(child, nodes[first], other)
+				for range 2 {
+					s.Pass(time.Minute)
+					other.Do("POST", "/gc", nil).Expect(http.StatusNoContent)
+				}
+				s.Equal([]any{child.Get().Node != first, changesOf(child, "")}, []any{true, "added /g"})
+			})
+		})
+	}
+}

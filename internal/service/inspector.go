@@ -18,7 +18,7 @@ import (
 	"agentenv/internal/sandbox"
 )
 
-// ErrNoStart means that the state in which a sandbox began is not on its node.
+// ErrNoStart means that the state in which a sandbox began is neither on its node nor in the bucket.
 var ErrNoStart = errors.New("the state that it started from is no longer stored")
 
 // Inspector reads the files of sandboxes and snapshots, and changes none of them.

@@ -178,6 +178,7 @@ func (l clusterLedger) unneededLocked() map[string]cluster.Upload {
 	for _, e := range state.Sandboxes {
 		delete(unneeded, e.Sandbox.Snapshot)
 		delete(unneeded, e.Sandbox.Fallback.Snapshot)
+		delete(unneeded, e.Sandbox.Start)
 		if e.Earlier != nil && !state.FullyUploaded(&e.Sandbox) {
 			delete(unneeded, e.Earlier.Snapshot)
 		}

@@ -86,6 +86,14 @@ func (a *Archive) Upload(ctx context.Context, id string) error {
 	return nil
 }
 
+// UploadIfHere is Upload for a snapshot that may be missing, as the start of a sandbox may be.
+func (a *Archive) UploadIfHere(ctx context.Context, id string) error {
+	if _, err := a.Store.Describe(ctx, id); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return a.Upload(ctx, id)
+}
+
 // maxCompactions is more than the merges that can follow one capture, for its memory and its disk together.
 const maxCompactions = 8
 

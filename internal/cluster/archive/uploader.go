@@ -71,7 +71,7 @@ func (u *uploader) startMissing(ctx context.Context, wanted func(visit func(stri
 
 func (u *uploader) upload(ctx context.Context, snapshot *collector.Hold) {
 	defer u.finished.Notify()
-	err := u.archive.Upload(ctx, snapshot.ID())
+	err := u.archive.UploadIfHere(ctx, snapshot.ID())
 	snapshot.Close()
 	u.mu.Lock()
 	defer u.mu.Unlock()

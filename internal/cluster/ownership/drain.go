@@ -53,6 +53,7 @@ func (d *Drainer) evacuate(ctx context.Context, list []sandbox.Sandbox) error {
 			step = d.move
 		}
 		g.Go(func() error {
+			d.uploadStart(ctx, s)
 			if err := step(ctx, s); err != nil && !errors.Is(err, sandbox.ErrNotFound) {
 				errs[i] = fmt.Errorf("sandbox %s stays: %w", s.ID, err)
 			}
@@ -60,6 +61,14 @@ func (d *Drainer) evacuate(ctx context.Context, list []sandbox.Sandbox) error {
 		})
 	}
 	return errors.Join(g.Wait(), errors.Join(errs...))
+}
+
+// uploadStart may fail without keeping the sandbox here, since only a diff needs its start.
+func (d *Drainer) uploadStart(ctx context.Context, s sandbox.Sandbox) {
+	if s.Start != "" {
+		defer d.Owner.Manager.Holds.Revive(s.Start).Close()
+		_ = d.Owner.Archive.UploadIfHere(ctx, s.Start)
+	}
 }
 
 // upload passes over a snapshot that the sandbox has let go of since it was listed.
