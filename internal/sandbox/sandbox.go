@@ -69,7 +69,7 @@ type Sandbox struct {
 	ParentID string `json:"parentID,omitempty"`
 	// Lineage is the history that it has inherited, oldest first.
 	Lineage []history.Part `json:"lineage,omitempty"`
-	// Start is the snapshot that it was created or forked from, kept for diffs. Nothing waits for its upload, so it may be missing.
+	// Start is the snapshot that it was created or forked from, kept for diffs. The sandbox can move without it, so it may be missing.
 	Start string `json:"start,omitempty"`
 	// Rollbacks counts how often it has gone back.
 	Rollbacks int `json:"rollbacks,omitempty"`
